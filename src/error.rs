@@ -1,0 +1,89 @@
+//! The library's error: a kind to match on, the cause, the place and the fix.
+
+use std::fmt;
+use std::path::Path;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, coarsely enough to act on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A file could not be read or written.
+    Io,
+    /// The model or program breaks the rules of its format.
+    InvalidModel,
+    /// The model is valid but uses something that is not implemented.
+    Unsupported,
+    /// An argument of a run is missing, misshapen, in the wrong memory or out of range.
+    InvalidInput,
+    /// The target's driver, device or compiler library is not on this machine.
+    Unavailable,
+    /// The device compiler rejected a kernel.
+    Compile,
+    /// The device or its driver failed.
+    Device,
+    /// Host or device memory ran out, or a size is past a stated limit.
+    OutOfMemory,
+    /// A fault in hipwright itself.
+    Internal,
+}
+
+#[derive(Clone, Debug)]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+    help: Option<String>,
+}
+
+impl Error {
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into(), help: None }
+    }
+
+    pub fn io(path: &Path, cause: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Io, format!("{}: {cause}", path.display()))
+    }
+
+    pub fn invalid_model(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidModel, message)
+    }
+
+    pub fn unsupported(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Unsupported, message)
+    }
+
+    pub fn invalid_input(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidInput, message)
+    }
+
+    pub fn internal(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Internal, message)
+            .help("this is a fault in hipwright: please report it")
+    }
+
+    /// Says how to fix the problem.
+    pub fn help(mut self, help: impl Into<String>) -> Self {
+        self.help = Some(help.into());
+        self
+    }
+
+    /// Names the place (a file, a node, a parameter) in front of the cause.
+    pub fn at(mut self, place: impl fmt::Display) -> Self {
+        self.message = format!("{place}: {}", self.message);
+        self
+    }
+
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)?;
+        self.help.iter().try_for_each(|help| write!(f, "\n help: {help}"))
+    }
+}
+
+impl std::error::Error for Error {}

@@ -1,0 +1,4 @@
+//! The places where a program can run.
+
+pub mod cpu;
+pub mod gpu;

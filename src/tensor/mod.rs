@@ -1,0 +1,191 @@
+//! Tensors in host memory.
+
+mod dtype;
+mod scalar;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub use dtype::{Bool, DType, Element};
+pub use half::{bf16, f16};
+use ndarray::{ArrayBase, ArrayViewD, Data, Dimension};
+pub use scalar::Scalar;
+
+use crate::{Error, ErrorKind, Result};
+
+/// A dense row-major tensor in host memory. Clones and reshapes share the elements.
+#[derive(Clone)]
+pub struct Tensor {
+    dtype: DType,
+    shape: Vec<usize>,
+    /// Words, so that the bytes are aligned for every element type.
+    words: Arc<Vec<u64>>,
+}
+
+impl Tensor {
+    /// A tensor of zeros, or an error if it does not fit in memory.
+    pub fn zeros(dtype: DType, shape: &[usize]) -> Result<Self> {
+        let bytes = shape.iter().try_fold(dtype.size(), |bytes, &size| bytes.checked_mul(size));
+        let words = bytes.and_then(|bytes| bytemuck::try_zeroed_vec(bytes.div_ceil(8)).ok());
+        let words = words.ok_or_else(|| {
+            let message = format!("a {dtype} tensor of shape {shape:?} does not fit in memory");
+            Error::new(ErrorKind::OutOfMemory, message)
+        })?;
+        Ok(Self { dtype, shape: shape.to_vec(), words: Arc::new(words) })
+    }
+
+    /// Copies little-endian elements.
+    pub fn from_bytes(dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<Self> {
+        let needed = shape.iter().try_fold(dtype.size(), |bytes, &size| bytes.checked_mul(size));
+        if needed != Some(bytes.len()) {
+            let found = bytes.len();
+            let message =
+                format!("{found} bytes of data do not fill a {dtype} tensor of shape {shape:?}");
+            return Err(Error::invalid_input(message));
+        }
+        let mut tensor = Self::zeros(dtype, shape)?;
+        tensor.bytes_mut().copy_from_slice(bytes);
+        Ok(tensor)
+    }
+
+    pub fn from_slice<T: Element>(shape: &[usize], elements: &[T]) -> Result<Self> {
+        Self::from_bytes(T::DTYPE, shape, bytemuck::cast_slice(elements))
+    }
+
+    /// A tensor whose element at each row-major position is `element(position)`.
+    pub fn from_fn<T: Element>(
+        shape: &[usize],
+        mut element: impl FnMut(usize) -> T,
+    ) -> Result<Self> {
+        let mut tensor = Self::zeros(T::DTYPE, shape)?;
+        let slots = bytemuck::cast_slice_mut::<u8, T>(tensor.bytes_mut());
+        slots.iter_mut().enumerate().for_each(|(position, slot)| *slot = element(position));
+        Ok(tensor)
+    }
+
+    /// Copies an array of any layout.
+    pub fn from_array<T: Element>(
+        array: &ArrayBase<impl Data<Elem = T>, impl Dimension>,
+    ) -> Result<Self> {
+        match array.as_slice() {
+            Some(elements) => Self::from_slice(array.shape(), elements),
+            None => {
+                let mut elements = array.iter().copied();
+                Self::from_fn(array.shape(), |_| elements.next().unwrap_or_default())
+            }
+        }
+    }
+
+    /// A tensor of rank 0.
+    pub fn scalar(value: Scalar) -> Self {
+        Self { dtype: value.dtype(), shape: Vec::new(), words: Arc::new(vec![value.bits()]) }
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &bytemuck::cast_slice(&self.words)[..self.len() * self.dtype.size()]
+    }
+
+    /// The bytes for writing; they are copied first if a clone shares them.
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        let length = self.len() * self.dtype.size();
+        &mut bytemuck::cast_slice_mut(Arc::make_mut(&mut self.words))[..length]
+    }
+
+    pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
+        self.require::<T>()?;
+        Ok(bytemuck::cast_slice(self.bytes()))
+    }
+
+    pub fn as_slice_mut<T: Element>(&mut self) -> Result<&mut [T]> {
+        self.require::<T>()?;
+        Ok(bytemuck::cast_slice_mut(self.bytes_mut()))
+    }
+
+    pub fn view<T: Element>(&self) -> Result<ArrayViewD<'_, T>> {
+        ArrayViewD::from_shape(self.shape(), self.as_slice()?)
+            .map_err(|cause| Error::invalid_input(cause.to_string()))
+    }
+
+    /// The element at a row-major position, which must be in range.
+    pub fn get(&self, position: usize) -> Scalar {
+        Scalar::from_bytes(self.dtype, &self.bytes()[position * self.dtype.size()..])
+    }
+
+    /// The elements in row-major order.
+    pub fn scalars(&self) -> impl ExactSizeIterator<Item = Scalar> + '_ {
+        self.bytes()
+            .chunks_exact(self.dtype.size())
+            .map(|bytes| Scalar::from_bytes(self.dtype, bytes))
+    }
+
+    /// The same bytes under another type and shape.
+    pub fn reinterpret(&self, dtype: DType, shape: &[usize]) -> Result<Self> {
+        let bytes = shape.iter().try_fold(dtype.size(), |bytes, &size| bytes.checked_mul(size));
+        if bytes != Some(self.bytes().len()) {
+            return Err(Error::invalid_input(format!("cannot view {self:?} as {dtype} {shape:?}")));
+        }
+        Ok(Self { dtype, shape: shape.to_vec(), words: self.words.clone() })
+    }
+
+    pub fn reshape(&self, shape: &[usize]) -> Result<Self> {
+        self.reinterpret(self.dtype, shape)
+    }
+
+    fn require<T: Element>(&self) -> Result<()> {
+        match self.dtype == T::DTYPE {
+            true => Ok(()),
+            false => Err(Error::invalid_input(format!(
+                "the tensor holds {}, not {}",
+                self.dtype,
+                T::DTYPE
+            ))),
+        }
+    }
+}
+
+/// Equality is by bits.
+impl PartialEq for Tensor {
+    fn eq(&self, other: &Self) -> bool {
+        (self.dtype, &self.shape) == (other.dtype, &other.shape)
+            && (Arc::ptr_eq(&self.words, &other.words) || self.bytes() == other.bytes())
+    }
+}
+
+impl Eq for Tensor {}
+
+/// Only the ends are hashed, so that hashing weights stays cheap.
+impl std::hash::Hash for Tensor {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        let bytes = self.bytes();
+        let end = bytes.len().min(256);
+        (self.dtype, &self.shape, &bytes[..end], &bytes[bytes.len() - end..]).hash(state);
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {:?}", self.dtype, self.shape)?;
+        if self.len() <= 10 {
+            let elements: Vec<_> = self.scalars().map(|element| element.to_string()).collect();
+            write!(f, " {{{}}}", elements.join(", "))?;
+        }
+        Ok(())
+    }
+}
