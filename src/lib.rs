@@ -1,6 +1,8 @@
 //! hipwright compiles an ONNX model into fused, tuned kernels and runs it.
 
 pub mod error;
+pub mod ir;
+pub mod plan;
 pub mod target;
 pub mod tensor;
 

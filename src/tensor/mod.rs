@@ -105,7 +105,8 @@ impl Tensor {
     /// The bytes for writing; they are copied first if a clone shares them.
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         let length = self.len() * self.dtype.size();
-        &mut bytemuck::cast_slice_mut(Arc::make_mut(&mut self.words))[..length]
+        &mut bytemuck::cast_slice_mut::<u64, u8>(Arc::make_mut(&mut self.words).as_mut_slice())
+            [..length]
     }
 
     pub fn as_slice<T: Element>(&self) -> Result<&[T]> {

@@ -1,0 +1,18 @@
+//! The program graph: a few primitives, with element types and symbolic shapes.
+
+mod builder;
+mod dim;
+mod formulas;
+mod infer;
+mod module;
+mod op;
+mod print;
+mod types;
+
+pub use builder::Builder;
+pub use dim::{Atom, Dim, SYMBOL_LIMIT, Sizes, Symbol, Term};
+pub use formulas::{IntoValue, Operand, broadcast_shapes};
+pub use infer::infer;
+pub use module::{Assumption, Instruction, Metadata, Module, NodeId, Origins, Program, Value};
+pub use op::{Op, Range, ReduceKind, ScalarOp, Sliding, Submodule};
+pub use types::{Shape, Type, row_major_strides, shape};

@@ -1,0 +1,116 @@
+//! Planning: turns a straight-line module into fused steps over buffers, for any target.
+
+mod affine;
+mod region;
+
+pub use affine::Affine;
+pub use region::{
+    Access, Contraction, Expr, ExprId, Guard, Load, Lookup, Loop, Region, Role, Store, Typed,
+};
+
+use crate::ir::{Dim, Op, Origins, Shape};
+use crate::tensor::Scalar;
+use crate::{DType, Tensor};
+
+/// A position in [`Plan::buffers`].
+pub type BufferId = usize;
+
+/// Where a buffer's memory comes from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Home {
+    /// The module's parameter at this position, dense and row-major.
+    Input(usize),
+    /// The module's output at this position, dense and row-major. Later steps may read it too.
+    Output(usize),
+    /// A weight, which a target may repack.
+    Constant(Tensor),
+    /// An intermediate, placed in the arena.
+    Arena,
+}
+
+#[derive(Clone, Debug)]
+pub struct Buffer {
+    pub dtype: DType,
+    pub elements: Dim,
+    pub home: Home,
+}
+
+/// A tensor within a buffer: its element at an index lies at `offset + index . strides`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Strided {
+    pub buffer: BufferId,
+    pub shape: Shape,
+    pub offset: Dim,
+    pub strides: Vec<Dim>,
+}
+
+/// [`Op::Attention`] with its tensors placed. All have rank 4, `[batch, head, row, column]`.
+///
+/// The columns of `q`, `k`, `v` and `output` are contiguous, and their other strides and their
+/// offsets are multiples of the column count's greatest common divisor with 8. `bias` has any
+/// strides, zero included.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Attention {
+    pub q: Strided,
+    pub k: Strided,
+    pub v: Strided,
+    pub bias: Option<Strided>,
+    pub output: Strided,
+    pub scale: Scalar,
+    pub zero_empty_rows: bool,
+}
+
+/// A primitive that does not fuse (scan, scatter, sort, random). Each tensor fills its buffer and
+/// is row-major.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Primitive {
+    pub op: Op,
+    pub inputs: Vec<Strided>,
+    pub outputs: Vec<Strided>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[allow(clippy::large_enum_variant, reason = "steps are few, and nearly all are regions")]
+pub enum Work {
+    Region(Region),
+    Attention(Attention),
+    Primitive(Primitive),
+}
+
+#[derive(Clone, Debug)]
+pub struct Step {
+    pub work: Work,
+    pub origins: Origins,
+}
+
+impl Step {
+    pub fn reads(&self) -> Vec<BufferId> {
+        match &self.work {
+            Work::Region(region) => region.loads().map(|load| load.access.buffer).collect(),
+            Work::Attention(Attention { q, k, v, bias, .. }) => {
+                [q, k, v].into_iter().chain(bias).map(|input| input.buffer).collect()
+            }
+            Work::Primitive(primitive) => {
+                primitive.inputs.iter().map(|input| input.buffer).collect()
+            }
+        }
+    }
+
+    /// Several steps may each write a part of one buffer, as for a concatenation.
+    pub fn writes(&self) -> Vec<BufferId> {
+        match &self.work {
+            Work::Region(region) => region.stores.iter().map(|store| store.access.buffer).collect(),
+            Work::Attention(attention) => vec![attention.output.buffer],
+            Work::Primitive(primitive) => {
+                primitive.outputs.iter().map(|output| output.buffer).collect()
+            }
+        }
+    }
+}
+
+/// Steps in the order in which they run. Every symbol has a value before the first one does.
+#[derive(Clone, Debug, Default)]
+pub struct Plan {
+    pub buffers: Vec<Buffer>,
+    pub steps: Vec<Step>,
+}

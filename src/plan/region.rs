@@ -1,0 +1,201 @@
+//! Fused regions: the one form in which every target receives its kernels.
+//!
+//! A region is a nest of loops around a list of scalar expressions. Every address is an [`Affine`]
+//! function of the loop counters: views have been dissolved by splitting loops, so a target never
+//! meets a reshape or a transpose.
+
+use super::{Affine, BufferId};
+use crate::DType;
+use crate::ir::{Dim, Origins, ReduceKind, ScalarOp};
+use crate::tensor::Scalar;
+
+/// What a loop is for. A region's loops are sorted by role, and within a role outermost first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Role {
+    /// Both operands of a contraction may vary along it.
+    Batch,
+    /// In a contraction, only the left operand varies along it. In other regions, any loop that is
+    /// not reduced.
+    Row,
+    /// Only the right operand of a contraction varies along it.
+    Column,
+    /// Reduced, by the contraction or by each [`Expr::Reduce`].
+    Reduced,
+}
+
+/// A counter that runs over `0..extent`. Loops of constant extent 1 are left out.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Loop {
+    pub extent: Dim,
+    pub role: Role,
+}
+
+/// An element of a buffer, whose position is counted in elements.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Access {
+    pub buffer: BufferId,
+    pub at: Affine,
+}
+
+/// Holds where `0 <= index < bound`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Guard {
+    pub index: Affine,
+    pub bound: Dim,
+}
+
+/// Moves a load by `index * stride` elements, for an index that comes from data.
+///
+/// A negative index first has `bound` added. If it then lies outside `0..bound`, nothing is read,
+/// and the run ends with an error that names `origins`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Lookup {
+    pub index: ExprId,
+    pub bound: Dim,
+    pub stride: Dim,
+    pub origins: Origins,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Load {
+    pub access: Access,
+    /// Where one fails, nothing is read and the value is `fill`.
+    pub guards: Vec<Guard>,
+    pub fill: Scalar,
+    pub lookups: Vec<Lookup>,
+}
+
+/// A position in [`Region::body`].
+pub type ExprId = usize;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Expr {
+    Constant(Scalar),
+    /// An i64 that depends on the loop counters or on symbolic sizes.
+    Index(Affine),
+    Load(Load),
+    Apply(ScalarOp, Vec<ExprId>),
+    /// Combines the operand over all `Reduced` loops. Later expressions may use the result at every
+    /// point of those loops, as a softmax uses its row's maximum. Never found in a contraction.
+    Reduce(ReduceKind, ExprId),
+    /// The contraction's sum, at its accumulator's precision.
+    Product,
+}
+
+impl Expr {
+    pub fn operands(&self) -> Vec<ExprId> {
+        match self {
+            Self::Constant(_) | Self::Index(_) | Self::Product => Vec::new(),
+            Self::Load(load) => load.lookups.iter().map(|lookup| lookup.index).collect(),
+            Self::Apply(_, operands) => operands.clone(),
+            Self::Reduce(_, operand) => vec![*operand],
+        }
+    }
+}
+
+/// An expression with its type.
+///
+/// f16 and bf16 values are held in f32 and not rounded between operations, except by a `Cast` to
+/// the type, before a `Bitcast`, and when stored. A target may use an approximation for an operation
+/// of such a type if its error is below that type's rounding.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Typed {
+    pub expr: Expr,
+    pub dtype: DType,
+}
+
+/// Writes a value of the buffer's type. No two points write one element, except that a store whose
+/// address does not depend on the `Reduced` loops happens once for all of them, even if they are empty.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Store {
+    pub access: Access,
+    pub value: ExprId,
+}
+
+/// The sum of `left * right` over the `Reduced` loops: a GEMM, a convolution or any contraction.
+///
+/// A convolution's rows are (image, position..), its columns the output channels, its batch the
+/// groups, and its reduced loops (tap.., input channel); guards on `left` express its padding.
+/// Operands fill with zero and have no lookups, and `right` has no guards.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Contraction {
+    pub left: Load,
+    pub right: Load,
+}
+
+/// One kernel. It never reads a buffer that it writes.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Region {
+    pub loops: Vec<Loop>,
+    /// With one, the body is its epilogue and does not depend on the `Reduced` loops.
+    pub contraction: Option<Contraction>,
+    /// Each expression comes after its operands.
+    pub body: Vec<Typed>,
+    pub stores: Vec<Store>,
+}
+
+impl Region {
+    /// The positions of the loops with a role.
+    pub fn loops_of(&self, role: Role) -> std::ops::Range<usize> {
+        self.loops.partition_point(|each| each.role < role)
+            ..self.loops.partition_point(|each| each.role <= role)
+    }
+
+    /// The product of the extents of the loops with a role.
+    pub fn extent(&self, role: Role) -> Dim {
+        Dim::product(self.loops[self.loops_of(role)].iter().map(|each| &each.extent))
+    }
+
+    /// Every load: the contraction's operands, then the body's.
+    pub fn loads(&self) -> impl Iterator<Item = &Load> {
+        let operands =
+            self.contraction.iter().flat_map(|contraction| [&contraction.left, &contraction.right]);
+        operands.chain(self.body.iter().filter_map(|typed| match &typed.expr {
+            Expr::Load(load) => Some(load),
+            _ => None,
+        }))
+    }
+
+    /// Every function of the loop counters in the region.
+    pub fn affines_mut(&mut self) -> Vec<&mut Affine> {
+        fn of_load(load: &mut Load) -> impl Iterator<Item = &mut Affine> {
+            std::iter::once(&mut load.access.at)
+                .chain(load.guards.iter_mut().map(|guard| &mut guard.index))
+        }
+        let mut affines: Vec<_> =
+            self.stores.iter_mut().map(|store| &mut store.access.at).collect();
+        if let Some(Contraction { left, right }) = &mut self.contraction {
+            affines.extend(of_load(left).chain(of_load(right)));
+        }
+        for typed in &mut self.body {
+            match &mut typed.expr {
+                Expr::Index(index) => affines.push(index),
+                Expr::Load(load) => affines.extend(of_load(load)),
+                _ => {}
+            }
+        }
+        affines
+    }
+
+    /// For each expression, whether its value may change along any of these loops.
+    pub fn varies_along(&self, loops: std::ops::Range<usize>) -> Vec<bool> {
+        let moves = |affine: &Affine| loops.clone().any(|position| affine.depends_on(position));
+        let has_kept_loop =
+            loops.clone().any(|position| self.loops[position].role != Role::Reduced);
+        let mut varies = Vec::with_capacity(self.body.len());
+        for Typed { expr, .. } in &self.body {
+            let inherited = expr.operands().iter().any(|&operand| varies[operand]);
+            varies.push(match expr {
+                Expr::Constant(_) | Expr::Apply(..) => inherited,
+                Expr::Index(index) => moves(index),
+                Expr::Load(load) => {
+                    inherited
+                        || moves(&load.access.at)
+                        || load.guards.iter().any(|guard| moves(&guard.index))
+                }
+                Expr::Reduce(..) | Expr::Product => has_kept_loop,
+            });
+        }
+        varies
+    }
+}
