@@ -1,4 +1,90 @@
 //! The places where a program can run.
 
+mod argument;
+mod backend;
 pub mod cpu;
 pub mod gpu;
+pub mod reference;
+
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+pub use argument::{Argument, DeviceMemory, DeviceTensor};
+pub use backend::{Backend, Compiled, Runner, StepInfo, StepTime};
+
+use crate::Result;
+use crate::ir::Sizes;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Target {
+    /// Plain loops over the program as it was imported: the oracle for the others.
+    Ref,
+    Cpu,
+    Gpu,
+}
+
+impl Target {
+    /// The fastest target that works on this machine.
+    pub fn best() -> Self {
+        match Self::Gpu.open(&CompileOptions::default()) {
+            Ok(_) => Self::Gpu,
+            Err(_) => Self::Cpu,
+        }
+    }
+
+    /// Readies this target, or says what it lacks. No other target ever takes its place.
+    pub fn open(self, options: &CompileOptions) -> Result<Arc<dyn Backend>> {
+        match self {
+            Self::Ref => Ok(Arc::new(reference::Reference)),
+            Self::Cpu => cpu::open(options),
+            Self::Gpu => gpu::open(options),
+        }
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Ref => "ref",
+            Self::Cpu => "cpu",
+            Self::Gpu => "gpu",
+        })
+    }
+}
+
+/// How far one stage of a compile has come.
+#[derive(Clone, Copy, Debug)]
+pub struct Progress<'a> {
+    pub stage: &'a str,
+    pub done: usize,
+    pub total: usize,
+}
+
+/// Hears of a compile's progress, possibly from several threads.
+pub type ProgressCallback = Arc<dyn Fn(Progress<'_>) + Send + Sync>;
+
+#[derive(Clone, Default)]
+pub struct CompileOptions {
+    /// On a GPU, take parameters from host memory and give results there.
+    pub offload_copy: bool,
+    /// CPU threads; by default, the cores that the process may use.
+    pub threads: Option<usize>,
+    /// Compile for this GPU architecture, such as `gfx942`, without opening a device.
+    pub arch: Option<String>,
+    /// A folder in which to keep each kernel's source and code object.
+    pub dump_kernels: Option<PathBuf>,
+    /// Launch kernels one by one instead of replaying a graph.
+    pub plain_launches: bool,
+    /// Likely values of symbolic sizes. They guide the choice of kernels; any others still run.
+    pub expected_sizes: Sizes,
+    pub progress: Option<ProgressCallback>,
+}
+
+impl CompileOptions {
+    pub(crate) fn report(&self, stage: &str, done: usize, total: usize) {
+        if let Some(callback) = &self.progress {
+            callback(Progress { stage, done, total });
+        }
+    }
+}

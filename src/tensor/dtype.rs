@@ -36,6 +36,11 @@ impl DType {
         }
     }
 
+    /// The bytes of a dense tensor of this shape, unless they overflow.
+    pub fn bytes_for(self, shape: &[usize]) -> Option<usize> {
+        shape.iter().try_fold(self.size(), |bytes, &size| bytes.checked_mul(size))
+    }
+
     pub fn is_float(self) -> bool {
         matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64)
     }

@@ -25,7 +25,7 @@ pub struct Tensor {
 impl Tensor {
     /// A tensor of zeros, or an error if it does not fit in memory.
     pub fn zeros(dtype: DType, shape: &[usize]) -> Result<Self> {
-        let bytes = shape.iter().try_fold(dtype.size(), |bytes, &size| bytes.checked_mul(size));
+        let bytes = dtype.bytes_for(shape);
         let words = bytes.and_then(|bytes| bytemuck::try_zeroed_vec(bytes.div_ceil(8)).ok());
         let words = words.ok_or_else(|| {
             let message = format!("a {dtype} tensor of shape {shape:?} does not fit in memory");
@@ -36,7 +36,7 @@ impl Tensor {
 
     /// Copies little-endian elements.
     pub fn from_bytes(dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<Self> {
-        let needed = shape.iter().try_fold(dtype.size(), |bytes, &size| bytes.checked_mul(size));
+        let needed = dtype.bytes_for(shape);
         if needed != Some(bytes.len()) {
             let found = bytes.len();
             let message =
@@ -98,6 +98,11 @@ impl Tensor {
         self.len() == 0
     }
 
+    /// Whether another tensor holds the same elements, so that writing would copy them first.
+    pub fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.words) > 1
+    }
+
     pub fn bytes(&self) -> &[u8] {
         &bytemuck::cast_slice(&self.words)[..self.len() * self.dtype.size()]
     }
@@ -138,7 +143,7 @@ impl Tensor {
 
     /// The same bytes under another type and shape.
     pub fn reinterpret(&self, dtype: DType, shape: &[usize]) -> Result<Self> {
-        let bytes = shape.iter().try_fold(dtype.size(), |bytes, &size| bytes.checked_mul(size));
+        let bytes = dtype.bytes_for(shape);
         if bytes != Some(self.bytes().len()) {
             return Err(Error::invalid_input(format!("cannot view {self:?} as {dtype} {shape:?}")));
         }

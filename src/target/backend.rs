@@ -1,0 +1,114 @@
+//! What a target implements. Control flow, input checks and the reuse of results are the executor's.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Argument, DeviceMemory, DeviceTensor};
+use crate::ir::{Dim, Module, Origins, Sizes};
+use crate::{DType, Error, Result, Tensor};
+
+/// An opened target, with the options that it was opened with.
+pub trait Backend: Send + Sync {
+    /// The hardware, in a line.
+    fn description(&self) -> String;
+
+    /// Compiles a module that has no control flow, binds no sizes and holds no offload copies.
+    ///
+    /// Each output is a distinct value that is not a parameter, though it may be a view of one, or
+    /// a literal.
+    fn compile(&self, module: &Module) -> Result<Arc<dyn Compiled>>;
+
+    /// Whether [`crate::ir::Op::Attention`] has a kernel for keys and values of these widths.
+    /// Without one, `compile` receives its decomposition.
+    fn has_attention_kernel(&self, _dtype: DType, _key_width: usize, _value_width: usize) -> bool {
+        false
+    }
+
+    /// Whether runners take [`Argument::Device`] rather than [`Argument::Host`].
+    fn has_device_memory(&self) -> bool {
+        false
+    }
+
+    /// Uninitialised device memory. `bytes` may be zero.
+    fn allocate(&self, _bytes: usize) -> Result<Arc<dyn DeviceMemory>> {
+        Err(Error::invalid_input("this target has no device memory"))
+    }
+
+    /// Puts a tensor where this target computes.
+    fn upload(&self, tensor: &Tensor) -> Result<Argument> {
+        if !self.has_device_memory() {
+            return Ok(tensor.clone().into());
+        }
+        let memory = self.allocate(tensor.bytes().len())?;
+        memory.write(tensor.bytes())?;
+        Ok(DeviceTensor::new(tensor.dtype(), tensor.shape(), memory)?.into())
+    }
+}
+
+/// A compiled module, with its weights. Callers share it.
+pub trait Compiled: Send + Sync {
+    /// The steps, in the order in which they run.
+    fn steps(&self) -> Vec<StepInfo>;
+
+    fn runner(self: Arc<Self>) -> Result<Box<dyn Runner>>;
+}
+
+/// One caller's arena, stream and replays for a compiled module.
+///
+/// `sizes` gives every symbol a value. `inputs` and `outputs` follow the module's order and have
+/// their types at those sizes. No output shares memory with anything else, and its old contents are
+/// arbitrary. The executor passes the same few buffers run after run, so addresses repeat.
+pub trait Runner: Send {
+    /// Starts a run after all that was queued before it. It may return before the run ends.
+    fn enqueue(
+        &mut self,
+        sizes: &Sizes,
+        inputs: &[Argument],
+        outputs: &mut [Argument],
+    ) -> Result<()>;
+
+    /// Waits for all queued work, and reports an index that was out of range.
+    fn wait(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Runs once, waits, and gives a time for each of [`Compiled::steps`].
+    fn time_steps(
+        &mut self,
+        sizes: &Sizes,
+        inputs: &[Argument],
+        outputs: &mut [Argument],
+    ) -> Result<Vec<StepTime>>;
+
+    /// Queues an offload copy to the device. `from` may change as soon as this returns.
+    fn copy_to_device(&mut self, from: &Tensor, to: &DeviceTensor) -> Result<()> {
+        self.wait()?;
+        to.memory().write(from.bytes())
+    }
+
+    /// Makes an offload copy to the host after all queued work, and waits for it.
+    fn copy_to_host(&mut self, from: &DeviceTensor, to: &mut Tensor) -> Result<()> {
+        self.wait()?;
+        from.memory().read(to.bytes_mut())
+    }
+}
+
+/// One kernel of a compiled module.
+#[derive(Clone, Debug)]
+pub struct StepInfo {
+    /// The kind of step, by which reports group times.
+    pub name: String,
+    /// Its line of program text.
+    pub text: String,
+    pub origins: Origins,
+    pub flops: Dim,
+    /// The bytes that it must read and write.
+    pub bytes: Dim,
+}
+
+/// When a step ran, counted from the start of its run.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct StepTime {
+    pub start: Duration,
+    pub duration: Duration,
+}
