@@ -1,6 +1,9 @@
 //! hipwright compiles an ONNX model into fused, tuned kernels and runs it.
 
+pub mod check;
 pub mod error;
+pub mod file;
+pub mod inputs;
 pub mod ir;
 pub mod plan;
 pub mod target;

@@ -119,7 +119,8 @@ impl fmt::Display for Op {
 }
 
 impl Module {
-    fn value_name(&self, value: Value) -> String {
+    /// What program text calls a value.
+    pub fn value_name(&self, value: Value) -> String {
         match &self[value.node].op {
             Op::Parameter { name, .. } => name.escape_debug().to_string(),
             _ if value.result == 0 => format!("@{}", value.node.index()),

@@ -1,6 +1,7 @@
 //! Tensors in host memory.
 
 mod dtype;
+pub mod npy;
 mod scalar;
 
 use std::fmt;

@@ -1,0 +1,53 @@
+//! Writes files so that a reader, or a crash, sees the old contents or the new and nothing between.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Write};
+use std::path::Path;
+
+use crate::{Error, Result};
+
+/// Replaces the file at `path` with what `write` produces. A symbolic link is followed, and a
+/// device or a pipe, which cannot be replaced, is written in place.
+pub fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+    let fill = |file: &File| {
+        let mut writer = BufWriter::new(file);
+        write(&mut writer)?;
+        writer.flush()
+    };
+    let outcome = match fs::metadata(path) {
+        Ok(found) if !found.is_file() => File::create(path).and_then(|file| fill(&file)),
+        Ok(found) => fs::canonicalize(path).and_then(|path| {
+            write_beside(&path, |file| file.set_permissions(found.permissions()).and(fill(file)))
+        }),
+        Err(_) => write_beside(path, fill),
+    };
+    outcome.map_err(|cause| Error::io(path, cause))
+}
+
+fn write_beside(path: &Path, fill: impl FnOnce(&File) -> io::Result<()>) -> io::Result<()> {
+    let folder = path.parent().unwrap_or(Path::new("."));
+    // `tempfile`'s own files are private; one opened here has the permissions of the umask.
+    let scratch = tempfile::Builder::new().make_in(folder, |name| File::create_new(name))?;
+    fill(scratch.as_file())?;
+    scratch.persist(path)?;
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failed_write_leaves_the_old_file_and_nothing_else() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("kept");
+        replace(&path, |out| out.write_all(b"old")).unwrap();
+        let failure = replace(&path, |out| {
+            out.write_all(&[0; 100_000])?;
+            Err(io::Error::other("disk full"))
+        });
+        assert!(failure.unwrap_err().to_string().contains("kept: disk full"));
+        assert_eq!(fs::read(&path).unwrap(), b"old");
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
+    }
+}
