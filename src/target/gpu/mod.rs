@@ -3,3 +3,5 @@
 pub(super) fn open(_: &super::CompileOptions) -> crate::Result<std::sync::Arc<dyn super::Backend>> {
     Err(crate::Error::unsupported("the gpu target is not built yet"))
 }
+
+pub mod driver;

@@ -1,0 +1,22 @@
+//! The vendors' runtimes, loaded at run time, behind owning handles.
+//!
+//! Every handle keeps its [`Device`] alive, may be used from any thread, and frees what it owns
+//! when dropped. Device memory is named by plain addresses, as kernels name it.
+
+mod api;
+mod architecture;
+mod cuda;
+mod device;
+mod hip;
+pub(super) mod library;
+mod memory;
+mod module;
+mod stream;
+mod tensor_map;
+
+pub use architecture::{Architecture, Family, Vendor};
+pub use device::{Device, DeviceFacts};
+pub use memory::{DeviceAddress, DeviceBuffer, PinnedBuffer};
+pub use module::{Arguments, Function, Launch, Module, Resources};
+pub use stream::{Event, Graph, Stream};
+pub use tensor_map::{Swizzle, TensorBox, TensorMap, TensorMapLayout};

@@ -1,0 +1,257 @@
+//! Queues of device work, the events that order and time them, and graphs that replay them.
+
+use std::ffi::{c_int, c_uint};
+use std::time::Duration;
+
+use super::api::{Handle, SUCCESS};
+use super::{Architecture, Arguments, Device, DeviceAddress, Function, Launch};
+use crate::Result;
+
+const STREAM_NON_BLOCKING: c_uint = 1;
+const EVENT_DISABLE_TIMING: c_uint = 2;
+const CAPTURE_THREAD_LOCAL: c_int = 1;
+
+/// A queue whose work runs in order, and independently of other streams.
+///
+/// The runtime checks the device addresses of copies against its allocations. Copying nothing is
+/// allowed and does nothing.
+#[derive(Debug)]
+pub struct Stream {
+    device: Device,
+    handle: Handle,
+}
+
+/// A point in a stream.
+#[derive(Debug)]
+pub struct Event {
+    device: Device,
+    handle: Handle,
+}
+
+/// Captured work, with its grids, arguments and addresses baked in.
+#[derive(Debug)]
+pub struct Graph {
+    device: Device,
+    handle: Handle,
+}
+
+impl Device {
+    pub fn stream(&self) -> Result<Stream> {
+        let mut handle = Handle::default();
+        // SAFETY: writes one handle.
+        self.call("creating a stream", |c| unsafe {
+            (c.stream_create)(&mut handle, STREAM_NON_BLOCKING)
+        })?;
+        Ok(Stream { device: self.clone(), handle })
+    }
+
+    /// An event that only orders work.
+    pub fn event(&self) -> Result<Event> {
+        self.event_with(EVENT_DISABLE_TIMING)
+    }
+
+    /// An event that also notes the time.
+    pub fn timed_event(&self) -> Result<Event> {
+        self.event_with(0)
+    }
+
+    fn event_with(&self, flags: c_uint) -> Result<Event> {
+        let mut handle = Handle::default();
+        // SAFETY: writes one handle.
+        self.call("creating an event", |c| unsafe { (c.event_create)(&mut handle, flags) })?;
+        Ok(Event { device: self.clone(), handle })
+    }
+}
+
+impl Stream {
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// Waits for everything queued so far. A kernel's fault surfaces here.
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the stream is alive.
+        self.device.call("running queued work", |c| unsafe { (c.stream_synchronize)(self.handle) })
+    }
+
+    /// Copies to the device after the queued work, and waits.
+    pub fn upload(&self, to: DeviceAddress, from: &[u8]) -> Result<()> {
+        // SAFETY: `from` is borrowed until the stream is idle.
+        unsafe { self.enqueue_upload(to, from)? };
+        self.synchronize()
+    }
+
+    /// Copies from the device after the queued work, and waits.
+    pub fn download(&self, to: &mut [u8], from: DeviceAddress) -> Result<()> {
+        // SAFETY: `to` is borrowed until the stream is idle.
+        unsafe { self.enqueue_download(to, from)? };
+        self.synchronize()
+    }
+
+    /// Queues a copy to the device. To be captured, `from` must be pinned.
+    ///
+    /// # Safety
+    /// `from` must live, unchanged, until the copy has run.
+    pub unsafe fn enqueue_upload(&self, to: DeviceAddress, from: &[u8]) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        self.device.call("copying to the device", |c| unsafe {
+            if from.is_empty() {
+                SUCCESS
+            } else {
+                (c.upload)(to, from.as_ptr(), from.len(), self.handle)
+            }
+        })
+    }
+
+    /// Queues a copy from the device. To be captured, `to` must be pinned.
+    ///
+    /// # Safety
+    /// `to` must live, untouched, until the copy has run.
+    pub unsafe fn enqueue_download(&self, to: &mut [u8], from: DeviceAddress) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        self.device.call("copying from the device", |c| unsafe {
+            if to.is_empty() {
+                SUCCESS
+            } else {
+                (c.download)(to.as_mut_ptr(), from, to.len(), self.handle)
+            }
+        })
+    }
+
+    /// Queues a copy within the device.
+    pub fn copy(&self, to: DeviceAddress, from: DeviceAddress, bytes: usize) -> Result<()> {
+        // SAFETY: touches no host memory.
+        self.device.call("copying within the device", |c| unsafe {
+            if bytes == 0 { SUCCESS } else { (c.copy)(to, from, bytes, self.handle) }
+        })
+    }
+
+    /// Queues setting `bytes` bytes to `value`.
+    pub fn fill(&self, to: DeviceAddress, value: u8, bytes: usize) -> Result<()> {
+        // SAFETY: touches no host memory.
+        self.device.call("filling memory", |c| unsafe {
+            if bytes == 0 { SUCCESS } else { (c.fill)(to, value, bytes, self.handle) }
+        })
+    }
+
+    /// Queues a kernel. The arguments are copied at once.
+    ///
+    /// # Safety
+    /// `arguments` must be the struct that the kernel declares. The function, and all memory that
+    /// it touches, must live until it has run.
+    pub unsafe fn launch(
+        &self,
+        function: &Function,
+        launch: &Launch,
+        arguments: &Arguments,
+    ) -> Result<()> {
+        if launch.grid.contains(&0) {
+            return Ok(());
+        }
+        let can_overlap = matches!(self.device.architecture(), Architecture::Sm(90..));
+        let launch = Launch { overlap: launch.overlap && can_overlap, ..*launch };
+        let runtime = self.device.runtime()?;
+        // SAFETY: passed on to the caller.
+        match unsafe { runtime.launch(function.handle, &launch, arguments, self.handle) } {
+            SUCCESS => Ok(()),
+            status => {
+                runtime.check(status, &format!("launching `{}` as {launch:?}", function.name()))
+            }
+        }
+    }
+
+    /// Marks the end of the work queued so far.
+    pub fn record(&self, event: &Event) -> Result<()> {
+        // SAFETY: both handles are alive.
+        self.device
+            .call("recording an event", |c| unsafe { (c.event_record)(event.handle, self.handle) })
+    }
+
+    /// Holds later work back until the work that `event` last marked has run.
+    pub fn wait(&self, event: &Event) -> Result<()> {
+        // SAFETY: both handles are alive.
+        self.device
+            .call("joining streams", |c| unsafe { (c.stream_wait)(self.handle, event.handle, 0) })
+    }
+
+    /// Captures what `enqueue` queues, without running it.
+    ///
+    /// Another stream joins the capture by waiting for an event recorded here, and this stream
+    /// must wait for it in turn before the end. Meanwhile this thread may not allocate, free or
+    /// synchronise; other threads may.
+    pub fn capture(&self, enqueue: impl FnOnce() -> Result<()>) -> Result<Graph> {
+        const DOING: &str = "capturing a graph";
+        let device = &self.device;
+        let runtime = device.runtime()?;
+        let calls = runtime.shared();
+        // SAFETY: the stream is alive.
+        runtime
+            .check(unsafe { (calls.capture_begin)(self.handle, CAPTURE_THREAD_LOCAL) }, DOING)?;
+        let queued = enqueue();
+
+        // The capture must end whatever happened, or the stream is lost.
+        let (mut template, mut handle) = (Handle::default(), Handle::default());
+        // SAFETY: writes one handle.
+        let ended =
+            runtime.check(unsafe { (calls.capture_end)(self.handle, &mut template) }, DOING);
+        let instantiated = queued.and(ended).and_then(|()| {
+            // SAFETY: writes one handle.
+            device.call(DOING, |c| unsafe { (c.graph_instantiate)(&mut handle, template, 0) })
+        });
+        if !template.0.is_null() {
+            // SAFETY: an instantiated graph does not depend on its template.
+            device.release(|c| unsafe { (c.graph_destroy)(template) });
+        }
+        instantiated.map(|()| Graph { device: device.clone(), handle })
+    }
+
+    /// Queues a graph. Replays of one graph never overlap each other.
+    ///
+    /// # Safety
+    /// Every function and all memory that the graph captured must live until it has run.
+    pub unsafe fn replay(&self, graph: &Graph) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        self.device
+            .call("replaying a graph", |c| unsafe { (c.replay_launch)(graph.handle, self.handle) })
+    }
+}
+
+impl Event {
+    /// Waits for the work that this event marks.
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the event is alive.
+        self.device.call("running queued work", |c| unsafe { (c.event_synchronize)(self.handle) })
+    }
+
+    /// Waits for this event and gives the device's time since `start`. Both must be timed events.
+    pub fn elapsed_since(&self, start: &Event) -> Result<Duration> {
+        self.synchronize()?;
+        let mut milliseconds = 0.0;
+        // SAFETY: writes one float.
+        self.device.call("reading a timer", |c| unsafe {
+            (c.event_elapsed)(&mut milliseconds, start.handle, self.handle)
+        })?;
+        Ok(Duration::try_from_secs_f64(f64::from(milliseconds) / 1e3).unwrap_or_default())
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        // SAFETY: we own the stream; its queued work still runs.
+        self.device.release(|c| unsafe { (c.stream_destroy)(self.handle) });
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: we own the event.
+        self.device.release(|c| unsafe { (c.event_destroy)(self.handle) });
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        // SAFETY: we own the graph; a replay in flight still completes.
+        self.device.release(|c| unsafe { (c.replay_destroy)(self.handle) });
+    }
+}
