@@ -4,4 +4,5 @@ pub(super) fn open(_: &super::CompileOptions) -> crate::Result<std::sync::Arc<dy
     Err(crate::Error::unsupported("the gpu target is not built yet"))
 }
 
+pub mod compiler;
 pub mod driver;
