@@ -15,7 +15,7 @@ use cudarc::driver::sys::{
 use super::api::{CUDA_NAMES, Handle, Runtime, SharedCalls};
 use super::library::{self, Search, entry_points};
 use super::{
-    Architecture, Arguments, DeviceAddress, DeviceFacts, Launch, Swizzle, TensorBox, TensorMap,
+    Architecture, Arguments, DeviceAddress, DeviceFacts, Launch, Swizzle, TensorMap,
     TensorMapLayout,
 };
 use crate::{DType, Result};
@@ -50,11 +50,6 @@ entry_points! {
             *const u32, *const u32,
             CUtensorMapInterleave, CUtensorMapSwizzle, CUtensorMapL2promotion, CUtensorMapFloatOOBfill
         ) = ["cuTensorMapEncodeTiled"];
-        encode_im2col(
-            *mut CUtensorMap, CUtensorMapDataType, u32, DeviceAddress, *const u64, *const u64,
-            *const c_int, *const c_int, u32, u32, *const u32,
-            CUtensorMapInterleave, CUtensorMapSwizzle, CUtensorMapL2promotion, CUtensorMapFloatOOBfill
-        ) = ["cuTensorMapEncodeIm2col"];
     }
 }
 
@@ -209,21 +204,10 @@ impl Runtime for Cuda {
         // SAFETY: `check_ranks` saw that every list has the length that the rank implies.
         #[rustfmt::skip]
         let status = unsafe {
-            match &layout.tile {
-                TensorBox::Tiled { sizes: tile } => (self.calls.encode_tiled)(
-                    &mut map, dtype, rank, address, sizes, strides,
-                    tile.as_ptr(), unit_steps.as_ptr(),
-                    interleave, swizzle, promotion, zero_fill,
-                ),
-                TensorBox::Im2col { lower, upper, steps, channels, pixels } => {
-                    let steps = [&[1], steps.as_slice(), &[1]].concat();
-                    (self.calls.encode_im2col)(
-                        &mut map, dtype, rank, address, sizes, strides,
-                        lower.as_ptr(), upper.as_ptr(), *channels, *pixels, steps.as_ptr(),
-                        interleave, swizzle, promotion, zero_fill,
-                    )
-                }
-            }
+            (self.calls.encode_tiled)(
+                &mut map, dtype, rank, address, sizes, strides, layout.tile.as_ptr(),
+                unit_steps.as_ptr(), interleave, swizzle, promotion, zero_fill,
+            )
         };
         self.check(status, "encoding a tensor map").map_err(|e| e.at(format!("{layout:?}")))?;
         Ok(TensorMap(map.opaque))

@@ -19,4 +19,4 @@ pub use device::{Device, DeviceFacts};
 pub use memory::{DeviceAddress, DeviceBuffer, PinnedBuffer};
 pub use module::{Arguments, Function, Launch, Module, Resources};
 pub use stream::{Event, Graph, Stream};
-pub use tensor_map::{Swizzle, TensorBox, TensorMap, TensorMapLayout};
+pub use tensor_map::{Swizzle, TensorMap, TensorMapLayout};

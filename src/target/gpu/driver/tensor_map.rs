@@ -26,27 +26,9 @@ pub struct TensorMapLayout {
     pub sizes: Vec<u64>,
     /// Multiples of 16, for every dimension but the innermost, which is dense.
     pub byte_strides: Vec<u64>,
-    pub tile: TensorBox,
-    pub swizzle: Swizzle,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum TensorBox {
     /// At most 256 elements along each dimension.
-    Tiled { sizes: Vec<u32> },
-    /// A run of a convolution's input pixels, from a tensor with sizes `[C, W, H, N]`. The lists
-    /// cover the spatial dimensions only, width first.
-    Im2col {
-        /// Where the first window starts: minus the padding before.
-        lower: Vec<i32>,
-        /// Where the last window may start, from the last pixel: the padding after, less
-        /// `(filter - 1) * dilation`.
-        upper: Vec<i32>,
-        /// The convolution's strides, at most 8.
-        steps: Vec<u32>,
-        channels: u32,
-        pixels: u32,
-    },
+    pub tile: Vec<u32>,
+    pub swizzle: Swizzle,
 }
 
 impl TensorMapLayout {
@@ -55,13 +37,8 @@ impl TensorMapLayout {
     /// Checks the lengths of the lists. The driver checks their values.
     pub(super) fn check_ranks(&self) -> Result<()> {
         let rank = self.sizes.len();
-        let tile_fits = match &self.tile {
-            TensorBox::Tiled { sizes } => sizes.len() == rank,
-            TensorBox::Im2col { lower, upper, steps, .. } => {
-                [lower.len(), upper.len(), steps.len()].iter().all(|spatial| spatial + 2 == rank)
-            }
-        };
-        if tile_fits && self.byte_strides.len() + 1 == rank && rank <= Self::MAX_RANK {
+        if self.tile.len() == rank && self.byte_strides.len() + 1 == rank && rank <= Self::MAX_RANK
+        {
             Ok(())
         } else {
             Err(Error::internal(format!("the ranks within a tensor map disagree: {self:?}")))
