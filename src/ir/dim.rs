@@ -10,6 +10,8 @@ use crate::{Error, ErrorKind, Result};
 /// The greatest value of a symbol. Stating one lets `min(n, i64::MAX)` simplify to `n`.
 pub const SYMBOL_LIMIT: i64 = 1 << 40;
 
+const TYPICAL_SIZE: i64 = 64;
+
 /// A size that is known only at run time. It lies in `0..=SYMBOL_LIMIT`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Symbol(Arc<str>);
@@ -134,6 +136,11 @@ impl Dim {
         value
             .constant()
             .ok_or_else(|| Error::invalid_input(format!("the size `{value}` is not known")))
+    }
+
+    /// A typical value, for choices that affect only speed.
+    pub fn estimate(&self) -> i64 {
+        self.substitute(&|_| Some(TYPICAL_SIZE.into())).bounds().0
     }
 
     /// The value as a count of elements, which cannot be negative.

@@ -1,14 +1,31 @@
 //! Planning: turns a straight-line module into fused steps over buffers, for any target.
+//!
+//! `planner` walks the module and decides where each value is computed, `inline` writes it as a
+//! region's expressions, `anchors` starts the regions of contractions and windows, `storage` decides
+//! how values lie in memory, and `finish` tidies and orders the result.
 
 mod affine;
+mod anchors;
+mod arena;
+mod coordinates;
+mod describe;
+mod finish;
+mod group;
+mod inline;
+mod planner;
 mod region;
+mod storage;
+mod strided;
 
 pub use affine::Affine;
+pub use arena::Arena;
+pub use planner::plan;
 pub use region::{
     Access, Contraction, Expr, ExprId, Guard, Load, Lookup, Loop, Region, Role, Store, Typed,
 };
+pub use strided::Strided;
 
-use crate::ir::{Dim, Op, Origins, Shape};
+use crate::ir::{Dim, Op, Origins};
 use crate::tensor::Scalar;
 use crate::{DType, Tensor};
 
@@ -33,15 +50,6 @@ pub struct Buffer {
     pub dtype: DType,
     pub elements: Dim,
     pub home: Home,
-}
-
-/// A tensor within a buffer: its element at an index lies at `offset + index . strides`.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Strided {
-    pub buffer: BufferId,
-    pub shape: Shape,
-    pub offset: Dim,
-    pub strides: Vec<Dim>,
 }
 
 /// [`Op::Attention`] with its tensors placed. All have rank 4, `[batch, head, row, column]`.
@@ -83,9 +91,9 @@ pub struct Step {
     pub origins: Origins,
 }
 
-impl Step {
+impl Work {
     pub fn reads(&self) -> Vec<BufferId> {
-        match &self.work {
+        match self {
             Work::Region(region) => region.loads().map(|load| load.access.buffer).collect(),
             Work::Attention(Attention { q, k, v, bias, .. }) => {
                 [q, k, v].into_iter().chain(bias).map(|input| input.buffer).collect()
@@ -98,13 +106,23 @@ impl Step {
 
     /// Several steps may each write a part of one buffer, as for a concatenation.
     pub fn writes(&self) -> Vec<BufferId> {
-        match &self.work {
+        match self {
             Work::Region(region) => region.stores.iter().map(|store| store.access.buffer).collect(),
             Work::Attention(attention) => vec![attention.output.buffer],
             Work::Primitive(primitive) => {
                 primitive.outputs.iter().map(|output| output.buffer).collect()
             }
         }
+    }
+}
+
+impl Step {
+    pub fn reads(&self) -> Vec<BufferId> {
+        self.work.reads()
+    }
+
+    pub fn writes(&self) -> Vec<BufferId> {
+        self.work.writes()
     }
 }
 

@@ -1,0 +1,207 @@
+//! Decides how values lie in memory.
+//!
+//! A value is stored only once something needs it there, and then in the order in which its group
+//! walks it. A reader that needs another order gets a second store from the same kernel.
+
+use super::coordinates::before_view;
+use super::group::{Group, GroupId};
+use super::planner::Planner;
+use super::strided::outermost_first;
+use super::{Affine, Buffer, BufferId, Home, Role, Store, Strided};
+use crate::ir::{Dim, Op, Value};
+
+/// Beyond this many stores in one kernel, further copies of a value get kernels of their own.
+const STORE_LIMIT: usize = 12;
+
+impl Planner<'_> {
+    pub fn add_buffer(&mut self, value: Value, home: Home) -> BufferId {
+        let ty = self.module.ty(value);
+        self.buffers.push(Buffer { dtype: ty.dtype, elements: ty.elements(), home });
+        self.writers.push(Vec::new());
+        self.buffers.len() - 1
+    }
+
+    /// Gives a value a row-major buffer that no region has to fill.
+    pub fn adopt(&mut self, value: Value, home: Home) {
+        let buffer = self.add_buffer(value, home);
+        self.state_mut(value).stored =
+            Some(Strided::row_major(buffer, &self.module.ty(value).shape));
+    }
+
+    pub fn write_output(&mut self, value: Value, position: usize) {
+        let buffer = self.add_buffer(value, Home::Output(position));
+        let place = Strided::row_major(buffer, &self.module.ty(value).shape);
+        self.write(value, &place);
+        if !self.module[value.node].op.is_view() {
+            self.state_mut(value).stored.get_or_insert(place);
+        }
+    }
+
+    /// Where a value lies, seen through its views, or else the value that must be stored first.
+    pub fn placed(&self, value: Value) -> Result<Strided, Value> {
+        if let Some(place) = &self.state(value).stored {
+            return Ok(place.clone());
+        }
+        let shape = &self.module.ty(value).shape;
+        let (axes, counters) = Group::over(shape.iter().map(|size| (size.clone(), Role::Row)));
+        let (mut source, mut at) = (value, counters.clone());
+        let address = loop {
+            if let Some(place) = &self.state(source).stored {
+                break place.access(&at, axes.loops().len());
+            }
+            let instruction = &self.module[source.node];
+            let &[input] = &instruction.inputs[..] else { return Err(source) };
+            at = before_view(&instruction.op, &at, &self.module.ty(input).shape, axes.loops())
+                .map_err(|_| source)?;
+            source = input;
+        };
+        let stride = |counter: &Affine| {
+            counter
+                .strides
+                .iter()
+                .position(|stride| *stride == 1)
+                .map_or(Dim::ZERO, |position| address.at.strides[position].clone())
+        };
+        let strides = counters.iter().map(stride).collect();
+        Ok(Strided {
+            buffer: address.buffer,
+            shape: shape.clone(),
+            offset: address.at.offset,
+            strides,
+        })
+    }
+
+    /// Where a value lies, after storing whatever that takes.
+    pub fn strided(&mut self, value: Value) -> Strided {
+        loop {
+            match self.placed(value) {
+                Ok(place) => return place,
+                Err(needed) => drop(self.keep(needed)),
+            }
+        }
+    }
+
+    /// Gives the value itself a place, which all later readers use.
+    pub fn keep(&mut self, value: Value) -> Strided {
+        if let Some(place) = &self.state(value).stored {
+            return place.clone();
+        }
+        let instruction = &self.module[value.node];
+        let place = match &instruction.op {
+            Op::Reshape(shape) => {
+                let viewed = self.strided(instruction.inputs[0]).reshaped(shape);
+                viewed.unwrap_or_else(|| self.copy(value, (0..shape.len()).collect()))
+            }
+            view if view.is_view() => self.strided(value),
+            Op::Concat { .. } => {
+                let order = self.order_of_largest(&instruction.inputs);
+                self.copy(value, order)
+            }
+            _ => {
+                let (id, member) = self.member(value);
+                let buffer = self.add_buffer(value, Home::Arena);
+                let place = Strided::dense(
+                    buffer,
+                    &self.module.ty(value).shape,
+                    &self.groups[id].natural_order(member),
+                );
+                self.add_store(id, member, &place);
+                place
+            }
+        };
+        self.state_mut(value).stored = Some(place.clone());
+        place
+    }
+
+    fn member(&mut self, value: Value) -> (GroupId, usize) {
+        if self.is_pending(value) {
+            self.place(value);
+        }
+        self.state(value).member.expect("placing a value makes it a member")
+    }
+
+    fn order_of_largest(&mut self, parts: &[Value]) -> Vec<usize> {
+        let largest =
+            parts.iter().rev().max_by_key(|&&part| self.module.ty(part).elements().estimate());
+        let place = self.strided(*largest.expect("a concatenation has parts"));
+        let moves = place
+            .shape
+            .iter()
+            .zip(place.strides)
+            .map(|(size, stride)| if *size == 1 { Dim::ZERO } else { stride });
+        outermost_first(moves)
+    }
+
+    /// Whether the kernels that make a concatenation's parts can write them straight into it.
+    pub fn is_worth_writing_in_place(&self, parts: &[Value]) -> bool {
+        parts.iter().any(|&part| !self.source_groups(part).is_empty())
+    }
+
+    /// The value in a dense buffer of its own, with its axes in `order`.
+    pub fn copy(&mut self, value: Value, order: Vec<usize>) -> Strided {
+        let key = (value, order);
+        if let Some(place) = self.copies.get(&key) {
+            return place.clone();
+        }
+        let buffer = self.add_buffer(value, Home::Arena);
+        let place = Strided::dense(buffer, &self.module.ty(value).shape, &key.1);
+        self.write(value, &place);
+        self.copies.insert(key, place.clone());
+        place
+    }
+
+    /// The value where `suits` accepts its place, else a row-major copy.
+    pub fn strided_or_row_major(
+        &mut self,
+        value: Value,
+        suits: impl Fn(&Self, &Strided) -> bool,
+    ) -> Strided {
+        let place = self.strided(value);
+        if suits(self, &place) { place } else { self.copy(value, (0..place.shape.len()).collect()) }
+    }
+
+    /// Fills `place` with the value, from the kernel that computes it where that is possible.
+    fn write(&mut self, value: Value, place: &Strided) {
+        let instruction = &self.module[value.node];
+        if self.module.ty(value).elements() == 0 {
+            return;
+        }
+        if self.is_pending(value) {
+            let input_shape = |position: usize| &self.module.ty(instruction.inputs[position]).shape;
+            match &instruction.op {
+                Op::Permute(axes) => {
+                    return self.write(instruction.inputs[0], &place.unpermuted(axes));
+                }
+                Op::Reshape(_) if let Some(place) = place.reshaped(input_shape(0)) => {
+                    return self.write(instruction.inputs[0], &place);
+                }
+                &Op::Concat { axis } => {
+                    let mut start = Dim::ZERO;
+                    for &part in &instruction.inputs {
+                        let length = &self.module.ty(part).shape[axis];
+                        self.write(part, &place.narrowed(axis, &start, length));
+                        start = start + length;
+                    }
+                    return;
+                }
+                view if view.is_view() => {}
+                _ => self.place(value),
+            }
+        }
+        let computed = self
+            .state(value)
+            .member
+            .filter(|&(id, _)| self.groups[id].region.stores.len() < STORE_LIMIT);
+        let (id, member) = computed.unwrap_or_else(|| self.compute_apart(value, value));
+        self.add_store(id, member, place);
+    }
+
+    fn add_store(&mut self, id: GroupId, member: usize, place: &Strided) {
+        let group = &mut self.groups[id];
+        let member = &group.members[member];
+        let store =
+            Store { access: place.access(&member.at, group.loops().len()), value: member.expr };
+        group.region.stores.push(store);
+        self.writers[place.buffer].push(id);
+    }
+}
