@@ -74,6 +74,14 @@ impl Error {
         self
     }
 
+    /// Names the ONNX nodes that an instruction came from, if it has any.
+    pub fn at_nodes(self, origins: &[std::sync::Arc<str>]) -> Self {
+        match origins {
+            [] => self,
+            _ => self.at(origins.join(", ").escape_debug()),
+        }
+    }
+
     pub fn kind(&self) -> ErrorKind {
         self.kind
     }

@@ -93,6 +93,13 @@ pub trait Runner: Send {
     }
 }
 
+/// The error for a run in which these ONNX nodes met an index outside its axis.
+pub fn index_error(origins: &Origins) -> Error {
+    Error::invalid_input("an index is out of range")
+        .at_nodes(origins)
+        .help("check the inputs that it comes from, such as token ids")
+}
+
 /// One kernel of a compiled module.
 #[derive(Clone, Debug)]
 pub struct StepInfo {

@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 pub use argument::{Argument, DeviceMemory, DeviceTensor};
-pub use backend::{Backend, Compiled, Runner, StepInfo, StepTime};
+pub use backend::{Backend, Compiled, Runner, StepInfo, StepTime, index_error};
 
 use crate::Result;
 use crate::ir::Sizes;

@@ -1,0 +1,41 @@
+//! Element-wise operations, a block at a time.
+
+use rayon::prelude::*;
+
+use super::wide::{Wide, widely};
+use crate::Tensor;
+use crate::ir::ScalarOp;
+
+/// Few enough elements that their wide copies stay in cache.
+const BLOCK: usize = 4096;
+
+pub(super) fn map(op: ScalarOp, operands: &[Tensor], out: &mut Tensor) {
+    match (op, operands) {
+        (ScalarOp::Bitcast(_), [x]) => out.bytes_mut().copy_from_slice(x.bytes()),
+        (ScalarOp::Select, [condition, a, b]) => {
+            let size = a.dtype().size();
+            let choices = a.bytes().chunks_exact(size).zip(b.bytes().chunks_exact(size));
+            let slots = out.bytes_mut().chunks_exact_mut(size).zip(condition.bytes());
+            for ((slot, &holds), (a, b)) in slots.zip(choices) {
+                slot.copy_from_slice(if holds != 0 { a } else { b });
+            }
+        }
+        _ => widely!(operands[0], compute, op, operands, out),
+    }
+}
+
+fn compute<W: Wide>(op: ScalarOp, operands: &[Tensor], out: &mut Tensor) {
+    let (dtype, result) = (operands[0].dtype(), out.dtype());
+    out.bytes_mut().par_chunks_mut(BLOCK * result.size()).enumerate().for_each(|(block, to)| {
+        let positions = block * BLOCK..block * BLOCK + to.len() / result.size();
+        let mut values = W::read(&operands[0], positions.clone());
+        match operands.get(1) {
+            None => values.iter_mut().for_each(|a| *a = W::apply(op, dtype, *a, *a)),
+            Some(second) => {
+                let pairs = values.iter_mut().zip(W::read(second, positions));
+                pairs.for_each(|(a, b)| *a = W::apply(op, dtype, *a, b));
+            }
+        }
+        W::write(&values, result, to);
+    });
+}
