@@ -17,6 +17,8 @@ pub enum ErrorKind {
     Unsupported,
     /// An argument of a run is missing, misshapen, in the wrong memory or out of range.
     InvalidInput,
+    /// Two sizes that the model takes to be equal are not, in this run.
+    SizeMismatch,
     /// The target's driver, device or compiler library is not on this machine.
     Unavailable,
     /// The device compiler rejected a kernel.

@@ -2,9 +2,11 @@
 
 pub mod check;
 pub mod error;
+pub mod exec;
 pub mod file;
 pub mod inputs;
 pub mod ir;
+pub mod passes;
 pub mod plan;
 pub mod target;
 pub mod tensor;

@@ -128,6 +128,22 @@ impl Op {
         matches!(self, Self::Reshape(_) | Self::Permute(_) | Self::Broadcast(_) | Self::Slice(_))
     }
 
+    /// The operation with each of its sub-modules replaced.
+    pub fn map_submodules(
+        &self,
+        mut map: impl FnMut(&Submodule) -> crate::Result<Module>,
+    ) -> crate::Result<Self> {
+        let mut op = self.clone();
+        match &mut op {
+            Self::If { then, otherwise, .. } => {
+                (*then, *otherwise) = (map(then)?.into(), map(otherwise)?.into());
+            }
+            Self::Loop { body, .. } => *body = map(body)?.into(),
+            _ => {}
+        }
+        Ok(op)
+    }
+
     /// Whether running this may give symbols their values. Later instructions then depend on it
     /// through their types, so it keeps its place in the module even when no result is read.
     pub fn binds_sizes(&self) -> bool {

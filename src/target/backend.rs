@@ -24,6 +24,11 @@ pub trait Backend: Send + Sync {
         false
     }
 
+    /// Whether it runs programs as they were written, so that it can judge the passes too.
+    fn is_oracle(&self) -> bool {
+        false
+    }
+
     /// Whether runners take [`Argument::Device`] rather than [`Argument::Host`].
     fn has_device_memory(&self) -> bool {
         false

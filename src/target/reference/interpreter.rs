@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::evaluate;
 use crate::ir::{Dim, Instruction, Module, NodeId, Op, Sizes, Value};
 use crate::target::{Argument, Backend, Compiled, Runner, StepInfo, StepTime};
-use crate::{DType, Result, Tensor};
+use crate::{Result, Tensor};
 
 pub struct Reference;
 
@@ -24,7 +24,7 @@ impl Backend for Reference {
         Ok(Arc::new(Interpreter { module: module.clone(), last_use }))
     }
 
-    fn has_attention_kernel(&self, _: DType, _: usize, _: usize) -> bool {
+    fn is_oracle(&self) -> bool {
         true
     }
 }

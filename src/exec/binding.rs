@@ -1,0 +1,101 @@
+//! Checks arguments against types, and reads the symbols' values from their shapes.
+
+use std::collections::BTreeSet;
+
+use super::ParameterMap;
+use crate::ir::{Dim, SYMBOL_LIMIT, Sizes, Type};
+use crate::target::Argument;
+use crate::{Error, Result};
+
+/// A run's arguments in the order of the parameters, each in the memory where it is due.
+pub(super) fn arguments(
+    parameters: &[(String, Type)],
+    given: &ParameterMap,
+    on_device: bool,
+) -> Result<Vec<Argument>> {
+    let is_parameter = |name: &&String| parameters.iter().any(|(known, _)| known == *name);
+    let complete = parameters.iter().all(|(name, _)| given.contains_key(name));
+    if given.len() > parameters.len() || !complete {
+        let names: Vec<_> = parameters.iter().map(|(name, _)| format!("`{name}`")).collect();
+        let message = match parameters.iter().find(|(name, _)| !given.contains_key(name)) {
+            Some((name, ty)) => format!("{} is missing: expected {}", place(name), describe(ty)),
+            None => {
+                let stranger = given.keys().filter(|name| !is_parameter(name)).min();
+                format!("there is no {}", place(stranger.map_or("", String::as_str)))
+            }
+        };
+        let help = format!("the parameters are: {}", names.join(", ").escape_debug());
+        return Err(Error::invalid_input(message).help(help));
+    }
+    let located = |(name, _): &(String, Type)| {
+        let argument = &given[name];
+        match on_device {
+            true => argument.as_device().map(drop).map_err(|error| {
+                error.at(place(name)).help("upload it first, or compile with offload copy")
+            }),
+            false => argument.as_host().map(drop).map_err(|error| {
+                error
+                    .at(place(name))
+                    .help("download it first, or compile for the GPU without offload copy")
+            }),
+        }?;
+        Ok(argument.clone())
+    };
+    parameters.iter().map(located).collect()
+}
+
+pub(super) fn place(parameter: &str) -> String {
+    format!("parameter `{}`", parameter.escape_debug())
+}
+
+fn describe(ty: &Type) -> String {
+    format!("{} {:?}", ty.dtype, ty.shape)
+}
+
+/// Gives each symbol that has no value the one that the first argument to use it shows, then checks
+/// every argument. A failure comes with the argument's position.
+pub(super) fn bind<'a>(
+    types: impl Iterator<Item = &'a Type> + Clone,
+    arguments: &[Argument],
+    sizes: &mut Sizes,
+) -> Result<(), (usize, Error)> {
+    for (ty, argument) in types.clone().zip(arguments) {
+        for (dim, &size) in ty.shape.iter().zip(argument.shape()) {
+            if let Some(symbol) = dim.as_symbol()
+                && ty.rank() == argument.shape().len()
+                && size <= SYMBOL_LIMIT as usize
+                && !sizes.contains_key(symbol)
+            {
+                sizes.insert(symbol.clone(), size as i64);
+            }
+        }
+    }
+    let agrees = |(dim, &size): (&Dim, &usize)| {
+        let value = match dim.as_symbol() {
+            Some(symbol) => sizes.get(symbol).copied(),
+            None => dim.evaluate(sizes).ok(),
+        };
+        value == Some(size as i64)
+    };
+    for (position, (ty, argument)) in types.zip(arguments).enumerate() {
+        if (ty.dtype, ty.rank()) != (argument.dtype(), argument.shape().len())
+            || !ty.shape.iter().zip(argument.shape()).all(agrees)
+        {
+            return Err((position, mismatch(ty, argument, sizes)));
+        }
+    }
+    Ok(())
+}
+
+fn mismatch(ty: &Type, argument: &Argument, sizes: &Sizes) -> Error {
+    let mut symbols = BTreeSet::new();
+    ty.shape.iter().for_each(|dim| dim.collect_symbols(&mut symbols));
+    let value = |symbol| Some(format!(" with {symbol} = {}", sizes.get(symbol)?));
+    let values: Vec<_> = symbols.iter().filter_map(value).collect();
+    let (dtype, shape) = (argument.dtype(), argument.shape());
+    Error::invalid_input(format!(
+        "expected {}{}, found {dtype} {shape:?}",
+        describe(ty),
+        values.join(" and")
+    ))
+}

@@ -1,0 +1,279 @@
+//! One caller's state, and the loop that runs a routine's stages.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::pool::Pool;
+use super::schedule::{Action, Routine, StageId};
+use super::{ParameterMap, Shared, binding};
+use crate::ir::{Dim, Sizes, Type};
+use crate::target::{Argument, Runner, StepTime};
+use crate::{Error, Result, Tensor};
+
+/// One caller's memory, stream and replays for an [`super::Executable`].
+///
+/// Results stay valid for as long as they are held. Once dropped, their memory serves a later run.
+pub struct Context {
+    shared: Arc<Shared>,
+    state: State,
+}
+
+/// One execution of one step.
+#[derive(Clone, Copy, Debug)]
+pub struct StepProfile {
+    /// A position in [`super::Executable::steps`].
+    pub step: usize,
+    /// Counted from the start of the run.
+    pub start: Duration,
+    pub duration: Duration,
+    pub flops: u64,
+    pub bytes: u64,
+}
+
+impl Context {
+    pub(super) fn new(shared: Arc<Shared>) -> Result<Self> {
+        let mut state = State::default();
+        for stage in &shared.schedule.stages {
+            let pools = |count| std::iter::repeat_with(Pool::default).take(count).collect();
+            state.runners.push(match &stage.action {
+                Action::Segment { compiled, .. } => Some(compiled.clone().runner()?),
+                _ => None,
+            });
+            state.stages.push(StageState {
+                sizes: None,
+                shapes: Vec::new(),
+                uploads: pools(stage.inputs.len()),
+                results: pools(stage.outputs.len()),
+            });
+        }
+        Ok(Self { shared, state })
+    }
+
+    /// Runs the program, waits for it, and gives its results in order.
+    pub fn run(&mut self, arguments: &ParameterMap) -> Result<Vec<Argument>> {
+        let results = self.enqueue(arguments)?;
+        self.wait().map(|()| results)
+    }
+
+    /// Queues a run behind this context's earlier ones. Results on a device may be passed to this
+    /// context again at once, but hold their values for anyone else only after [`Self::wait`].
+    pub fn enqueue(&mut self, arguments: &ParameterMap) -> Result<Vec<Argument>> {
+        let (shared, state) = (&*self.shared, &mut self.state);
+        let (main, on_device) = (&shared.schedule.main, shared.takes_device_buffers());
+        let arguments = binding::arguments(&main.parameters, arguments, on_device)?;
+        let mut run = Run { shared, state };
+        let mut results = run.call(main, arguments, Sizes::new()).map_err(|error| {
+            // A failure in work that was queued earlier is the likelier cause.
+            run.state.wait().err().unwrap_or(error)
+        })?;
+        if on_device {
+            results.iter_mut().try_for_each(|result| run.upload(result))?;
+        }
+        Ok(results)
+    }
+
+    /// Waits for the queued runs, and reports an index that was out of range in one of them.
+    pub fn wait(&mut self) -> Result<()> {
+        self.state.wait()
+    }
+
+    /// Runs the program once, timing each step. A step in a loop appears once for each iteration.
+    pub fn profile(&mut self, arguments: &ParameterMap) -> Result<Vec<StepProfile>> {
+        self.wait()?;
+        self.state.profile = Some(Profile::default());
+        let outcome = self.run(arguments);
+        let profile = self.state.profile.take().unwrap_or_default();
+        outcome.map(|_| profile.steps)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    stages: Vec<StageState>,
+    /// For each stage that is a segment.
+    runners: Vec<Option<Box<dyn Runner>>>,
+    /// The one runner that may have work in flight. Waiting for it before using another orders them.
+    busy: Option<StageId>,
+    profile: Option<Profile>,
+}
+
+struct StageState {
+    /// The sizes that were last checked, or that `shapes` are for.
+    sizes: Option<Sizes>,
+    shapes: Vec<Vec<usize>>,
+    /// Device copies of the inputs that arrive on the host.
+    uploads: Vec<Pool>,
+    results: Vec<Pool>,
+}
+
+#[derive(Default)]
+struct Profile {
+    steps: Vec<StepProfile>,
+    /// When the last recorded stage ended.
+    elapsed: Duration,
+}
+
+impl State {
+    pub(super) fn wait(&mut self) -> Result<()> {
+        match self.busy.take().and_then(|id| self.runners[id].as_mut()) {
+            Some(runner) => runner.wait(),
+            None => Ok(()),
+        }
+    }
+
+    fn runner(&mut self, id: StageId) -> Result<&mut dyn Runner> {
+        if self.busy != Some(id) {
+            self.wait()?;
+            self.busy = Some(id);
+        }
+        match &mut self.runners[id] {
+            Some(runner) => Ok(&mut **runner),
+            None => Err(Error::internal("a stage that is no segment has no runner")),
+        }
+    }
+}
+
+/// A run in progress.
+pub(super) struct Run<'a> {
+    pub shared: &'a Shared,
+    pub state: &'a mut State,
+}
+
+impl Run<'_> {
+    /// Runs a routine in which the symbols of `sizes` have values.
+    pub fn call(
+        &mut self,
+        routine: &Routine,
+        arguments: Vec<Argument>,
+        mut sizes: Sizes,
+    ) -> Result<Vec<Argument>> {
+        binding::bind(routine.parameters.iter().map(|(_, ty)| ty), &arguments, &mut sizes)
+            .map_err(|(at, error)| error.at(binding::place(&routine.parameters[at].0)))?;
+        let mut slots = Vec::with_capacity(routine.slots);
+        slots.extend(arguments.into_iter().map(Some));
+        slots.resize(routine.slots, None);
+        for (slot, tensor) in &routine.constants {
+            slots[*slot] = Some(tensor.clone().into());
+        }
+        let read = |slots: &[Option<Argument>], list: &[usize]| {
+            let value = |&slot: &usize| slots[slot].clone().expect("stages run in order");
+            list.iter().map(value).collect::<Vec<_>>()
+        };
+        for &id in &routine.stages {
+            let stage = &self.shared.schedule.stages[id];
+            let inputs = read(&slots, &stage.inputs);
+            let results = match &stage.action {
+                Action::Require(requirements) => {
+                    let checked = &mut self.state.stages[id].sizes;
+                    if checked.as_ref() != Some(&sizes) {
+                        requirements.check(&sizes)?;
+                        *checked = Some(sizes.clone());
+                    }
+                    continue;
+                }
+                Action::Segment { results, .. } => self.segment(id, inputs, results, &sizes)?,
+                Action::Drive(driven) => self.drive(id, driven, inputs, &mut sizes)?,
+            };
+            stage.outputs.iter().zip(results).for_each(|(&slot, value)| slots[slot] = Some(value));
+        }
+        Ok(read(&slots, &routine.outputs))
+    }
+
+    fn segment(
+        &mut self,
+        id: StageId,
+        mut inputs: Vec<Argument>,
+        types: &[Type],
+        sizes: &Sizes,
+    ) -> Result<Vec<Argument>> {
+        let backend = &*self.shared.backend;
+        let on_device = backend.has_device_memory();
+        for (position, input) in inputs.iter_mut().enumerate() {
+            if on_device && let Argument::Host(tensor) = input {
+                *input = self.queue_upload(tensor, (id, position), id)?;
+            }
+        }
+        let stage = &mut self.state.stages[id];
+        if stage.sizes.as_ref() != Some(sizes) {
+            stage.shapes = types.iter().map(|ty| ty.evaluate(sizes)).collect::<Result<_>>()?;
+            stage.sizes = Some(sizes.clone());
+        }
+        let mut results = Vec::with_capacity(types.len());
+        for ((pool, ty), shape) in stage.results.iter_mut().zip(types).zip(&stage.shapes) {
+            results.push(match on_device {
+                true => pool.device(backend, ty.dtype, shape)?.into(),
+                false => pool.host(ty.dtype, shape)?.into(),
+            });
+        }
+        if self.state.profile.is_some() {
+            let times = self.state.runner(id)?.time_steps(sizes, &inputs, &mut results)?;
+            self.record(id, &times, sizes);
+        } else {
+            self.state.runner(id)?.enqueue(sizes, &inputs, &mut results)?;
+        }
+        let pools = &mut self.state.stages[id].results;
+        Ok(results.into_iter().zip(pools).map(|(result, pool)| pool.lend(result)).collect())
+    }
+
+    /// Copies one input of a stage to the device, on the stream of `segment`.
+    pub fn queue_upload(
+        &mut self,
+        tensor: &Tensor,
+        (id, position): (StageId, usize),
+        segment: StageId,
+    ) -> Result<Argument> {
+        let pool = &mut self.state.stages[id].uploads[position];
+        let copy = pool.device(&*self.shared.backend, tensor.dtype(), tensor.shape())?;
+        self.state.runner(segment)?.copy_to_device(tensor, &copy)?;
+        Ok(self.state.stages[id].uploads[position].lend(copy.into()))
+    }
+
+    /// Moves a value to where the target computes, unless it is there.
+    pub fn upload(&mut self, argument: &mut Argument) -> Result<()> {
+        if let Argument::Host(tensor) = argument {
+            *argument = self.shared.backend.upload(tensor)?;
+        }
+        Ok(())
+    }
+
+    /// Copies a stage's result to the host, behind all queued work.
+    pub fn download(&mut self, id: StageId, argument: &Argument) -> Result<Argument> {
+        let (Argument::Device(from), Some(busy)) = (argument, self.state.busy) else {
+            return Ok(argument.to_host()?.into());
+        };
+        let mut to = self.state.stages[id].results[0].host(from.dtype(), from.shape())?;
+        self.state.runner(busy)?.copy_to_host(from, &mut to)?;
+        Ok(self.state.stages[id].results[0].lend(to.into()))
+    }
+
+    /// Does a stage's work, which in a profile is timed by the host's clock.
+    pub fn timed<T>(
+        &mut self,
+        id: StageId,
+        sizes: &Sizes,
+        work: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        if self.state.profile.is_none() {
+            return work(self);
+        }
+        let clock = Instant::now();
+        let result = work(self)?;
+        self.state.wait()?;
+        self.record(id, &[StepTime { start: Duration::ZERO, duration: clock.elapsed() }], sizes);
+        Ok(result)
+    }
+
+    fn record(&mut self, id: StageId, times: &[StepTime], sizes: &Sizes) {
+        let (listing, Some(profile)) = (&self.shared.listing, &mut self.state.profile) else {
+            return;
+        };
+        let count = |dim: &Dim| dim.evaluate_extent(sizes).unwrap_or(0) as u64;
+        let origin = profile.elapsed;
+        for (step, &StepTime { start, duration }) in (listing.first_steps[id]..).zip(times) {
+            let (flops, bytes) =
+                (count(&listing.steps[step].flops), count(&listing.steps[step].bytes));
+            profile.steps.push(StepProfile { step, start: origin + start, duration, flops, bytes });
+            profile.elapsed = profile.elapsed.max(origin + start + duration);
+        }
+    }
+}

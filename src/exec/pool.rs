@@ -1,0 +1,64 @@
+//! Recycles the buffers of one result, so that runs allocate nothing and device addresses repeat.
+
+use std::sync::Arc;
+
+use crate::target::{Argument, Backend, DeviceTensor};
+use crate::{DType, Error, ErrorKind, Result, Tensor};
+
+/// Enough for a caller who holds one or two results while asking for the next.
+const KEPT: usize = 3;
+
+/// Buffers that were handed out. One is reused only when nobody else holds it.
+#[derive(Default)]
+pub(super) struct Pool(Vec<Argument>);
+
+impl Pool {
+    fn take_free(&mut self) -> Option<Argument> {
+        let free = self.0.iter().rposition(|buffer| match buffer {
+            Argument::Host(tensor) => !tensor.is_shared(),
+            Argument::Device(tensor) => Arc::strong_count(tensor.memory()) == 1,
+        });
+        Some(self.0.remove(free?))
+    }
+
+    pub fn host(&mut self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
+        match self.take_free() {
+            Some(Argument::Host(old)) if (old.dtype(), old.shape()) == (dtype, shape) => Ok(old),
+            _ => Tensor::zeros(dtype, shape),
+        }
+    }
+
+    pub fn device(
+        &mut self,
+        backend: &dyn Backend,
+        dtype: DType,
+        shape: &[usize],
+    ) -> Result<DeviceTensor> {
+        let bytes = dtype.bytes_for(shape).ok_or_else(|| {
+            Error::new(ErrorKind::OutOfMemory, format!("the shape {shape:?} is too large"))
+        })?;
+        let memory = match self.take_free() {
+            Some(Argument::Device(old)) if (old.dtype(), old.shape()) == (dtype, shape) => {
+                return Ok(old);
+            }
+            Some(Argument::Device(old)) if bytes <= old.memory().capacity() => old.memory().clone(),
+            Some(Argument::Device(old)) => {
+                // A result that grows a little in each run, as a cache of keys does, gets headroom.
+                let roomy = old.memory().capacity() + old.memory().capacity() / 4;
+                drop(old);
+                backend.allocate(bytes.max(roomy))?
+            }
+            _ => backend.allocate(bytes)?,
+        };
+        DeviceTensor::new(dtype, shape, memory)
+    }
+
+    /// Remembers a buffer that is being handed out.
+    pub fn lend(&mut self, buffer: Argument) -> Argument {
+        if self.0.len() == KEPT {
+            self.0.remove(0);
+        }
+        self.0.push(buffer.clone());
+        buffer
+    }
+}
