@@ -1,0 +1,31 @@
+// AMD's builtins, with the functions that nvidia.hip describes. The emulator supplies their twins.
+
+#define KERNEL_PARAMETER const
+
+#ifndef HIPWRIGHT_EMULATOR
+DEVICE u8* dynamic_shared() {
+  extern __shared__ __attribute__((aligned(16))) u8 dynamic_shared_bytes[];
+  return dynamic_shared_bytes;
+}
+#endif
+
+// Here a kernel starts only when the one before it has ended.
+DEVICE void launch_dependents() {}
+DEVICE void wait_for_inputs() {}
+
+DEVICE u32 shuffle_word(u32 word, int mask) { return u32(__shfl_xor(int(word), mask)); }
+
+DEVICE f32 unpack_f16(u32 word, int half) { return f32(reinterpret<_Float16>(u16(word >> 16 * half))); }
+
+DEVICE u32 pack_f16(f32 low, f32 high) {
+  return reinterpret<u16>(_Float16(low)) | u32(reinterpret<u16>(_Float16(high))) << 16;
+}
+
+DEVICE f32 rounded_product(f32 a, f32 b) {
+#pragma clang fp contract(off)
+  return a * b;
+}
+
+DEVICE f32 approximate_exp2(f32 x) { return __builtin_amdgcn_exp2f(x); }
+DEVICE f32 approximate_reciprocal(f32 x) { return __builtin_amdgcn_rcpf(x); }
+DEVICE f32 approximate_sqrt(f32 x) { return __builtin_amdgcn_sqrtf(x); }
