@@ -109,7 +109,7 @@ template <class Body, class Shape> struct Reduction {
 
   template <int PASS> DEVICE void accumulate() {
     for_columns([&](index_t column, const typename Body::Inputs& held) {
-      Body::accumulate(Tag<PASS>{}, p, row, column, row_inputs, held, totals);
+      Body::accumulate(p, Tag<PASS>{}, row, column, row_inputs, held, totals);
     });
     combine_parts<PASS>();
   }

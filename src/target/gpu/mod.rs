@@ -4,5 +4,7 @@ pub(super) fn open(_: &super::CompileOptions) -> crate::Result<std::sync::Arc<dy
     Err(crate::Error::unsupported("the gpu target is not built yet"))
 }
 
+pub mod codegen;
 pub mod compiler;
 pub mod driver;
+pub mod families;

@@ -1,0 +1,15 @@
+//! What kernel families are built from: problems and their solutions, kernels, and the printer.
+
+mod epilogue;
+mod kernel;
+mod printer;
+mod problem;
+mod scalar;
+mod source;
+
+pub use epilogue::{accumulator, define_epilogue, epilogue_lanes};
+pub use kernel::{Addresses, Field, Kernel};
+pub use printer::{Lanes, Loops, Printer, function, power_of_two_factor};
+pub use problem::{Candidate, INDEX_LIMIT, Operand, Problem, Solution};
+pub use scalar::{combiner, literal, stored_type, value_type};
+pub use source::{Entry, Source};

@@ -1,0 +1,408 @@
+//! Prints a region's loads, arithmetic and stores for a few consecutive points, its lanes.
+//!
+//! Generated functions name a point by `row`, a struct that holds the part of each index that comes
+//! from the row loops, and `column`, which counts through the other loops.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::scalar::Arithmetic;
+use super::{Source, literal, stored_type, value_type};
+use crate::DType;
+use crate::ir::Dim;
+use crate::plan::{Access, Affine, Expr, ExprId, Guard, Load, Region, Store};
+
+/// The widest load or store.
+const CHUNK_BYTES: usize = 16;
+
+/// The greatest power of two, up to `limit`, that provably divides a size.
+pub fn power_of_two_factor(dim: &Dim, limit: usize) -> usize {
+    let zeros = dim.terms().into_iter().map(|term| term.coefficient.trailing_zeros());
+    1 << zeros.fold(limit.ilog2(), u32::min)
+}
+
+/// Consecutive points of one loop. It must be the innermost of its group, and `count` must divide it.
+#[derive(Clone, Copy, Debug)]
+pub struct Lanes {
+    pub position: Option<usize>,
+    pub count: usize,
+}
+
+impl Lanes {
+    pub const ONE: Self = Self { position: None, count: 1 };
+
+    /// As many lanes as divide the last of these loops, up to a power of two.
+    pub fn along(region: &Region, loops: &[usize], limit: usize) -> Self {
+        loops.last().map_or(Self::ONE, |&position| Self {
+            position: Some(position),
+            count: power_of_two_factor(&region.loops[position].extent, limit),
+        })
+    }
+
+    /// How far an index moves from one lane to the next.
+    fn stride(self, affine: &Affine) -> Dim {
+        let position = self.position.filter(|_| self.count > 1);
+        position.map_or(Dim::ZERO, |position| affine.strides[position].clone())
+    }
+
+    /// How many consecutive lanes, up to `limit`, have consecutive values from a multiple of that many.
+    pub fn run(self, affine: &Affine, limit: usize) -> usize {
+        if self.stride(affine) != 1 {
+            return 1;
+        }
+        let others = affine.strides.iter().enumerate().filter(|(at, _)| Some(*at) != self.position);
+        let terms = others.map(|(_, stride)| stride).chain([&affine.offset]);
+        terms.fold(limit.min(self.count), |run, term| power_of_two_factor(term, run))
+    }
+
+    /// Whether a guard holds in all lanes or in none.
+    fn agree_on(self, guard: &Guard) -> bool {
+        self.stride(&guard.index) == 0
+            || self.run(&guard.index, power_of_two_factor(&guard.bound, self.count)) == self.count
+    }
+}
+
+/// How a skeleton counts through a region's loops. Each list is a group, outermost first.
+#[derive(Clone, Debug, Default)]
+pub struct Loops {
+    /// With a batch group, even an empty one, `locate` takes a batch number too.
+    pub batch: Option<Vec<usize>>,
+    pub rows: Vec<usize>,
+    pub columns: Vec<usize>,
+}
+
+/// A static member function with `p` as its first parameter.
+pub fn function(result: &str, name: &str, parameters: &str, body: &str) -> String {
+    let separator = if parameters.is_empty() { "" } else { ", " };
+    format!(
+        "static DEVICE {result} {name}(const Params& p{separator}{parameters}) {{\n{body}\n}}\n"
+    )
+}
+
+pub struct Printer<'s, 'a> {
+    pub source: &'s mut Source<'a>,
+    region: &'s Region,
+    loops: Loops,
+    lanes: Lanes,
+    arithmetic: Arithmetic<'s>,
+    varies_by_lane: Vec<bool>,
+    /// The strides of each member of `Row`, zero for the column loops.
+    row_parts: Vec<Vec<Dim>>,
+    /// Values that are not computed here: the array that holds each, and whether it has all lanes.
+    held: BTreeMap<ExprId, (String, bool)>,
+}
+
+impl<'s, 'a> Printer<'s, 'a> {
+    pub fn new(source: &'s mut Source<'a>, region: &'s Region, loops: Loops, lanes: Lanes) -> Self {
+        let lane_loops = lanes.position.filter(|_| lanes.count > 1).map_or(0..0, |at| at..at + 1);
+        Self {
+            source,
+            region,
+            loops,
+            lanes,
+            arithmetic: Arithmetic::new(region),
+            varies_by_lane: region.varies_along(lane_loops),
+            row_parts: Vec::new(),
+            held: BTreeMap::new(),
+        }
+    }
+
+    /// Says that `array[lane]`, or `array[0]` without `has_lanes`, is the value of an expression.
+    pub fn hold(&mut self, id: ExprId, array: String, has_lanes: bool) {
+        self.held.insert(id, (array, has_lanes));
+    }
+
+    /// The loads that can be made before any arithmetic on a total or a product, and that are
+    /// needed for more than a lookup.
+    pub fn early_loads(&self) -> Vec<ExprId> {
+        let body = &self.region.body;
+        let mut is_late = Vec::with_capacity(body.len());
+        for typed in body {
+            let inherited = typed.expr.operands().iter().any(|&operand| is_late[operand]);
+            is_late.push(inherited || matches!(typed.expr, Expr::Reduce(..) | Expr::Product));
+        }
+        let mut is_used = vec![false; body.len()];
+        self.region.stores.iter().for_each(|store| is_used[store.value] = true);
+        let is_early = |id: usize| matches!(body[id].expr, Expr::Load(_)) && !is_late[id];
+        for id in (0..body.len()).rev() {
+            if is_used[id] && !is_early(id) {
+                body[id].expr.operands().into_iter().for_each(|operand| is_used[operand] = true);
+            }
+        }
+        (0..body.len()).filter(|&id| is_used[id] && is_early(id)).collect()
+    }
+
+    /// Whether a load may come before the wait for earlier kernels.
+    pub fn is_constant(&self, id: ExprId) -> bool {
+        let load = self.load_of(id);
+        load.lookups.is_empty() && self.source.problem.buffers[load.access.buffer].is_constant
+    }
+
+    /// Defines the struct `name` with a pack for each load. From now on they are read from `variable`.
+    pub fn holder(&mut self, name: &str, variable: &str, loads: &[ExprId]) -> String {
+        let mut members = String::new();
+        for &id in loads {
+            let count = self.lanes_of(self.load_of(id));
+            let stored = stored_type(self.region.body[id].dtype);
+            members += &format!("Pack<{stored}, {count}> v{id};\n");
+            self.hold(id, format!("{variable}.v{id}"), count > 1);
+        }
+        format!("struct {name} {{\n{members}}};\n")
+    }
+
+    /// Statements that make these loads, which have a holder.
+    pub fn fetch(&mut self, loads: &[ExprId]) -> String {
+        // A lookup's index is loaded again, as its own holder may not be filled yet.
+        let held = std::mem::take(&mut self.held);
+        let text = loads.iter().map(|id| self.load(self.load_of(*id), &held[id].0)).collect();
+        self.held = held;
+        text
+    }
+
+    /// How many lanes a load's pack has: one if all would be equal.
+    pub fn lanes_of(&self, load: &Load) -> usize {
+        let mut indices = load.guards.iter().map(|guard| &guard.index).chain([&load.access.at]);
+        let varies = indices.any(|affine| self.lanes.stride(affine) != 0)
+            || load.lookups.iter().any(|lookup| self.varies_by_lane[lookup.index]);
+        if varies { self.lanes.count } else { 1 }
+    }
+
+    /// Statements that assign a load's pack to `target`.
+    pub fn load(&mut self, load: &Load, target: &str) -> String {
+        let count = self.lanes_of(load);
+        let indices: Vec<_> = load.lookups.iter().map(|lookup| lookup.index).collect();
+        let is_uniform = load.guards.iter().all(|guard| self.lanes.agree_on(guard))
+            && !indices.iter().any(|&index| self.varies_by_lane[index]);
+        let values = self.values(&indices);
+        if is_uniform {
+            let pack = self.guarded_load(load, count, false, target);
+            return if indices.is_empty() {
+                pack
+            } else {
+                format!("FOR_LANES(1) {{\n{values}{pack}}}\n")
+            };
+        }
+        let stored = stored_type(self.dtype_of(&load.access));
+        let one = self.guarded_load(load, 1, true, "one");
+        format!(
+            "{target} = {{}};\nFOR_LANES({count}) {{\n{values}Pack<{stored}, 1> one;\n{one}\
+             {target}.insert(lane, one.bits());\n}}\n"
+        )
+    }
+
+    /// Statements, for the inside of a loop over `lane`, that define `v{id}` for each root.
+    pub fn values(&mut self, roots: &[ExprId]) -> String {
+        let (mut needed, mut pending) = (BTreeSet::new(), roots.to_vec());
+        while let Some(id) = pending.pop() {
+            if needed.insert(id) && !self.held.contains_key(&id) {
+                pending.extend(self.region.body[id].expr.operands());
+            }
+        }
+        needed.into_iter().map(|id| self.value(id)).collect()
+    }
+
+    /// Statements that compute and make these stores.
+    pub fn stores(&mut self, stores: &[&Store]) -> String {
+        let (mut arrays, mut results, mut writes) = (String::new(), String::new(), String::new());
+        let (mut roots, mut lanes) = (Vec::new(), 1);
+        for (number, &Store { access, value }) in stores.iter().enumerate() {
+            let dtype = self.dtype_of(access);
+            let count = if self.lanes.stride(&access.at) == 0 { 1 } else { self.lanes.count };
+            let is_load = matches!(self.region.body[*value].expr, Expr::Load(_));
+            let pack = match self.held.get(value) {
+                // A copy keeps its bits, and needs no conversion.
+                Some((pack, has_lanes)) if is_load && *has_lanes == (count > 1) => pack.clone(),
+                _ => {
+                    arrays += &format!("{} result{number}[{count}];\n", value_type(dtype));
+                    let lane = if count > 1 { "lane" } else { "0" };
+                    results += &format!("result{number}[{lane}] = v{value};\n");
+                    roots.push(*value);
+                    lanes = lanes.max(count);
+                    format!("pack<{}>(result{number})", stored_type(dtype))
+                }
+            };
+            let run = self.lanes.run(&access.at, CHUNK_BYTES / dtype.size());
+            let (pointer, index) = (self.source.write(access.buffer), self.index(&access.at));
+            let stride = self.stride_argument(&access.at, count);
+            writes += &format!("store<{run}>({pointer} + ({index}), {pack}{stride});\n");
+        }
+        if roots.is_empty() {
+            return writes;
+        }
+        format!("{arrays}FOR_LANES({lanes}) {{\n{}{results}}}\n{writes}", self.values(&roots))
+    }
+
+    /// An index at the first lane, as an `index_t`.
+    pub fn index(&mut self, affine: &Affine) -> String {
+        let mut parts = Vec::new();
+        let mut row_strides = affine.strides.clone();
+        self.loops.columns.iter().for_each(|&position| row_strides[position] = Dim::ZERO);
+        if row_strides.iter().any(|stride| *stride != 0) {
+            let known = self.row_parts.iter().position(|strides| *strides == row_strides);
+            parts.push(format!("row.at{}", known.unwrap_or(self.row_parts.len())));
+            self.row_parts.extend(known.is_none().then_some(row_strides));
+        }
+        parts.extend(decode(
+            self.source,
+            self.region,
+            "column",
+            &self.loops.columns,
+            &affine.strides,
+        ));
+        if affine.offset != 0 || parts.is_empty() {
+            parts.push(self.source.size(&affine.offset));
+        }
+        parts.join(" + ")
+    }
+
+    /// A function that gives the product of these loops' extents.
+    pub fn extent(&mut self, name: &str, loops: &[usize]) -> String {
+        let extent =
+            Dim::product(loops.iter().map(|&position| &self.region.loops[position].extent));
+        function("index_t", name, "", &format!("return {};", self.source.size(&extent)))
+    }
+
+    /// Defines the struct `name` with `LANES`, `Row`, `locate` and these members.
+    pub fn finish(self, name: &str, members: &str) {
+        let Self { source, region, loops, lanes, row_parts, .. } = self;
+        let (mut fields, mut body) = (String::new(), String::from("Row row = {};\n"));
+        for (number, strides) in row_parts.iter().enumerate() {
+            let groups =
+                loops.batch.iter().map(|batch| ("batch", batch)).chain([("number", &loops.rows)]);
+            let parts: Vec<_> = groups
+                .filter_map(|(counter, group)| decode(source, region, counter, group, strides))
+                .collect();
+            fields += &format!("index_t at{number};\n");
+            body += &format!("row.at{number} = {};\n", parts.join(" + "));
+        }
+        let batch = if loops.batch.is_some() { "index_t batch, " } else { "" };
+        let locate =
+            function("Row", "locate", &format!("{batch}index_t number"), &(body + "return row;"));
+        source.define(&format!(
+            "struct {name} {{\nstatic constexpr int LANES = {};\nstruct Row {{\n{fields}}};\n\
+             {locate}{members}}};",
+            lanes.count
+        ));
+    }
+
+    fn load_of(&self, id: ExprId) -> &'s Load {
+        match &self.region.body[id].expr {
+            Expr::Load(load) => load,
+            _ => unreachable!("only loads are fetched"),
+        }
+    }
+
+    fn dtype_of(&self, access: &Access) -> DType {
+        self.source.problem.buffers[access.buffer].dtype
+    }
+
+    fn value(&mut self, id: ExprId) -> String {
+        let typed = &self.region.body[id];
+        let mut before = String::new();
+        let value = match (self.held.get(&id), &typed.expr) {
+            (Some((array, has_lanes)), _) => {
+                format!("{array}[{}]", if *has_lanes { "lane" } else { "0" })
+            }
+            (_, Expr::Constant(scalar)) => literal(*scalar),
+            (_, Expr::Index(affine)) => {
+                let moving = self.lane_index(&Affine { offset: Dim::ZERO, ..affine.clone() });
+                format!("i64({moving}) + {}", self.source.wide_size(&affine.offset))
+            }
+            (_, Expr::Apply(op, operands)) => self.arithmetic.apply(id, *op, operands),
+            (_, Expr::Load(load)) => {
+                let read = self.guarded_load(load, 1, true, &format!("one{id}"));
+                before = format!("Pack<{}, 1> one{id};\n{read}", stored_type(typed.dtype));
+                format!("one{id}[0]")
+            }
+            (_, Expr::Reduce(..) | Expr::Product) => unreachable!("skeletons hold these"),
+        };
+        format!("{before}const {} v{id} = {value};\n", value_type(typed.dtype))
+    }
+
+    /// Loads `count` lanes under one test of the guards and lookups, from `lane` or else the first.
+    fn guarded_load(&mut self, load: &Load, count: usize, from_lane: bool, target: &str) -> String {
+        let index_of = if from_lane { Self::lane_index } else { Self::index };
+        let dtype = self.dtype_of(&load.access);
+        let mut run = self.lanes.run(&load.access.at, count.min(CHUNK_BYTES / dtype.size()));
+        let mut index = index_of(self, &load.access.at);
+        let mut conditions = Vec::new();
+        for Guard { index, bound } in &load.guards {
+            conditions.push(format!(
+                "within({}, {})",
+                index_of(self, index),
+                self.source.size(bound)
+            ));
+        }
+        let mut places = Vec::new();
+        for (number, lookup) in load.lookups.iter().enumerate() {
+            let (bound, fault) =
+                (self.source.size(&lookup.bound), self.source.fault(&lookup.origins));
+            conditions.push(format!("resolve(v{}, {bound}, place{number}, {fault})", lookup.index));
+            index += &format!(" + place{number} * {}", self.source.size(&lookup.stride));
+            places.push(format!("place{number}"));
+            run = power_of_two_factor(&lookup.stride, run);
+        }
+        let (pointer, stride) =
+            (self.source.read(load.access.buffer), self.stride_argument(&load.access.at, count));
+        let read = format!("{target} = load<{count}, {run}>({pointer} + ({index}){stride});\n");
+        if conditions.is_empty() {
+            return read;
+        }
+        let places = if places.is_empty() {
+            String::new()
+        } else {
+            format!("index_t {}; ", places.join(", "))
+        };
+        format!(
+            "{target} = splat<{}, {count}>({:#x}ull);\nif ({places}{}) {read}",
+            stored_type(dtype),
+            load.fill.cast(dtype).bits(),
+            conditions.join(" && "),
+        )
+    }
+
+    fn lane_index(&mut self, affine: &Affine) -> String {
+        let (first, stride) = (self.index(affine), self.lanes.stride(affine));
+        if stride == 0 { first } else { format!("{first} + lane * {}", self.source.size(&stride)) }
+    }
+
+    fn stride_argument(&mut self, affine: &Affine, count: usize) -> String {
+        let stride = self.lanes.stride(affine);
+        if count == 1 || stride == 1 {
+            String::new()
+        } else {
+            format!(", {}", self.source.size(&stride))
+        }
+    }
+}
+
+/// The part of an index that comes from a group of loops, given a counter that runs through them all.
+///
+/// With `q` as the counter divided by the extents inside a loop, that loop's own counter is
+/// `q - extent * q_outer`. So the index is a sum of quotients, which all indices share, and the
+/// term of a loop that is contiguous with the next one vanishes.
+fn decode(
+    source: &mut Source,
+    region: &Region,
+    counter: &str,
+    group: &[usize],
+    strides: &[Dim],
+) -> Option<String> {
+    let (mut terms, mut inside, mut span) = (Vec::new(), Dim::ONE, Dim::ZERO);
+    for &position in group.iter().rev() {
+        let (extent, stride) = (&region.loops[position].extent, &strides[position]);
+        terms.push((inside.clone(), stride - &span));
+        (inside, span) = (inside * extent, stride * extent);
+    }
+    terms.retain(|(_, factor)| *factor != 0);
+    match &terms[..] {
+        [] => None,
+        // Signed arithmetic lets the compiler move constant offsets into the instructions.
+        [(inside, factor)] if *inside == 1 => Some(format!("{counter} * {}", source.size(factor))),
+        _ => {
+            let products = terms.iter().map(|(inside, factor)| {
+                format!("{} * {}", source.quotient(counter, inside), source.size(factor))
+            });
+            Some(format!("index_t({})", products.collect::<Vec<_>>().join(" + ")))
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! A step on its own, and the ways to carry it out.
+
+use super::Kernel;
+use crate::ir::{Dim, Sizes};
+use crate::plan::{BufferId, Expr, Home, Plan, Region, Role, Step, Work};
+use crate::target::gpu::driver::DeviceFacts;
+use crate::{DType, Result};
+
+/// Below this, indices take 32 bits. The margin lets a block's last threads count past the end.
+pub const INDEX_LIMIT: i64 = (1 << 31) - (1 << 26);
+
+/// What a kernel needs to know of a buffer. Each starts at a multiple of 256 bytes.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Operand {
+    pub dtype: DType,
+    pub elements: Dim,
+    /// A constant may be read before earlier kernels have ended.
+    pub is_constant: bool,
+}
+
+/// A step with its buffers numbered from zero, so that equal layers are equal problems.
+#[derive(Clone, Debug)]
+pub struct Problem<'a> {
+    pub work: Work,
+    pub buffers: Vec<Operand>,
+    pub device: &'a DeviceFacts,
+    /// Likely values of the symbols, for ranking only: kernels must be right for any.
+    pub sizes: Sizes,
+    /// Whether indices need 64 bits.
+    pub is_wide: bool,
+}
+
+impl<'a> Problem<'a> {
+    /// Also gives the plan's buffer for each of the problem's.
+    pub fn new(plan: &Plan, step: &Step, device: &'a DeviceFacts) -> (Self, Vec<BufferId>) {
+        let (mut work, mut originals) = (step.work.clone(), Vec::new());
+        for buffer in buffers_mut(&mut work) {
+            let known = originals.iter().position(|original| original == buffer);
+            originals.extend(known.is_none().then_some(*buffer));
+            *buffer = known.unwrap_or(originals.len() - 1);
+        }
+        let buffers = originals.iter().map(|&id| &plan.buffers[id]).map(|buffer| Operand {
+            dtype: buffer.dtype,
+            elements: buffer.elements.clone(),
+            is_constant: matches!(buffer.home, Home::Constant(_)),
+        });
+        let mut problem =
+            Self { work, buffers: buffers.collect(), device, sizes: Sizes::new(), is_wide: false };
+        let counts = problem.counts();
+        problem.is_wide = counts.iter().filter_map(Dim::constant).any(|count| count >= INDEX_LIMIT);
+        (problem, originals)
+    }
+
+    /// What must stay below [`INDEX_LIMIT`] for indices to fit in 32 bits.
+    pub fn counts(&self) -> Vec<Dim> {
+        let mut counts: Vec<_> =
+            self.buffers.iter().map(|buffer| buffer.elements.clone()).collect();
+        if let Work::Region(region) = &self.work {
+            counts.extend([kept_points(region), region.extent(Role::Reduced)]);
+            for guard in region.loads().flat_map(|load| &load.guards) {
+                counts.push(&guard.bound - &guard.index.offset);
+            }
+        }
+        counts
+    }
+
+    /// Zero exactly when there is nothing to do.
+    pub fn results(&self) -> Dim {
+        match &self.work {
+            Work::Region(region) => kept_points(region),
+            Work::Attention(attention) => Dim::product(&attention.output.shape),
+            Work::Primitive(primitive) => Dim::product(&primitive.outputs[0].shape),
+        }
+    }
+
+    /// A size at the likely values of the symbols.
+    pub fn likely(&self, dim: &Dim) -> f64 {
+        dim.evaluate(&self.sizes).unwrap_or(1) as f64
+    }
+}
+
+fn kept_points(region: &Region) -> Dim {
+    region.extent(Role::Batch) * region.extent(Role::Row) * region.extent(Role::Column)
+}
+
+fn buffers_mut(work: &mut Work) -> Vec<&mut BufferId> {
+    let tensors: Vec<_> = match work {
+        Work::Region(Region { contraction, body, stores, .. }) => {
+            let operands =
+                contraction.iter_mut().flat_map(|both| [&mut both.left, &mut both.right]);
+            let loads = body.iter_mut().filter_map(|typed| match &mut typed.expr {
+                Expr::Load(load) => Some(load),
+                _ => None,
+            });
+            let read = operands.chain(loads).map(|load| &mut load.access.buffer);
+            return read.chain(stores.iter_mut().map(|store| &mut store.access.buffer)).collect();
+        }
+        Work::Attention(a) => {
+            [&mut a.q, &mut a.k, &mut a.v, &mut a.output].into_iter().chain(&mut a.bias).collect()
+        }
+        Work::Primitive(op) => op.inputs.iter_mut().chain(&mut op.outputs).collect(),
+    };
+    tensors.into_iter().map(|tensor| &mut tensor.buffer).collect()
+}
+
+/// Kernels that carry out a problem, in order. None is launched if the problem has no results.
+#[derive(Clone)]
+pub struct Solution<'a> {
+    /// The problem, with scratch buffers after its own.
+    pub problem: Problem<'a>,
+    pub kernels: Vec<Kernel>,
+}
+
+impl Solution<'_> {
+    /// Adds an uninitialised buffer that lives while the step runs.
+    pub fn scratch(&mut self, dtype: DType, elements: Dim) -> BufferId {
+        self.problem.buffers.push(Operand { dtype, elements, is_constant: false });
+        self.problem.buffers.len() - 1
+    }
+
+    /// Lets `build` add kernels that are the only writers of some scratch buffers. If they read
+    /// only constants, they run once at load time, and those buffers are constants too.
+    pub fn prepare_with(&mut self, build: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let first = self.kernels.len();
+        build(self)?;
+        let buffers = &mut self.problem.buffers;
+        for kernel in &mut self.kernels[first..] {
+            let is_fixed =
+                kernel.writes.iter().all(|&id| buffers[id].elements.constant().is_some());
+            if is_fixed
+                && kernel.is_static()
+                && kernel.reads.iter().all(|&id| buffers[id].is_constant)
+            {
+                kernel.runs_at_load = true;
+                kernel.writes.iter().for_each(|&id| buffers[id].is_constant = true);
+            }
+        }
+        Ok(())
+    }
+}
+
+type Build<'a> = Box<dyn Fn(&mut Solution) -> Result<()> + Send + Sync + 'a>;
+
+/// A kernel family with values for its knobs. Source is generated only if it ranks well.
+pub struct Candidate<'a> {
+    /// The family and its knobs, by which the tuning database knows it.
+    pub name: String,
+    /// The cost model's guess.
+    pub microseconds: f64,
+    pub build: Build<'a>,
+}
+
+impl<'a> Candidate<'a> {
+    pub fn new(
+        name: impl Into<String>,
+        microseconds: f64,
+        build: impl Fn(&mut Solution) -> Result<()> + Send + Sync + 'a,
+    ) -> Self {
+        Self { name: name.into(), microseconds, build: Box::new(build) }
+    }
+
+    pub fn solve<'d>(&self, problem: &Problem<'d>) -> Result<Solution<'d>> {
+        let mut solution = Solution { problem: problem.clone(), kernels: Vec::new() };
+        (self.build)(&mut solution)?;
+        Ok(solution)
+    }
+}

@@ -1,0 +1,187 @@
+//! Contractions on any device: `kernels/contraction.hip`, or a plain reduction for thin ones.
+
+use super::cost::{self, Effort};
+use super::{POINT, reduce};
+use crate::ir::{Dim, ReduceKind, ScalarOp};
+use crate::plan::{Contraction, Expr, Load, Region, Role, Typed};
+use crate::target::gpu::codegen::{
+    Candidate, Entry, Lanes, Loops, Printer, Problem, Solution, Source, accumulator,
+    define_epilogue, function, stored_type,
+};
+use crate::{DType, Result};
+
+const SKELETON: &str = include_str!("../../../../kernels/contraction.hip");
+/// Both operands' slabs, twice over, must fit in static shared memory.
+const SHARED_BYTES: usize = 48 * 1024;
+
+/// A block's share of the result, a thread's share of that, and how much is summed between barriers.
+#[derive(Clone, Copy)]
+struct Tile {
+    block: [usize; 2],
+    thread: [usize; 2],
+    depth: usize,
+}
+
+const TILES: [Tile; 6] = [
+    Tile { block: [128, 128], thread: [8, 8], depth: 16 },
+    Tile { block: [128, 64], thread: [8, 4], depth: 16 },
+    Tile { block: [64, 64], thread: [4, 4], depth: 16 },
+    Tile { block: [128, 32], thread: [4, 4], depth: 16 },
+    Tile { block: [32, 64], thread: [4, 4], depth: 16 },
+    Tile { block: [32, 32], thread: [4, 4], depth: 32 },
+];
+
+impl Tile {
+    fn threads(self) -> usize {
+        self.block[0] / self.thread[0] * self.block[1] / self.thread[1]
+    }
+
+    fn blocks(self, region: &Region) -> Dim {
+        region.extent(Role::Batch)
+            * region.extent(Role::Row).ceil_div(self.block[0])
+            * region.extent(Role::Column).ceil_div(self.block[1])
+    }
+}
+
+pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Vec<Candidate<'a>> {
+    let Some(contraction) = &region.contraction else { return Vec::new() };
+    let acc = accumulator(problem.buffers[contraction.left.access.buffer].dtype);
+    let depth = problem.likely(&region.extent(Role::Reduced));
+    let mut all = reduce::candidates(problem, &as_reduction(problem, region, contraction, acc));
+    for tile in TILES {
+        let ([rows, columns], [thread_rows, thread_columns]) = (tile.block, tile.thread);
+        if 2 * tile.depth * (rows + columns + 8) * acc.size() > SHARED_BYTES {
+            continue;
+        }
+        let slabs = (depth / tile.depth as f64).ceil();
+        let sums = thread_rows * thread_columns;
+        let staged = (rows + columns) * tile.depth / tile.threads();
+        let per_slab = tile.depth * (sums + thread_rows + thread_columns) + 5 * staged;
+        let finishing = cost::instructions(problem, region, Lanes::ONE, |_| true) / 2.0;
+        let effort = Effort {
+            blocks: problem.likely(&tile.blocks(region)),
+            threads: tile.threads(),
+            instructions: 100.0 + slabs * per_slab as f64 + sums as f64 * finishing,
+            round_trips: 2.0 + slabs / 2.0,
+            bytes: cost::accesses(region)
+                .map(|access| cost::footprint(problem, region, access))
+                .sum(),
+        };
+        all.push(Candidate::new(
+            format!("fma {rows}x{columns}"),
+            effort.microseconds(problem),
+            move |solution| build(solution, region, contraction, acc, tile),
+        ));
+    }
+    all
+}
+
+fn build(
+    solution: &mut Solution,
+    region: &Region,
+    operands: &Contraction,
+    acc: DType,
+    tile: Tile,
+) -> Result<()> {
+    let mut source = Source::new(&solution.problem, &[SKELETON]);
+    source.define_constants(
+        "Tile",
+        &[
+            ("ROWS", &tile.block[0]),
+            ("COLUMNS", &tile.block[1]),
+            ("THREAD_ROWS", &tile.thread[0]),
+            ("THREAD_COLUMNS", &tile.thread[1]),
+            ("DEPTH", &tile.depth),
+        ],
+    );
+    for (name, load, role, lines) in [
+        ("Left", &operands.left, Role::Row, tile.block[0]),
+        ("Right", &operands.right, Role::Column, tile.block[1]),
+    ] {
+        define_operand(&mut source, region, name, load, role, lines * tile.depth / tile.threads());
+    }
+    define_epilogue(&mut source, region, acc, 4);
+    let call = "contraction<Left, Right, Epilogue, Tile>(p)";
+    solution.kernels.push(source.finish(Entry::new(
+        "contraction_kernel",
+        call,
+        tile.blocks(region),
+        tile.threads(),
+    )));
+    Ok(())
+}
+
+/// Defines the struct through which the skeleton reads an operand, `most_lanes` elements at a time.
+fn define_operand(
+    source: &mut Source,
+    region: &Region,
+    name: &str,
+    load: &Load,
+    role: Role,
+    most_lanes: usize,
+) {
+    let [batch, lines, depth] =
+        [Role::Batch, role, Role::Reduced].map(|role| region.loops_of(role).collect::<Vec<_>>());
+    let problem = source.problem;
+    let dtype = problem.buffers[load.access.buffer].dtype;
+    let step = |loops: &[usize]| {
+        loops
+            .last()
+            .map_or(f64::INFINITY, |&inner| problem.likely(&load.access.at.strides[inner]).abs())
+    };
+    let lanes_are_depth = step(&depth) <= step(&lines);
+    let along = if lanes_are_depth { &depth } else { &lines };
+    let widest = Lanes::along(region, along, most_lanes.min(16 / dtype.size()));
+    let lanes = Lanes { count: widest.run(&load.access.at, widest.count), ..widest };
+
+    let loops = Loops { batch: Some(batch), rows: lines, columns: depth.clone() };
+    let mut printer = Printer::new(source, region, loops, lanes);
+    let members = [
+        format!("static constexpr bool LANES_ARE_DEPTH = {lanes_are_depth};\n"),
+        format!("typedef Pack<{}, LANES> Inputs;\n", stored_type(dtype)),
+        printer.extent("depth", &depth),
+        function(
+            "Inputs",
+            "fetch",
+            POINT,
+            &format!("Inputs inputs;\n{}return inputs;", printer.load(load, "inputs")),
+        ),
+    ];
+    printer.finish(name, &members.concat());
+}
+
+/// The same work as a sum of products. It shares no loads between results, but wastes no part of a
+/// tile either, which suits a vector times a matrix and convolutions in small groups.
+fn as_reduction(problem: &Problem, region: &Region, operands: &Contraction, acc: DType) -> Region {
+    let load = |load: &Load| Typed {
+        expr: Expr::Load(load.clone()),
+        dtype: problem.buffers[load.access.buffer].dtype,
+    };
+    let apply =
+        |op, operands: &[usize]| Typed { expr: Expr::Apply(op, operands.to_vec()), dtype: acc };
+    let mut body = vec![
+        load(&operands.left),
+        load(&operands.right),
+        apply(ScalarOp::Cast(acc), &[0]),
+        apply(ScalarOp::Cast(acc), &[1]),
+        apply(ScalarOp::Mul, &[2, 3]),
+    ];
+    let shift = body.len();
+    for mut typed in region.body.iter().cloned() {
+        match &mut typed.expr {
+            Expr::Product => typed.expr = Expr::Reduce(ReduceKind::Sum, shift - 1),
+            Expr::Apply(_, operands) => operands.iter_mut().for_each(|operand| *operand += shift),
+            Expr::Load(load) => load.lookups.iter_mut().for_each(|lookup| lookup.index += shift),
+            _ => {}
+        }
+        body.push(typed);
+    }
+    let mut result = Region { contraction: None, body, ..region.clone() };
+    result.stores.iter_mut().for_each(|store| store.value += shift);
+    result
+        .loops
+        .iter_mut()
+        .filter(|each| each.role != Role::Reduced)
+        .for_each(|each| each.role = Role::Row);
+    result
+}

@@ -1,0 +1,68 @@
+//! Kernel families. Each lists its legal candidates for a problem, with estimated times.
+
+mod contraction;
+mod cost;
+mod pointwise;
+mod primitive;
+mod reduce;
+
+use super::codegen::{Candidate, Printer, Problem, Solution, function};
+use crate::plan::{Expr, ExprId, Region, Work};
+use crate::{Error, Result};
+
+/// Every legal candidate, the likeliest to be fastest first.
+pub fn candidates<'a>(problem: &'a Problem) -> Result<Vec<Candidate<'a>>> {
+    let mut all = match &problem.work {
+        Work::Region(region) if region.contraction.is_some() => {
+            contraction::candidates(problem, region)
+        }
+        Work::Region(region) if has_reduced_loops(region) => reduce::candidates(problem, region),
+        Work::Region(region) => pointwise::candidates(problem, region),
+        Work::Attention(_) => Vec::new(),
+        Work::Primitive(primitive) => primitive::candidates(primitive),
+    };
+    all.sort_by(|a, b| a.microseconds.total_cmp(&b.microseconds));
+    if all.is_empty() {
+        return Err(Error::internal("no kernel family takes this step"));
+    }
+    Ok(all)
+}
+
+impl Solution<'_> {
+    /// Adds the cost model's choice of kernels for a region over this solution's buffers.
+    pub fn run(&mut self, region: Region) -> Result<()> {
+        let problem = Problem { work: Work::Region(region), ..self.problem.clone() };
+        (candidates(&problem)?[0].build)(self)
+    }
+
+    /// Fills scratch buffers by a region: once at load time if it reads only constants, as when it
+    /// repacks a weight, and otherwise in each run.
+    pub fn prepare(&mut self, region: Region) -> Result<()> {
+        self.prepare_with(|solution| solution.run(region))
+    }
+}
+
+fn has_reduced_loops(region: &Region) -> bool {
+    !region.loops_of(crate::plan::Role::Reduced).is_empty()
+        || region.body.iter().any(|typed| matches!(typed.expr, Expr::Reduce(..)))
+}
+
+/// The parameters by which generated functions name a point.
+const POINT: &str = "const Row& row, index_t column";
+
+/// The struct `holder` for these loads, with `prefetch{suffix}` to fill in the constants and
+/// `fetch{suffix}` for the rest.
+fn define_inputs(
+    printer: &mut Printer,
+    holder: &str,
+    variable: &str,
+    suffix: &str,
+    loads: &[ExprId],
+) -> String {
+    let (constants, others): (Vec<_>, Vec<_>) =
+        loads.iter().partition(|&&id| printer.is_constant(id));
+    let parameters = format!("{POINT}, {holder}& {variable}");
+    printer.holder(holder, variable, loads)
+        + &function("void", &format!("prefetch{suffix}"), &parameters, &printer.fetch(&constants))
+        + &function("void", &format!("fetch{suffix}"), &parameters, &printer.fetch(&others))
+}
