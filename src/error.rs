@@ -5,6 +5,16 @@ use std::path::Path;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// Returns an invalid-model error unless the condition holds.
+macro_rules! require {
+    ($condition:expr, $($message:tt)*) => {
+        if !$condition {
+            return Err($crate::Error::invalid_model(format!($($message)*)));
+        }
+    };
+}
+pub(crate) use require;
+
 /// What went wrong, coarsely enough to act on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]

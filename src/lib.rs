@@ -6,6 +6,7 @@ pub mod exec;
 pub mod file;
 pub mod inputs;
 pub mod ir;
+pub mod onnx;
 pub mod passes;
 pub mod plan;
 pub mod target;

@@ -45,6 +45,12 @@ impl From<i64> for Operand {
     }
 }
 
+impl From<i32> for Operand {
+    fn from(number: i32) -> Self {
+        i64::from(number).into()
+    }
+}
+
 macro_rules! unary {
     ($($method:ident $op:ident),*) => {$(
         pub fn $method(&self, x: impl IntoValue) -> Result<Value> {

@@ -1,15 +1,8 @@
 //! The typing rule of each primitive.
 
 use super::{Dim, Op, ScalarOp, Shape, Sliding, Type};
+use crate::error::require;
 use crate::{DType, Error, Result};
-
-macro_rules! require {
-    ($condition:expr, $($message:tt)*) => {
-        if !$condition {
-            return Err(Error::invalid_model(format!($($message)*)));
-        }
-    };
-}
 
 /// The types of an instruction's results, or why its inputs do not fit it.
 pub fn infer(op: &Op, inputs: &[&Type]) -> Result<Vec<Type>> {

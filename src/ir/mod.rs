@@ -1,5 +1,6 @@
 //! The program graph: a few primitives, with element types and symbolic shapes.
 
+mod axes;
 mod builder;
 mod dim;
 mod formulas;
@@ -13,6 +14,8 @@ pub use builder::Builder;
 pub use dim::{Atom, Dim, SYMBOL_LIMIT, Sizes, Symbol, Term};
 pub use formulas::{IntoValue, Operand, broadcast_shapes};
 pub use infer::infer;
-pub use module::{Assumption, Instruction, Metadata, Module, NodeId, Origins, Program, Value};
+pub use module::{
+    Assumption, Instruction, Metadata, Module, NodeId, Origins, Program, SizeRange, Value,
+};
 pub use op::{Op, Range, ReduceKind, ScalarOp, Sliding, Submodule};
 pub use types::{Shape, Type, row_major_strides, shape};

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use petgraph::Direction;
 use petgraph::graph::{DiGraph, NodeIndex};
 
-use super::{Dim, Op, Sizes, Type, infer};
+use super::{Dim, Op, Sizes, Symbol, Type, infer};
 use crate::{Error, Result, Tensor};
 
 /// Names an instruction of one module. Ids ascend in an order in which the module can run.
@@ -155,6 +155,16 @@ pub struct Program {
     /// One for each output of the main module.
     pub output_names: Vec<String>,
     pub metadata: Metadata,
+    /// What the user said about the values of some symbols.
+    pub ranges: BTreeMap<Symbol, SizeRange>,
+}
+
+/// The values that a symbolic size may take, and those that matter most.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SizeRange {
+    pub min: usize,
+    pub max: usize,
+    pub optimals: Vec<usize>,
 }
 
 impl From<Module> for Program {

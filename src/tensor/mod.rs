@@ -1,6 +1,7 @@
 //! Tensors in host memory.
 
 mod dtype;
+mod narrow;
 pub mod npy;
 mod scalar;
 
@@ -9,6 +10,7 @@ use std::sync::Arc;
 
 pub use dtype::{Bool, DType, Element};
 pub use half::{bf16, f16};
+pub use narrow::{Minifloat, Narrow};
 use ndarray::{ArrayBase, ArrayViewD, Data, Dimension};
 pub use scalar::Scalar;
 
@@ -18,6 +20,7 @@ use crate::{Error, ErrorKind, Result};
 #[derive(Clone)]
 pub struct Tensor {
     dtype: DType,
+    narrow: Option<Narrow>,
     shape: Vec<usize>,
     /// Words, so that the bytes are aligned for every element type.
     words: Arc<Vec<u64>>,
@@ -32,7 +35,7 @@ impl Tensor {
             let message = format!("a {dtype} tensor of shape {shape:?} does not fit in memory");
             Error::new(ErrorKind::OutOfMemory, message)
         })?;
-        Ok(Self { dtype, shape: shape.to_vec(), words: Arc::new(words) })
+        Ok(Self { dtype, narrow: None, shape: shape.to_vec(), words: Arc::new(words) })
     }
 
     /// Copies little-endian elements.
@@ -79,11 +82,26 @@ impl Tensor {
 
     /// A tensor of rank 0.
     pub fn scalar(value: Scalar) -> Self {
-        Self { dtype: value.dtype(), shape: Vec::new(), words: Arc::new(vec![value.bits()]) }
+        Self {
+            dtype: value.dtype(),
+            narrow: None,
+            shape: Vec::new(),
+            words: Arc::new(vec![value.bits()]),
+        }
     }
 
     pub fn dtype(&self) -> DType {
         self.dtype
+    }
+
+    /// The narrower format that the bytes hold, if any. Only files and comparisons look at it.
+    pub fn narrow(&self) -> Option<Narrow> {
+        self.narrow
+    }
+
+    /// Marks the format of the bytes. One that is not stored in this element type is ignored.
+    pub fn with_narrow(self, narrow: Option<Narrow>) -> Self {
+        Self { narrow: narrow.filter(|narrow| narrow.storage() == self.dtype), ..self }
     }
 
     pub fn shape(&self) -> &[usize] {
@@ -148,7 +166,8 @@ impl Tensor {
         if bytes != Some(self.bytes().len()) {
             return Err(Error::invalid_input(format!("cannot view {self:?} as {dtype} {shape:?}")));
         }
-        Ok(Self { dtype, shape: shape.to_vec(), words: self.words.clone() })
+        let narrow = self.narrow.filter(|_| dtype == self.dtype);
+        Ok(Self { dtype, narrow, shape: shape.to_vec(), words: self.words.clone() })
     }
 
     pub fn reshape(&self, shape: &[usize]) -> Result<Self> {

@@ -1,0 +1,140 @@
+//! Lowers graphs and function bodies, a node at a time.
+
+use std::sync::Arc;
+
+use super::item::{Item, Names};
+use super::model::{NESTING_LIMIT, NODE_LIMIT, too_deep, too_many_nodes};
+use super::node::Node;
+use super::proto::{AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto};
+use super::scope::Scope;
+use super::{ops, order, tensor};
+use crate::Result;
+use crate::error::require;
+use crate::ir::Origins;
+
+/// Where in a model some nodes lie.
+#[derive(Clone, Default)]
+pub struct Frame<'a> {
+    opsets: &'a [OperatorSetIdProto],
+    /// The calling nodes, for the names of nodes inside functions.
+    prefix: String,
+    depth: usize,
+}
+
+impl<'a> Frame<'a> {
+    pub fn new(opsets: &'a [OperatorSetIdProto]) -> Self {
+        Self { opsets, ..Self::default() }
+    }
+
+    pub fn deeper(&self) -> Result<Self> {
+        match self.depth < NESTING_LIMIT {
+            true => Ok(Self { depth: self.depth + 1, ..self.clone() }),
+            false => Err(too_deep()),
+        }
+    }
+
+    fn opset(&self, domain: &str) -> i64 {
+        let matches = |set: &&OperatorSetIdProto| ops::domain(&set.domain) == ops::domain(domain);
+        self.opsets.iter().rfind(matches).map_or(1, |set| set.version)
+    }
+
+    pub fn origins(&self, node: &NodeProto) -> Origins {
+        Arc::new([format!("{}{}", self.prefix, node.label()).into()])
+    }
+}
+
+/// Lowers a graph whose inputs and captured values are in `names`, and returns its outputs.
+pub fn lower_graph(
+    scope: &Scope,
+    frame: &Frame,
+    graph: &GraphProto,
+    mut names: Names,
+) -> Result<Vec<Item>> {
+    let outputs = graph.output_names();
+    let stored: rustc_hash::FxHashSet<_> = graph.initializer_names().collect();
+    let is_given = |name: &str| names.contains_key(name) || stored.contains(name);
+    let nodes = order::schedule(&graph.node, &outputs, &is_given)?;
+    let path = scope.import.model.path.as_deref();
+    let dense = graph.initializer.iter().map(|proto| tensor::decode(proto, path));
+    let sparse = graph.sparse_initializer.iter().map(|proto| tensor::decode_sparse(proto, path));
+    for (name, decoded) in graph.initializer_names().zip(dense.chain(sparse)) {
+        let decoded = decoded.map_err(|error| error.at(format!("initializer {name:?}")))?;
+        if !names.contains_key(name) {
+            scope.builder.set_origins(Arc::new([name.into()]));
+            names.insert(name.into(), scope.literal(decoded)?);
+        }
+    }
+    lower_nodes(scope, frame, &nodes, names, &outputs)
+}
+
+fn lower_nodes(
+    scope: &Scope,
+    frame: &Frame,
+    nodes: &[&NodeProto],
+    mut names: Names,
+    outputs: &[&str],
+) -> Result<Vec<Item>> {
+    let lowered = &scope.import.lowered_nodes;
+    lowered.set(lowered.get() + nodes.len() + 1);
+    if lowered.get() > NODE_LIMIT {
+        return Err(too_many_nodes());
+    }
+    let item = |names: &Names, name: &str| names.get(name).cloned().unwrap_or(Item::Absent);
+    for proto in nodes {
+        let inputs = proto.input.iter().map(|name| item(&names, name)).collect();
+        let node =
+            Node { proto, scope, frame, names: &names, inputs, opset: frame.opset(&proto.domain) };
+        let results = lower_node(&node).map_err(|error| error.at(proto.place()))?;
+        let named = proto.output.iter().cloned().zip(results);
+        names.extend(named.filter(|(name, _)| !name.is_empty()));
+    }
+    Ok(outputs.iter().map(|name| item(&names, name)).collect())
+}
+
+fn lower_node(node: &Node) -> Result<Vec<Item>> {
+    let scope = node.scope;
+    scope.builder.set_origins(node.frame.origins(node.proto));
+    let results = match scope.import.model.function(node.proto) {
+        Some(function) => call(node, function)?,
+        None => ops::lower(node)?,
+    };
+    let surplus = (results.len()..node.proto.output.len()).any(|output| node.wants_output(output));
+    require!(!surplus, "the node lists more than the operator's {} outputs", results.len());
+    results.iter().map(|item| item.map(&mut |value| scope.simplified(value))).collect()
+}
+
+fn call(node: &Node, function: &FunctionProto) -> Result<Vec<Item>> {
+    let mut body = function.node.clone();
+    let argument = |name: &str| {
+        let default = function.attribute_proto.iter().find(|default| default.name == name);
+        node.attribute(name).or(default).cloned()
+    };
+    resolve_references(&mut body, &argument);
+    let inputs = function.input.iter().enumerate();
+    let names: Names =
+        inputs.map(|(position, name)| (name.clone(), node.item(position).clone())).collect();
+    let outputs: Vec<_> = function.output.iter().map(String::as_str).collect();
+    let nodes = order::schedule(&body, &outputs, &|name| names.contains_key(name))?;
+    let opsets = [node.frame.opsets, &function.opset_import].concat();
+    let prefix = format!("{}{}/", node.frame.prefix, node.proto.label());
+    let frame = Frame { opsets: &opsets, prefix, ..node.frame.deeper()? };
+    lower_nodes(node.scope, &frame, &nodes, names, &outputs)
+}
+
+/// Replaces each attribute that refers to one of the caller's, and drops it if there is none.
+fn resolve_references(nodes: &mut [NodeProto], argument: &dyn Fn(&str) -> Option<AttributeProto>) {
+    for node in nodes {
+        let resolve = |mut attribute: AttributeProto| {
+            if !attribute.ref_attr_name.is_empty() {
+                let given = argument(&attribute.ref_attr_name)?;
+                return Some(AttributeProto { name: attribute.name, ..given });
+            }
+            if let Some(graph) = &mut attribute.g {
+                resolve_references(&mut graph.node, argument);
+            }
+            Some(attribute)
+        };
+        node.attribute =
+            std::mem::take(&mut node.attribute).into_iter().filter_map(resolve).collect();
+    }
+}

@@ -1,0 +1,79 @@
+//! Convolutions.
+
+use super::activation::{hard_sigmoid, plus};
+use super::window::{sliding, spatial};
+use super::{Lowering::One, Node, Table};
+use crate::Result;
+use crate::error::require;
+use crate::ir::{Builder, Op, Sliding, Value};
+
+pub const OPERATORS: Table = &[
+    ("Conv", One(conv)),
+    ("com.microsoft.FusedConv", One(fused_conv)),
+    ("com.microsoft.FusedGemm", One(fused_gemm)),
+    ("com.microsoft.NhwcConv", One(channels_last_conv)),
+];
+
+fn conv(b: &Builder, node: &Node) -> Result<Value> {
+    with_channel_bias(b, convolve(b, node, node.input(0)?, node.input(1)?)?, node.optional(2))
+}
+
+/// Convolves as the node's attributes say.
+pub fn convolve(b: &Builder, node: &Node, x: Value, w: Value) -> Result<Value> {
+    let sliding = sliding(node, spatial(&b.shape(x))?, spatial(&b.shape(w))?)?;
+    convolution(b, node, x, w, sliding, node.count("group", Some(1))?)
+}
+
+/// The primitive, on weights whose shape is demanded and channels that are taken to fit it.
+pub fn convolution(
+    b: &Builder,
+    node: &Node,
+    x: Value,
+    w: Value,
+    sliding: Vec<Sliding>,
+    groups: usize,
+) -> Result<Value> {
+    let w = node.scope.with_fixed_shape(w)?;
+    let mut shape = b.shape(x);
+    let channels = b.length(w, 1)? * groups;
+    require!(
+        !b.length(x, 1)?.differs_from(&channels),
+        "the channels of {shape:?} do not fit weights {:?} in {groups} groups",
+        b.shape(w)
+    );
+    shape[1] = channels;
+    b.instruction(Op::Convolution { sliding, groups }, &[b.conform(x, &shape)?, w])
+}
+
+pub fn with_channel_bias(b: &Builder, x: Value, bias: Option<Value>) -> Result<Value> {
+    let bias = bias.map(|bias| b.broadcast(b.along(bias, 1, b.rank(x)), &b.shape(x)));
+    plus(b, x, bias.transpose()?)
+}
+
+fn channels_last_conv(b: &Builder, node: &Node) -> Result<Value> {
+    let [x, w] = node.first()?;
+    let last = node.axis(-1, x)?;
+    let y = convolve(b, node, b.move_axis(x, last, 1)?, b.move_axis(w, last, 1)?)?;
+    plus(b, b.move_axis(y, 1, last), node.optional(2))
+}
+
+fn fused_conv(b: &Builder, node: &Node) -> Result<Value> {
+    let listed = node.attribute("activation_params").map_or(&[][..], |found| &found.floats);
+    let parameter = |position: usize| listed.get(position).map_or(0.0, |&value| value.into());
+    let y = plus(b, conv(b, node), node.optional(3))?;
+    fused_activation(b, node, y, parameter(0), parameter(1))
+}
+
+fn fused_gemm(b: &Builder, node: &Node) -> Result<Value> {
+    let (alpha, beta) = (node.float("activation_alpha", 0.01), node.float("activation_beta", 0.5));
+    fused_activation(b, node, super::matrix::gemm(b, node)?, alpha, beta)
+}
+
+fn fused_activation(b: &Builder, node: &Node, x: Value, alpha: f64, beta: f64) -> Result<Value> {
+    match node.text("activation", "") {
+        "" => Ok(x),
+        "Clip" => b.clamp(x, alpha, beta),
+        "HardSwish" => b.mul(x, hard_sigmoid(b, x, 1.0 / 6.0, 0.5)),
+        name => super::activation::named(b, name, x, alpha, beta),
+    }
+}

@@ -1,0 +1,97 @@
+//! The operators, by family. Each family's table is its part of the registry.
+
+mod activation;
+mod constant;
+mod conv_transpose;
+mod convert;
+mod convolution;
+mod elementwise;
+mod indexing;
+mod matrix;
+mod normalization;
+mod pad;
+mod pooling;
+mod reduction;
+mod reshape;
+mod slice;
+mod window;
+
+use std::sync::LazyLock;
+
+use rustc_hash::FxHashMap;
+
+use super::item::Item;
+use super::node::Node;
+use super::proto::NodeProto;
+use crate::ir::{Builder, Value};
+use crate::{Error, Result};
+use Lowering::{Items, Many, One};
+
+/// How an operator becomes primitives.
+#[derive(Clone, Copy)]
+pub enum Lowering {
+    One(fn(&Builder, &Node) -> Result<Value>),
+    Many(fn(&Builder, &Node) -> Result<Vec<Value>>),
+    /// For operators that handle sequences or narrow formats themselves.
+    Items(fn(&Builder, &Node) -> Result<Vec<Item>>),
+}
+
+/// Operators by name; those outside the standard domain have their domain in front.
+type Table = &'static [(&'static str, Lowering)];
+
+const FAMILIES: &[Table] = &[
+    activation::OPERATORS,
+    constant::OPERATORS,
+    conv_transpose::OPERATORS,
+    convert::OPERATORS,
+    convolution::OPERATORS,
+    elementwise::OPERATORS,
+    indexing::OPERATORS,
+    matrix::OPERATORS,
+    normalization::OPERATORS,
+    pad::OPERATORS,
+    pooling::OPERATORS,
+    reduction::OPERATORS,
+    reshape::OPERATORS,
+    slice::OPERATORS,
+];
+
+static REGISTRY: LazyLock<FxHashMap<&str, Lowering>> =
+    LazyLock::new(|| FAMILIES.iter().copied().flatten().copied().collect());
+
+/// The names of the supported operators, sorted. Those outside the standard have their domain in front.
+pub fn operators() -> Vec<&'static str> {
+    let mut names: Vec<_> = REGISTRY.keys().copied().collect();
+    names.sort_unstable();
+    names
+}
+
+/// The standard domain has two names.
+pub fn domain(name: &str) -> &str {
+    if name == "ai.onnx" { "" } else { name }
+}
+
+pub fn qualified_name(node: &NodeProto) -> String {
+    match domain(&node.domain) {
+        "" => node.op_type.clone(),
+        domain => format!("{domain}.{}", node.op_type),
+    }
+}
+
+pub fn find(node: &NodeProto) -> Option<Lowering> {
+    REGISTRY.get(qualified_name(node).as_str()).copied()
+}
+
+pub fn lower(node: &Node) -> Result<Vec<Item>> {
+    let b = &node.scope.builder;
+    let values = match find(node.proto).ok_or_else(|| Error::unsupported("unsupported operator"))? {
+        One(lower) => vec![lower(b, node)?],
+        Many(lower) => lower(b, node)?,
+        Items(lower) => return lower(b, node),
+    };
+    // All other operators that accept a narrow format only move its elements.
+    let narrow = node.inputs.iter().find_map(|input| input.tensor().ok()?.1);
+    let item =
+        |value| Item::Tensor(value, narrow.filter(|narrow| narrow.storage() == b.dtype(value)));
+    Ok(values.into_iter().map(item).collect())
+}

@@ -1,0 +1,101 @@
+//! Padding and cropping.
+
+use super::{Lowering::One, Node, Table};
+use crate::error::require;
+use crate::ir::{Builder, Dim, Range, Value};
+use crate::onnx::node::axes;
+use crate::onnx::size_arithmetic::is_negative;
+use crate::tensor::Scalar;
+use crate::{DType, Result};
+
+pub const OPERATORS: Table = &[("CenterCropPad", One(center_crop_pad)), ("Pad", One(pad))];
+
+type Amounts = Vec<(Dim, Dim)>;
+
+fn pad(b: &Builder, node: &Node) -> Result<Value> {
+    let x = node.input(0)?;
+    let listed = node.list_value(if node.opset < 2 { "paddings" } else { "pads" }, 1)?;
+    let pads = node.scope.signed_sizes(listed)?;
+    let padded = listed_axes(node.list("axes", 3)?.as_deref(), b.rank(x))?;
+    require!(pads.len() == 2 * padded.len(), "the pads {pads:?} do not fit {} axes", padded.len());
+    let mut amounts = vec![(Dim::ZERO, Dim::ZERO); b.rank(x)];
+    for (position, &axis) in padded.iter().enumerate() {
+        amounts[axis] = (pads[position].clone(), pads[position + padded.len()].clone());
+    }
+    // An amount worked out from other sizes is far more likely to pad than to crop.
+    let (x, amounts) = match node.scope.known(listed) {
+        Some(_) if pads.iter().all(|pad| is_negative(b, pad) == Some(false)) => (x, amounts),
+        _ => cropped(b, x, &amounts)?,
+    };
+    if node.text("mode", "constant") != "constant" {
+        return amounts
+            .iter()
+            .enumerate()
+            .try_fold(x, |x, (axis, ends)| repeat_edges(b, node, x, axis, ends));
+    }
+    let Some(fill) = node.optional(2).filter(|&fill| b.ty(fill).elements() != 0) else {
+        return b.pad(x, amounts, Scalar::new(node.float("value", 0.0)));
+    };
+    let fill = b.reshape(fill, &[])?;
+    if let Some(fill) = node.scope.constant(fill)? {
+        return b.pad(x, amounts, fill.get(0));
+    }
+    let no = Scalar::from_i128(DType::Bool, 0);
+    let inside = b.pad(b.not(b.full(no, &b.shape(x))), amounts.clone(), no);
+    b.select(inside, b.pad(x, amounts, no), fill)
+}
+
+/// The listed axes, or all of them.
+pub fn listed_axes(listed: Option<&[i64]>, rank: usize) -> Result<Vec<usize>> {
+    listed.map_or_else(|| Ok((0..rank).collect()), |listed| axes(listed, rank))
+}
+
+/// Applies the negative amounts, and returns what is left to pad.
+pub fn cropped(b: &Builder, x: Value, amounts: &[(Dim, Dim)]) -> Result<(Value, Amounts)> {
+    let kept = |(size, (before, after)): (&Dim, &(Dim, Dim))| {
+        Range::new(-&before.least(0), size + before.least(0) + after.least(0))
+    };
+    let x = b.slice(x, b.shape(x).iter().zip(amounts).map(kept).collect())?;
+    Ok((x, amounts.iter().map(|(before, after)| (before.greatest(0), after.greatest(0))).collect()))
+}
+
+fn repeat_edges(
+    b: &Builder,
+    node: &Node,
+    x: Value,
+    axis: usize,
+    ends: &(Dim, Dim),
+) -> Result<Value> {
+    let (before, after) = ends;
+    if *before == 0 && *after == 0 {
+        return Ok(x);
+    }
+    let size = b.length(x, axis)?;
+    let index = b.sub(b.iota(&[&size + before + after], 0), b.size(before))?;
+    let last = b.size(&(&size - 1))?;
+    let source = match node.text("mode", "") {
+        "edge" => b.clamp(index, 0, last)?,
+        "wrap" => b.rem(index, b.size(&size))?,
+        "reflect" => b.sub(last, b.abs(b.sub(b.rem(b.abs(index), b.mul(last, 2)), last)))?,
+        _ => return Err(node.unknown("mode")),
+    };
+    b.gather(x, axis, &[source])
+}
+
+fn center_crop_pad(b: &Builder, node: &Node) -> Result<Value> {
+    let x = node.input(0)?;
+    let (shape, targets) = (b.shape(x), node.scope.sizes(node.input(1)?)?);
+    let changed = listed_axes(node.ints("axes"), shape.len())?;
+    require!(
+        targets.len() == changed.len(),
+        "the sizes {targets:?} do not fit the axes {changed:?}"
+    );
+    let mut amounts = vec![(Dim::ZERO, Dim::ZERO); shape.len()];
+    for (&axis, target) in changed.iter().zip(&targets) {
+        let growth = target - &shape[axis];
+        let before = growth.greatest(0).floor_div(2) - (-&growth).greatest(0).floor_div(2);
+        amounts[axis] = (before.clone(), growth - before);
+    }
+    let (x, amounts) = cropped(b, x, &amounts)?;
+    b.pad(x, amounts, Scalar::new(0i64))
+}
