@@ -1,5 +1,94 @@
 //! The `cpu` target: SIMD kernels chosen at run time, on a pool of threads.
+//!
+//! Compiling plans the module and packs its weights. The first run at a set of sizes binds each
+//! step to a kernel for those sizes, and later runs only execute the kernels.
 
-pub(super) fn open(_: &super::CompileOptions) -> crate::Result<std::sync::Arc<dyn super::Backend>> {
-    Err(crate::Error::unsupported("the cpu target is not built yet"))
+mod attention;
+mod epilogue;
+mod gemm;
+mod memory;
+mod nest;
+mod pool;
+mod primitive;
+mod region;
+mod runner;
+mod simd;
+mod step;
+mod tile;
+mod weights;
+
+use std::sync::Arc;
+
+use memory::Pages;
+use pool::Pool;
+use runner::CpuRunner;
+use simd::Isa;
+
+use super::{Backend, CompileOptions, Compiled, Runner, StepInfo};
+use crate::ir::Module;
+use crate::plan::{self, Plan};
+use crate::{DType, Error, Result};
+
+const MOST_THREADS: usize = 1024;
+
+#[derive(Clone)]
+struct Cpu {
+    isa: Isa,
+    pool: Arc<Pool>,
+}
+
+pub(super) fn open(options: &CompileOptions) -> Result<Arc<dyn Backend>> {
+    let cores =
+        || std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MOST_THREADS));
+    let threads = options.threads.unwrap_or_else(cores);
+    if !(1..=MOST_THREADS).contains(&threads) {
+        return Err(Error::invalid_input(format!("cannot run on {threads} threads"))
+            .help(format!("ask for 1 to {MOST_THREADS}")));
+    }
+    Ok(Arc::new(Cpu { isa: Isa::choose()?, pool: Arc::new(Pool::new(threads)) }))
+}
+
+impl Backend for Cpu {
+    fn description(&self) -> String {
+        let threads = self.pool.threads();
+        format!(
+            "{} kernels on {threads} thread{}",
+            self.isa.name(),
+            if threads == 1 { "" } else { "s" }
+        )
+    }
+
+    fn compile(&self, module: &Module) -> Result<Arc<dyn Compiled>> {
+        let mut plan = plan::plan(module)?;
+        let weights = weights::pack(&mut plan, self)?;
+        Ok(Arc::new(Program { plan, weights, cpu: self.clone() }))
+    }
+
+    fn has_attention_kernel(&self, dtype: DType, _: usize, _: usize) -> bool {
+        dtype.arithmetic() == DType::F32
+    }
+}
+
+struct Program {
+    plan: Plan,
+    /// For each step, its packed weights.
+    weights: Vec<Option<Arc<Pages>>>,
+    cpu: Cpu,
+}
+
+impl Compiled for Program {
+    fn steps(&self) -> Vec<StepInfo> {
+        let info = |step: &plan::Step| StepInfo {
+            name: step.name(),
+            text: step.to_string(),
+            origins: step.origins.clone(),
+            flops: step.flops(),
+            bytes: step.bytes(&self.plan),
+        };
+        self.plan.steps.iter().map(info).collect()
+    }
+
+    fn runner(self: Arc<Self>) -> Result<Box<dyn Runner>> {
+        Ok(Box::new(CpuRunner::new(self)?))
+    }
 }

@@ -1,0 +1,290 @@
+//! Attention, a block of queries at a time, so that the scores never leave the cache.
+
+use fearless_simd::prelude::*;
+use half::slice::HalfFloatSliceExt;
+
+use super::epilogue::{Finish, Matrix};
+use super::gemm::{Panels, Product, Run, STRIP, gather};
+use super::memory::{Frame, Workspace};
+use super::nest::evaluate;
+use super::simd::{self, Isa, dispatch, math};
+use super::step::Binder;
+use super::tile::Size;
+use crate::plan::{self, BufferId, Strided};
+use crate::tensor::{bf16, f16};
+use crate::{DType, Result};
+
+/// The scores that a block of queries may have, which keeps them in the second-level cache.
+const SCORES: usize = 32 << 10;
+
+/// A `[batch, head, row, column]` tensor at the sizes of a run.
+struct Operand {
+    buffer: BufferId,
+    dtype: DType,
+    offset: isize,
+    strides: [isize; 4],
+}
+
+impl Operand {
+    fn new(place: &Strided, binder: &Binder) -> Result<Self> {
+        let mut strides = [0; 4];
+        for (stride, dim) in strides.iter_mut().zip(&place.strides) {
+            *stride = evaluate(dim, binder.sizes)?;
+        }
+        let (buffer, offset) = (place.buffer, evaluate(&place.offset, binder.sizes)?);
+        Ok(Self { buffer, dtype: binder.plan.buffers[buffer].dtype, offset, strides })
+    }
+
+    /// The address of a row of one head.
+    fn row(&self, frame: &Frame, [batch, head]: [usize; 2], row: usize) -> *mut u8 {
+        let steps = [batch, head, row].into_iter().zip(self.strides);
+        let position =
+            steps.fold(self.offset, |sum, (count, stride)| sum + count as isize * stride);
+        frame.element(self.buffer, position * self.dtype.size() as isize)
+    }
+
+    /// Some rows of one head as f32: where they lie if possible, and otherwise copied to `spare`.
+    unsafe fn rows(
+        &self,
+        frame: &Frame,
+        head: [usize; 2],
+        first: usize,
+        size: Size,
+        spare: *mut f32,
+    ) -> Matrix {
+        let (start, [.., row_stride, column_stride]) = (self.row(frame, head, first), self.strides);
+        if self.dtype == DType::F32 && column_stride == 1 {
+            return Matrix { start: start.cast(), stride: row_stride };
+        }
+        let to = Matrix { start: spare, stride: size.lanes as isize };
+        // SAFETY: the caller vouches for the rows and for the room.
+        unsafe {
+            gather(
+                start,
+                self.dtype,
+                steps(size.rows, row_stride),
+                steps(size.lanes, column_stride),
+                to,
+            )
+        };
+        to
+    }
+}
+
+fn steps(count: usize, stride: isize) -> impl ExactSizeIterator<Item = isize> + Clone {
+    (0..count as isize).map(move |step| step * stride)
+}
+
+pub struct Attention {
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    bias: Option<Operand>,
+    output: Operand,
+    scale: f32,
+    zero_empty_rows: bool,
+    heads: [usize; 2],
+    queries: usize,
+    /// The transposed keys, and the values.
+    keys: Panels,
+    values: Panels,
+    block_rows: usize,
+    /// The queries of one head in a task.
+    task_rows: usize,
+}
+
+impl Attention {
+    pub fn new(attention: &plan::Attention, binder: &Binder) -> Result<Self> {
+        let plan::Attention { q, k, v, bias, output, scale, zero_empty_rows } = attention;
+        let extent = |place: &Strided, axis: usize| place.shape[axis].evaluate_extent(binder.sizes);
+        let (heads, queries, keys) = ([extent(q, 0)?, extent(q, 1)?], extent(q, 2)?, extent(k, 2)?);
+        let block_rows = (SCORES / keys.max(1) / STRIP).clamp(1, 4) * STRIP;
+        let wanted = if binder.threads == 1 { 1 } else { 3 * binder.threads };
+        let tasks_per_head = wanted.div_ceil((heads[0] * heads[1]).max(1));
+        Ok(Self {
+            q: Operand::new(q, binder)?,
+            k: Operand::new(k, binder)?,
+            v: Operand::new(v, binder)?,
+            bias: bias.as_ref().map(|bias| Operand::new(bias, binder)).transpose()?,
+            output: Operand::new(output, binder)?,
+            scale: scale.to_f64() as f32,
+            zero_empty_rows: *zero_empty_rows,
+            heads,
+            queries,
+            keys: Panels::new(binder.isa, extent(q, 3)?, keys),
+            values: Panels::new(binder.isa, keys, extent(v, 3)?),
+            block_rows,
+            task_rows: queries.div_ceil(tasks_per_head).max(1).next_multiple_of(block_rows),
+        })
+    }
+
+    /// # Safety
+    /// As [`Frame`] says.
+    pub unsafe fn run(&self, frame: &Frame, workspace: &mut Workspace) {
+        let parts = self.queries.div_ceil(self.task_rows);
+        frame.pool.run(self.heads[0] * self.heads[1] * parts, workspace, &|task, workspace| {
+            let (head, first) = (task / parts, task % parts * self.task_rows);
+            let head = [head / self.heads[1], head % self.heads[1]];
+            // SAFETY: the caller's promise; each row of results belongs to one task.
+            unsafe {
+                self.attend(frame, workspace, head, first..self.queries.min(first + self.task_rows))
+            };
+        });
+    }
+
+    unsafe fn attend(
+        &self,
+        frame: &Frame,
+        workspace: &mut Workspace,
+        head: [usize; 2],
+        queries: std::ops::Range<usize>,
+    ) {
+        let Self { keys, values, block_rows, .. } = self;
+        let padded = keys.columns.next_multiple_of(keys.lanes);
+        let spare_columns = padded.max(keys.depth).max(values.columns);
+        let packed_keys = workspace.staged.reserve::<f32>(keys.values() + values.values());
+        let packed_values = packed_keys.wrapping_add(keys.values());
+        let scores = workspace.sums.reserve::<f32>(block_rows * (padded + spare_columns));
+        let (scores, spare) = (
+            Matrix { start: scores, stride: padded as isize },
+            scores.wrapping_add(block_rows * padded),
+        );
+        // SAFETY: the caller's promise, and the room that was just reserved.
+        unsafe {
+            pack(frame, &self.k, head, [3, 2], keys, packed_keys);
+            pack(frame, &self.v, head, [2, 3], values, packed_values);
+            for first in queries.clone().step_by(*block_rows) {
+                let rows = (queries.end - first).min(*block_rows);
+                let q = self.q.rows(frame, head, first, Size { rows, lanes: keys.depth }, spare);
+                multiply(frame.isa, q, rows, keys, packed_keys, scores);
+                let size = Size { rows, lanes: keys.columns };
+                let bias =
+                    self.bias.as_ref().map(|bias| bias.rows(frame, head, first, size, spare));
+                dispatch!(frame.isa, simd => self.softmax(simd, scores, bias, size));
+
+                let is_wide = self.output.dtype == DType::F32;
+                let out = match is_wide {
+                    true => Matrix {
+                        start: self.output.row(frame, head, first).cast(),
+                        stride: self.output.strides[2],
+                    },
+                    false => Matrix { start: spare, stride: values.columns as isize },
+                };
+                multiply(frame.isa, scores, rows, values, packed_values, out);
+                for row in (0..rows).filter(|_| !is_wide) {
+                    narrow(
+                        out.at(row, 0),
+                        self.output.row(frame, head, first + row),
+                        self.output.dtype,
+                        values.columns,
+                    );
+                }
+            }
+        }
+    }
+
+    /// Turns rows of products into weights, in place. The rows are padded to whole registers.
+    #[inline(always)]
+    unsafe fn softmax<S: Simd>(&self, simd: S, scores: Matrix, bias: Option<Matrix>, size: Size) {
+        let lanes = S::f32s::LEN;
+        let (zero, lowest) = (S::f32s::splat(simd, 0.0), S::f32s::splat(simd, f32::NEG_INFINITY));
+        let vectors = size.lanes.div_ceil(lanes);
+        let is_real =
+            S::mask32s::from_bitmask(simd, (1 << (size.lanes + lanes - vectors * lanes)) - 1);
+        for row in 0..size.rows {
+            // SAFETY: the caller reserved the padded rows, which are aligned.
+            let weights = unsafe {
+                std::slice::from_raw_parts_mut(scores.at(row, 0).cast::<S::f32s>(), vectors)
+            };
+            // A NaN that the maximum passes over still reaches the sum.
+            let mut greatest = lowest;
+            for (vector, score) in weights.iter_mut().enumerate() {
+                let column = vector * lanes;
+                let bias = match bias {
+                    // SAFETY: the bias has a value for each key.
+                    Some(bias) => unsafe {
+                        simd::load(simd, bias.at(row, column), size.lanes - column)
+                    },
+                    None => zero,
+                };
+                *score = *score * self.scale + bias;
+                if vector + 1 == vectors {
+                    *score = is_real.select(*score, lowest);
+                }
+                greatest = score.simd_gt(greatest).select(*score, greatest);
+            }
+            let (greatest, mut sum) = (greatest.reduce_max(), zero);
+            for weight in weights.iter_mut() {
+                *weight = math::exp(simd, *weight - greatest);
+                sum += *weight;
+            }
+            let factor = 1.0 / sum.reduce_sum();
+            let is_dropped = self.zero_empty_rows && factor.is_nan();
+            for weight in weights {
+                *weight = if is_dropped { zero } else { *weight * factor };
+            }
+        }
+    }
+}
+
+/// Packs one head, whose `axes` become the rows and the columns of the panels.
+unsafe fn pack(
+    frame: &Frame,
+    operand: &Operand,
+    head: [usize; 2],
+    axes: [usize; 2],
+    panels: &Panels,
+    to: *mut f32,
+) {
+    let [row_stride, column_stride] = axes.map(|axis| operand.strides[axis]);
+    for panel in 0..panels.count() {
+        let columns = panels.columns_of(panel);
+        let rows =
+            steps(panels.depth, row_stride).map(|row| row + columns.start as isize * column_stride);
+        let (source, columns) = (operand.row(frame, head, 0), steps(columns.len(), column_stride));
+        // SAFETY: the caller's promise.
+        unsafe { gather(source, operand.dtype, rows, columns, panels.panel(to, 0, panel)) };
+    }
+}
+
+unsafe fn multiply(
+    isa: Isa,
+    left: Matrix,
+    rows: usize,
+    panels: &Panels,
+    packed: *mut f32,
+    out: Matrix,
+) {
+    for position in 0..panels.count() {
+        let (columns, panel) = (panels.columns_of(position), panels.panel(packed, 0, position));
+        for first in (0..rows).step_by(STRIP) {
+            let product = Product {
+                rows: &std::array::from_fn(|row| {
+                    left.at((first + row).min(rows - 1), 0).cast_const()
+                }),
+                runs: &[Run { offset: 0, length: panels.depth }],
+                padding: &[],
+                panel,
+                upcoming: panel.start.cast(),
+                size: Size { rows: STRIP.min(rows - first), lanes: columns.len() },
+                finish: &Finish::plain(out.from(first, columns.start)),
+            };
+            // SAFETY: the caller's promise.
+            unsafe { product.compute(isa, panels.lanes) };
+        }
+    }
+}
+
+unsafe fn narrow(from: *const f32, to: *mut u8, dtype: DType, count: usize) {
+    // SAFETY: the caller vouches for `count` elements on each side.
+    unsafe {
+        let from = std::slice::from_raw_parts(from, count);
+        match dtype {
+            DType::F16 => {
+                std::slice::from_raw_parts_mut(to.cast::<f16>(), count).convert_from_f32_slice(from)
+            }
+            _ => std::slice::from_raw_parts_mut(to.cast::<bf16>(), count)
+                .convert_from_f32_slice(from),
+        }
+    }
+}

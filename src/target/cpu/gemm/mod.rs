@@ -1,0 +1,255 @@
+//! Contractions of floats: matrix products and convolutions, as one kernel.
+//!
+//! The right operand is packed into panels, once if it is a weight. A task takes a block of rows
+//! and some panels; each panel stays in cache while every strip of the block passes by it.
+
+mod left;
+mod micro;
+mod pack;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use left::Left;
+pub use left::Rows;
+use micro::LONGEST_RUN;
+pub use micro::{Product, Run, STRIP};
+pub use pack::{Packer, Panels, gather};
+
+use super::epilogue::{Corner, Epilogue, Finish, Matrix};
+use super::memory::{Address, Frame, LINE, Pages, Workspace};
+use super::step::Binder;
+use super::tile::Size;
+use crate::Result;
+use crate::plan::{BufferId, Contraction, ExprId, Region, Role};
+
+/// The rows whose sums go through the epilogue together.
+const CHUNK: usize = 4 * STRIP;
+
+/// The least number of multiply-adds worth a task: a few microseconds.
+const TASK: usize = 1 << 18;
+
+enum Right {
+    Weights(Arc<Pages>),
+    /// Packed into the frame's shared scratch at each run.
+    Varying(BufferId, Packer),
+}
+
+/// Consecutive runs that are summed in one go, and the rows of a panel that they meet.
+struct Slab {
+    runs: Range<usize>,
+    depth: Range<usize>,
+}
+
+pub struct Gemm {
+    left: Left,
+    right: Right,
+    panels: Panels,
+    slabs: Vec<Slab>,
+    epilogue: Epilogue,
+    split: Split,
+}
+
+/// How the results are cut into tasks.
+struct Split {
+    matrices: usize,
+    rows: usize,
+    block_rows: usize,
+    blocks: usize,
+    /// How many groups the panels form.
+    groups: usize,
+    /// Whether a thread keeps to its own panels, rather than to its own rows.
+    shares_rows: bool,
+    /// Small matrices go several to a task.
+    pieces_per_task: usize,
+}
+
+impl Split {
+    fn new(matrices: usize, rows: usize, panels: &Panels, threads: usize) -> Self {
+        let work = rows.max(STRIP).saturating_mul(panels.values());
+        // Weights that outgrow the second-level cache are read again for each block, so blocks grow.
+        let tallest = if panels.values() > 128 << 10 { 256 } else { 96 };
+        let wanted = if threads == 1 {
+            1
+        } else {
+            (4 * threads).div_ceil(matrices).min(work.div_ceil(TASK))
+        };
+        let shares_rows = panels.columns > rows;
+        let mut blocks = rows.div_ceil(tallest);
+        if !shares_rows {
+            blocks = blocks.max(wanted.min(rows / (2 * CHUNK)));
+        }
+        let groups = wanted.div_ceil(blocks).min(panels.count());
+        let blocks = blocks.max(wanted.div_ceil(groups).min(rows / STRIP));
+        let block_rows = rows.div_ceil(blocks).next_multiple_of(STRIP);
+        let blocks = rows.div_ceil(block_rows);
+        let pieces_per_task = (TASK / work.div_ceil(blocks * groups)).max(1);
+        Self { matrices, rows, block_rows, blocks, groups, shares_rows, pieces_per_task }
+    }
+}
+
+impl Gemm {
+    /// `weights` is the right operand, if it is packed already. No loop may be empty.
+    pub fn new(
+        region: &Region,
+        Contraction { left, right }: &Contraction,
+        product: ExprId,
+        weights: Option<Arc<Pages>>,
+        binder: &Binder,
+    ) -> Result<Self> {
+        let left = Left::new(&region.loops, left, binder.sizes)?;
+        let columns = region.extent(Role::Column).evaluate_extent(binder.sizes)?;
+        let panels = Panels::new(binder.isa, left.extent(Role::Reduced), columns);
+        let right = match weights {
+            Some(weights) => Right::Weights(weights),
+            None => Right::Varying(
+                right.access.buffer,
+                Packer::new(binder.isa, &region.loops, right, binder.sizes)?,
+            ),
+        };
+        let largest = Size { rows: CHUNK, lanes: panels.width };
+        Ok(Self {
+            split: Split::new(
+                left.extent(Role::Batch),
+                left.extent(Role::Row),
+                &panels,
+                binder.threads,
+            ),
+            slabs: slabs(&left.runs, panels.depth),
+            epilogue: Epilogue::new(region, &region.loops, product, largest, binder)?,
+            left,
+            right,
+            panels,
+        })
+    }
+
+    pub fn shared_bytes(&self) -> usize {
+        match &self.right {
+            Right::Weights(_) => 0,
+            Right::Varying(_, packer) => packer.bytes(),
+        }
+    }
+
+    /// # Safety
+    /// As [`Frame`] says.
+    pub unsafe fn run(&self, frame: &Frame, workspace: &mut Workspace) {
+        let packed = match &self.right {
+            Right::Weights(weights) => Address(weights.as_ptr::<u8>().cast_mut()),
+            Right::Varying(buffer, packer) => {
+                // SAFETY: the shared scratch is as large as `shared_bytes` asked.
+                unsafe { packer.pack(frame.pool, workspace, frame.buffers[*buffer], frame.shared) };
+                frame.shared
+            }
+        };
+        let Split { matrices, rows, block_rows, blocks, groups, shares_rows, pieces_per_task } =
+            self.split;
+        let (pieces, panels) = (matrices * blocks * groups, self.panels.count());
+        frame.pool.run(pieces.div_ceil(pieces_per_task), workspace, &|task, workspace| {
+            for piece in task * pieces_per_task..pieces.min((task + 1) * pieces_per_task) {
+                let (batch, piece) = (piece / (blocks * groups), piece % (blocks * groups));
+                let (block, group) = if shares_rows {
+                    (piece % blocks, piece / blocks)
+                } else {
+                    (piece / groups, piece % groups)
+                };
+                let range = block * block_rows..rows.min((block + 1) * block_rows);
+                let Workspace { counters, rows, .. } = workspace;
+                // SAFETY: the caller's promise; each block of results belongs to one task.
+                unsafe {
+                    self.left.locate(frame, counters, batch, range.clone(), rows);
+                    for panel in panels * group / groups..panels * (group + 1) / groups {
+                        let columns = self.panels.columns_of(panel);
+                        let corner = Corner { batch, row: range.start, column: columns.start };
+                        let size = Size { rows: range.len(), lanes: columns.len() };
+                        self.multiply(
+                            frame,
+                            workspace,
+                            self.panels.panel(packed.cast(), batch, panel),
+                            corner,
+                            size,
+                        );
+                    }
+                }
+            }
+        });
+    }
+
+    /// Multiplies the located rows by one panel, and finishes the results.
+    unsafe fn multiply(
+        &self,
+        frame: &Frame,
+        workspace: &mut Workspace,
+        panel: Matrix,
+        corner: Corner,
+        size: Size,
+    ) {
+        let Workspace { registers, counters, sums, rows, .. } = workspace;
+        // Unless partial sums wait for the next slab, each chunk takes the place of the one before.
+        let is_one_slab = self.slabs.len() == 1;
+        let room = Epilogue::room(if is_one_slab { CHUNK } else { size.rows }, self.panels.width);
+        let sums = Matrix { start: sums.reserve(room), stride: self.panels.width as isize };
+        let whole = self.epilogue.finish(frame, counters, corner, sums);
+        for slab in &self.slabs {
+            let is_last = slab.depth.end == self.panels.depth;
+            let mut finish = Finish { bounds: whole.bounds.filter(|_| is_last), ..whole };
+            if slab.depth.start > 0 {
+                finish.addends = [Some(whole.out), None];
+            }
+            // The first strips fetch the weights that follow this slab's, which are needed next.
+            let slab_bytes = slab.depth.len() * 4 * panel.stride as usize;
+            let next = panel.at(slab.depth.end, 0).cast::<u8>().cast_const();
+            for first in (0..size.rows).step_by(CHUNK) {
+                let chunk = Size { rows: CHUNK.min(size.rows - first), ..size };
+                let mut finish = finish.from(first, 0);
+                if is_one_slab && !self.epilogue.is_direct() {
+                    finish.out = sums;
+                }
+                for row in (0..chunk.rows).step_by(STRIP) {
+                    let strip = (first + row) / STRIP;
+                    let (starts, padding) = rows.strip(strip, &slab.runs);
+                    let fetched = strip * slab.depth.len() * LINE;
+                    let panel = panel.from(slab.depth.start, 0);
+                    let product = Product {
+                        rows: starts,
+                        runs: &self.left.runs[slab.runs.clone()],
+                        padding,
+                        panel,
+                        upcoming: if fetched < slab_bytes {
+                            next.wrapping_add(fetched)
+                        } else {
+                            panel.start.cast()
+                        },
+                        size: Size { rows: STRIP.min(chunk.rows - row), ..size },
+                        finish: &finish.from(row, 0),
+                    };
+                    // SAFETY: the caller's promise.
+                    unsafe { product.compute(frame.isa, self.panels.lanes) };
+                }
+                if is_last {
+                    let corner = Corner { row: corner.row + first, ..corner };
+                    // SAFETY: the caller's promise.
+                    unsafe {
+                        self.epilogue
+                            .complete(frame, registers, counters, corner, chunk, finish.out)
+                    };
+                }
+            }
+        }
+    }
+}
+
+/// Groups runs so that a slab of a panel fits in the second-level cache with room to spare.
+fn slabs(runs: &[Run], depth: usize) -> Vec<Slab> {
+    let deepest = depth.div_ceil(depth.div_ceil(LONGEST_RUN));
+    let mut slabs = vec![Slab { runs: 0..0, depth: 0..0 }];
+    for (position, run) in runs.iter().enumerate() {
+        let last = slabs.len() - 1;
+        let end = slabs[last].depth.end;
+        if slabs[last].depth.len() + run.length / 2 > deepest {
+            slabs.push(Slab { runs: position..position + 1, depth: end..end + run.length });
+        } else {
+            (slabs[last].runs.end, slabs[last].depth.end) = (position + 1, end + run.length);
+        }
+    }
+    slabs
+}

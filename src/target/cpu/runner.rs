@@ -1,0 +1,154 @@
+//! One caller's arena, and the plan's kernels at the sizes of its latest run.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::time::Instant;
+
+use super::Program;
+use super::memory::{Address, Frame, LINE, Pages, Workspace};
+use super::step::{Binder, Kernel};
+use super::tile::lookups_in;
+use crate::ir::Sizes;
+use crate::plan::{Arena, Home, Step, Work};
+use crate::target::{Argument, Runner, StepTime, index_error};
+use crate::{Error, Result};
+
+/// What holds for as long as the sizes stay the same.
+struct Binding {
+    sizes: Sizes,
+    elements: Vec<usize>,
+    arena: Arena,
+    kernels: Vec<Kernel>,
+}
+
+pub struct CpuRunner {
+    program: Arc<Program>,
+    binding: Option<Binding>,
+    /// The intermediates, then the scratch that a step's tasks share.
+    memory: Pages,
+    addresses: Vec<Address>,
+    workspace: Workspace,
+}
+
+impl CpuRunner {
+    pub fn new(program: Arc<Program>) -> Result<Self> {
+        let (memory, workspace) = (Pages::new(0)?, Workspace::default());
+        Ok(Self { program, binding: None, memory, addresses: Vec::new(), workspace })
+    }
+
+    fn bind(&mut self, sizes: &Sizes) -> Result<Binding> {
+        let Program { plan, weights, cpu, .. } = &*self.program;
+        let elements = plan.buffers.iter().map(|buffer| buffer.elements.evaluate_extent(sizes));
+        let elements = elements.collect::<Result<Vec<_>>>()?;
+        let arena = Arena::new(plan, sizes, LINE)?;
+        // Sizes that no memory could hold are refused before any table is built for them.
+        reserve(&mut self.memory, arena.bytes)?;
+        let binder =
+            Binder { plan, sizes, elements: &elements, isa: cpu.isa, threads: cpu.pool.threads() };
+        let kernels = plan.steps.iter().zip(weights).map(|(step, weights)| {
+            Kernel::bind(step, weights.clone(), &binder)
+                .map_err(|error| error.at_nodes(&step.origins))
+        });
+        let kernels = kernels.collect::<Result<Vec<_>>>()?;
+        let shared = kernels.iter().map(Kernel::shared_bytes).max().unwrap_or(0);
+        reserve(&mut self.memory, arena.bytes.saturating_add(shared))?;
+        Ok(Binding { sizes: sizes.clone(), elements, arena, kernels })
+    }
+
+    /// Runs every step, and calls `observe` before the first and after each.
+    fn run(
+        &mut self,
+        sizes: &Sizes,
+        inputs: &[Argument],
+        outputs: &mut [Argument],
+        mut observe: impl FnMut(),
+    ) -> Result<()> {
+        let binding = match self.binding.take() {
+            Some(binding) if binding.sizes == *sizes => binding,
+            _ => self.bind(sizes)?,
+        };
+        let Binding { elements, arena, kernels, .. } = self.binding.insert(binding);
+        let Program { plan, cpu, .. } = &*self.program;
+        let memory = self.memory.as_mut_ptr::<u8>();
+        self.addresses.clear();
+        for (id, buffer) in plan.buffers.iter().enumerate() {
+            let checked =
+                |start: *mut u8, bytes: usize| match bytes == elements[id] * buffer.dtype.size() {
+                    true => Ok(start),
+                    false => Err(Error::internal(format!("buffer b{id} has the wrong size"))),
+                };
+            self.addresses.push(Address(match &buffer.home {
+                Home::Arena => memory.wrapping_add(arena.offsets[id]),
+                Home::Constant(tensor) => tensor.bytes().as_ptr().cast_mut(),
+                Home::Input(position) => {
+                    let bytes = inputs[*position].as_host()?.bytes();
+                    checked(bytes.as_ptr().cast_mut(), bytes.len())?
+                }
+                Home::Output(position) => {
+                    let bytes = outputs[*position].as_host_mut()?.bytes_mut();
+                    checked(bytes.as_mut_ptr(), bytes.len())?
+                }
+            }));
+        }
+        let mut frame = Frame {
+            isa: cpu.isa,
+            pool: &cpu.pool,
+            buffers: &self.addresses,
+            shared: Address(memory.wrapping_add(arena.bytes)),
+            failed_lookup: AtomicUsize::new(usize::MAX),
+        };
+        observe();
+        for (kernel, step) in kernels.iter().zip(&plan.steps) {
+            // SAFETY: the buffers have the sizes that the kernels were bound for. The arena and the
+            // outputs are borrowed exclusively, and a plan writes nothing else.
+            unsafe { kernel.run(&frame, &mut self.workspace) }
+                .map_err(|error| error.at_nodes(&step.origins))?;
+            check_lookups(step, *frame.failed_lookup.get_mut())?;
+            observe();
+        }
+        Ok(())
+    }
+}
+
+/// Grows by at least half, so that sizes which creep up, as in decoding, seldom move the arena.
+fn reserve(memory: &mut Pages, bytes: usize) -> Result<()> {
+    if memory.len() < bytes {
+        *memory = Pages::new(bytes.max(memory.len() / 2 * 3))?;
+    }
+    Ok(())
+}
+
+fn check_lookups(step: &Step, failed: usize) -> Result<()> {
+    match &step.work {
+        Work::Region(region) if failed != usize::MAX => {
+            let lookup = region.body.iter().flat_map(lookups_in).nth(failed);
+            Err(index_error(lookup.map_or(&step.origins, |lookup| &lookup.origins)))
+        }
+        _ => Ok(()),
+    }
+}
+
+impl Runner for CpuRunner {
+    fn enqueue(
+        &mut self,
+        sizes: &Sizes,
+        inputs: &[Argument],
+        outputs: &mut [Argument],
+    ) -> Result<()> {
+        self.run(sizes, inputs, outputs, || {})
+    }
+
+    fn time_steps(
+        &mut self,
+        sizes: &Sizes,
+        inputs: &[Argument],
+        outputs: &mut [Argument],
+    ) -> Result<Vec<StepTime>> {
+        let mut marks = Vec::with_capacity(self.program.plan.steps.len() + 1);
+        self.run(sizes, inputs, outputs, || marks.push(Instant::now()))?;
+        Ok(marks
+            .windows(2)
+            .map(|pair| StepTime { start: pair[0] - marks[0], duration: pair[1] - pair[0] })
+            .collect())
+    }
+}

@@ -1,0 +1,195 @@
+//! The instruction set, chosen at run time, and the few vector operations that `fearless_simd` lacks.
+
+pub mod math;
+
+#[cfg(target_arch = "x86_64")]
+use std::arch::x86_64 as x86;
+#[cfg(target_arch = "x86_64")]
+use std::mem::transmute_copy;
+
+use fearless_simd::Level;
+use fearless_simd::prelude::*;
+
+use crate::{Error, Result};
+
+/// Names an instruction set to use in place of the best one.
+const VARIABLE: &str = "HIPWRIGHT_CPU_ISA";
+
+/// An instruction set, with the proof that this processor has it.
+#[derive(Clone, Copy, Debug)]
+pub enum Isa {
+    #[cfg(target_arch = "x86_64")]
+    Avx512(fearless_simd::Avx512),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(fearless_simd::Avx2),
+    #[cfg(target_arch = "aarch64")]
+    Neon(fearless_simd::Neon),
+    Portable(fearless_simd::Fallback),
+}
+
+/// Evaluates an expression, compiled once for each instruction set, with `$simd` bound to its token.
+///
+/// Only code that is inlined into the expression uses the set, hence `#[inline(always)]` on kernels.
+macro_rules! dispatch {
+    ($isa:expr, $simd:ident => $body:expr) => {{
+        use $crate::target::cpu::simd::Isa;
+        match $isa {
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512($simd) => fearless_simd::Simd::vectorize(
+                $simd,
+                #[inline(always)]
+                || $body,
+            ),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx2($simd) => fearless_simd::Simd::vectorize(
+                $simd,
+                #[inline(always)]
+                || $body,
+            ),
+            #[cfg(target_arch = "aarch64")]
+            Isa::Neon($simd) => fearless_simd::Simd::vectorize(
+                $simd,
+                #[inline(always)]
+                || $body,
+            ),
+            Isa::Portable($simd) => fearless_simd::Simd::vectorize(
+                $simd,
+                #[inline(always)]
+                || $body,
+            ),
+        }
+    }};
+}
+pub(super) use dispatch;
+
+impl Isa {
+    /// The sets that this processor has, best first.
+    pub fn available() -> Vec<Self> {
+        let sets = [
+            #[cfg(target_arch = "x86_64")]
+            Level::new().as_avx512().map(Self::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            Level::new().as_avx2().map(Self::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            Level::new().as_neon().map(Self::Neon),
+            Some(Self::Portable(fearless_simd::Fallback::new())),
+        ];
+        sets.into_iter().flatten().collect()
+    }
+
+    /// The best set, or the one that the environment names.
+    pub fn choose() -> Result<Self> {
+        let available = Self::available();
+        let Some(wanted) = std::env::var_os(VARIABLE) else { return Ok(available[0]) };
+        available.iter().copied().find(|isa| wanted == isa.name()).ok_or_else(|| {
+            let names: Vec<_> = available.iter().map(|isa| isa.name()).collect();
+            Error::invalid_input(format!("{VARIABLE} is {wanted:?}, which this processor lacks"))
+                .help(format!("unset it, or set it to one of: {}", names.join(", ")))
+        })
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_) => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_) => "avx2",
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(_) => "neon",
+            Self::Portable(_) => "portable",
+        }
+    }
+
+    /// How many f32 values fill a register.
+    pub fn lanes(self) -> usize {
+        fn lanes_of<S: Simd>(_: S) -> usize {
+            S::f32s::LEN
+        }
+        dispatch!(self, simd => lanes_of(simd))
+    }
+}
+
+/// Reads `count` values, at most a register's worth. The other lanes hold zero.
+///
+/// # Safety
+/// `count` values at `from` must be readable.
+#[inline(always)]
+pub unsafe fn load<S: Simd>(simd: S, from: *const f32, count: usize) -> S::f32s {
+    // SAFETY: only `count` values are read, and the token proves that the instructions exist.
+    unsafe {
+        if count >= S::f32s::LEN {
+            return from.cast::<S::f32s>().read_unaligned();
+        }
+        match simd.level() {
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512(_) => transmute_copy(&x86::_mm512_maskz_loadu_ps((1 << count) - 1, from)),
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2(_) => transmute_copy(&x86::_mm256_maskload_ps(from, first_lanes(count))),
+            _ => S::f32s::from_fn(simd, |lane| if lane < count { *from.add(lane) } else { 0.0 }),
+        }
+    }
+}
+
+/// Writes the first `count` lanes, or all of them if there are fewer.
+///
+/// # Safety
+/// `count` values at `to` must be writable.
+#[inline(always)]
+pub unsafe fn store<S: Simd>(simd: S, to: *mut f32, count: usize, value: S::f32s) {
+    // SAFETY: only `count` values are written, and the token proves that the instructions exist.
+    unsafe {
+        if count >= S::f32s::LEN {
+            return to.cast::<S::f32s>().write_unaligned(value);
+        }
+        match simd.level() {
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512(_) => {
+                x86::_mm512_mask_storeu_ps(to, (1 << count) - 1, transmute_copy(&value));
+            }
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2(_) => {
+                x86::_mm256_maskstore_ps(to, first_lanes(count), transmute_copy(&value))
+            }
+            _ => to.copy_from_nonoverlapping(value.as_slice().as_ptr(), count),
+        }
+    }
+}
+
+/// The AVX mask of the first `count` lanes, for a `count` of at most 8.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn first_lanes(count: usize) -> x86::__m256i {
+    const EDGE: [i32; 16] = [-1, -1, -1, -1, -1, -1, -1, -1, 0, 0, 0, 0, 0, 0, 0, 0];
+    bytemuck::pod_read_unaligned(bytemuck::cast_slice(&EDGE[8 - count..][..8]))
+}
+
+/// Asks for the cache line at any address, valid or not, to be brought to the second-level cache.
+#[inline(always)]
+pub fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and every x86-64 processor has it.
+    unsafe {
+        x86::_mm_prefetch::<{ x86::_MM_HINT_T1 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+/// `value * 2^power`, for a `value` near 1 and a whole `power` within ±250.
+#[inline(always)]
+fn scale<S: Simd>(simd: S, value: S::f32s, power: S::f32s) -> S::f32s {
+    #[cfg(target_arch = "x86_64")]
+    if let Level::Avx512(_) = simd.level() {
+        // SAFETY: the token proves that the instruction exists and that the vectors are 512 bits.
+        return unsafe {
+            transmute_copy(&x86::_mm512_scalef_ps(transmute_copy(&value), transmute_copy(&power)))
+        };
+    }
+    // Two factors, so that each is a normal number even where the result is not.
+    let power: S::i32s = power.to_int();
+    let half = power >> 1;
+    let bias = S::i32s::splat(simd, 127);
+    let first: S::f32s = ((half + bias) << 23).bitcast();
+    let second: S::f32s = ((power - half + bias) << 23).bitcast();
+    value * first * second
+}

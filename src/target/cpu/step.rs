@@ -1,0 +1,143 @@
+//! Chooses a kernel for each step: what can be done once, and what depends on a run's sizes.
+
+use std::sync::Arc;
+
+use super::attention::Attention;
+use super::gemm::Gemm;
+use super::memory::{Frame, Pages, Workspace};
+use super::primitive::Primitive;
+use super::region::TiledRegion;
+use super::simd::Isa;
+use crate::ir::{ReduceKind, ScalarOp, Sizes};
+use crate::plan::{Contraction, Expr, ExprId, Loop, Plan, Region, Role, Step, Typed, Work};
+use crate::{DType, Result};
+
+/// What kernels are fitted to.
+pub struct Binder<'a> {
+    pub plan: &'a Plan,
+    pub sizes: &'a Sizes,
+    /// The length of each buffer.
+    pub elements: &'a [usize],
+    pub isa: Isa,
+    pub threads: usize,
+}
+
+/// A step at the sizes of a run.
+pub enum Kernel {
+    /// The step has no results at these sizes.
+    Nothing,
+    Tiled(Box<TiledRegion>),
+    Gemm(Box<Gemm>),
+    Attention(Box<Attention>),
+    Primitive(Primitive),
+}
+
+impl Kernel {
+    /// `weights` are those that were packed for the step.
+    pub fn bind(step: &Step, weights: Option<Arc<Pages>>, binder: &Binder) -> Result<Self> {
+        let region = match &step.work {
+            Work::Region(region) => region,
+            Work::Attention(attention) => {
+                return Ok(Self::Attention(Attention::new(attention, binder)?.into()));
+            }
+            Work::Primitive(primitive) => {
+                return Ok(Self::Primitive(Primitive::new(primitive, binder)?));
+            }
+        };
+        let mut points = [1_usize; 4];
+        for Loop { extent, role } in &region.loops {
+            points[*role as usize] =
+                points[*role as usize].saturating_mul(extent.evaluate_extent(binder.sizes)?);
+        }
+        let [batch, rows, columns, depth] = points;
+        if [batch, rows, columns].contains(&0) {
+            return Ok(Self::Nothing);
+        }
+        let Some(contraction) = &region.contraction else {
+            return Ok(Self::Tiled(TiledRegion::new(region, binder)?.into()));
+        };
+        // Packing an operand pays only if several rows then use it.
+        let is_matrix_product = weights.is_some() || (rows > 1 && columns > 1 && depth > 0);
+        Ok(match float_product(region).filter(|_| is_matrix_product) {
+            Some(product) => {
+                Self::Gemm(Gemm::new(region, contraction, product, weights, binder)?.into())
+            }
+            None => {
+                Self::Tiled(TiledRegion::new(&as_reduction(region, contraction), binder)?.into())
+            }
+        })
+    }
+
+    /// How much of [`Frame::shared`] it needs.
+    pub fn shared_bytes(&self) -> usize {
+        match self {
+            Self::Gemm(gemm) => gemm.shared_bytes(),
+            _ => 0,
+        }
+    }
+
+    /// # Safety
+    /// As [`Frame`] says.
+    pub unsafe fn run(&self, frame: &Frame, workspace: &mut Workspace) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self {
+                Self::Nothing => {}
+                Self::Tiled(region) => region.run(frame, workspace),
+                Self::Gemm(gemm) => gemm.run(frame, workspace),
+                Self::Attention(attention) => attention.run(frame, workspace),
+                Self::Primitive(primitive) => primitive.run(frame)?,
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The expression that is a contraction's sum, if the sum is taken in f32.
+pub fn float_product(region: &Region) -> Option<ExprId> {
+    region
+        .body
+        .iter()
+        .position(|typed| typed.expr == Expr::Product && typed.dtype.arithmetic() == DType::F32)
+}
+
+/// A contraction as a plain sum of products, for the types and shapes that no micro-kernel suits.
+fn as_reduction(region: &Region, Contraction { left, right }: &Contraction) -> Region {
+    let (mut body, mut renamed) = (Vec::new(), Vec::new());
+    let mut push = |expr, dtype| {
+        body.push(Typed { expr, dtype });
+        body.len() - 1
+    };
+    for Typed { expr, dtype } in &region.body {
+        let mut expr = expr.clone();
+        match &mut expr {
+            Expr::Load(load) => {
+                load.lookups.iter_mut().for_each(|lookup| lookup.index = renamed[lookup.index])
+            }
+            Expr::Apply(_, operands) => {
+                operands.iter_mut().for_each(|operand| *operand = renamed[*operand])
+            }
+            Expr::Product => {
+                let wide = dtype.arithmetic();
+                let factors = [left, right].map(|load| {
+                    let factor = push(Expr::Load(load.clone()), load.fill.dtype());
+                    push(Expr::Apply(ScalarOp::Cast(wide), vec![factor]), wide)
+                });
+                expr = Expr::Reduce(
+                    ReduceKind::Sum,
+                    push(Expr::Apply(ScalarOp::Mul, factors.into()), wide),
+                );
+            }
+            _ => {}
+        }
+        renamed.push(push(expr, *dtype));
+    }
+    let mut plain = Region { contraction: None, body, ..region.clone() };
+    plain.stores.iter_mut().for_each(|store| store.value = renamed[store.value]);
+    plain
+        .loops
+        .iter_mut()
+        .filter(|each| each.role != Role::Reduced)
+        .for_each(|each| each.role = Role::Row);
+    plain
+}

@@ -1,0 +1,264 @@
+//! Evaluates a region's body a tile at a time.
+//!
+//! Two loops span a tile: one runs along its *lanes* and one along its *rows*. The body becomes a
+//! short program, each instruction of which runs a vector loop over the whole tile, so that the cost
+//! of interpreting is shared by a few thousand elements that stay in the first-level cache. A value
+//! that does not change along the lanes or the rows is computed only once along them.
+
+mod access;
+mod emit;
+mod fold;
+mod ops;
+
+use std::ops::Range;
+
+use access::{Gather, Place};
+pub use emit::lookups_in;
+use fold::Fold;
+use ops::Map;
+
+use super::memory::{Frame, Scratch};
+use super::nest::{Index, Nest};
+
+/// Lanes are handled in blocks of this many elements, whatever their type.
+pub const BLOCK: usize = 16;
+
+/// The number of rows and lanes in a tile.
+#[derive(Clone, Copy, Debug)]
+pub struct Size {
+    pub rows: usize,
+    pub lanes: usize,
+}
+
+/// Which loops of a nest span a tile, and its largest size.
+#[derive(Clone, Copy, Debug)]
+pub struct Tiling {
+    pub row_loop: usize,
+    pub lane_loop: usize,
+    pub size: Size,
+}
+
+impl Tiling {
+    /// How far a loop's counter moves from one tile to the next.
+    #[inline]
+    pub fn step(&self, position: usize) -> usize {
+        match position {
+            _ if position == self.lane_loop => self.size.lanes,
+            _ if position == self.row_loop => self.size.rows,
+            _ => 1,
+        }
+    }
+
+    /// The size of the tile that starts at `counters`.
+    #[inline]
+    pub fn size_at(&self, nest: &Nest, counters: &[usize]) -> Size {
+        let left = |position: usize| nest.loops[position].extent - counters[position];
+        Size {
+            rows: self.size.rows.min(left(self.row_loop)),
+            lanes: self.size.lanes.min(left(self.lane_loop)),
+        }
+    }
+}
+
+/// Where a value's elements lie. Every row is readable up to a whole number of blocks.
+#[derive(Clone, Copy, Debug)]
+pub struct View {
+    start: *mut u8,
+    /// Bytes from row to row: zero if all rows are the same.
+    row: isize,
+    /// Bytes from block to block: zero if a row is one element, repeated to fill a block.
+    block: usize,
+}
+
+impl View {
+    pub const NONE: Self = Self { start: std::ptr::null_mut(), row: 0, block: 0 };
+
+    /// Rows of 32-bit sums, `stride` elements apart.
+    pub fn of_sums(start: *mut f32, stride: isize) -> Self {
+        Self { start: start.cast(), row: 4 * stride, block: 4 * BLOCK }
+    }
+
+    #[inline(always)]
+    fn at<T>(&self, row: usize, block: usize) -> *mut T {
+        self.start.wrapping_offset(row as isize * self.row).wrapping_add(block * self.block).cast()
+    }
+
+    #[inline(always)]
+    fn element(&self, row: usize, lane: usize, bytes: usize) -> *mut u8 {
+        self.at::<u8>(row, 0).wrapping_add(if self.block == 0 { 0 } else { lane * bytes })
+    }
+}
+
+/// Whether a value changes along each axis of a tile.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+struct Varies {
+    by_row: bool,
+    by_lane: bool,
+}
+
+impl Varies {
+    fn or(self, other: Self) -> Self {
+        Self { by_row: self.by_row || other.by_row, by_lane: self.by_lane || other.by_lane }
+    }
+
+    /// The part of a tile that must be computed.
+    #[inline]
+    fn within(self, size: Size) -> Size {
+        Size {
+            rows: if self.by_row { size.rows } else { 1 },
+            lanes: if self.by_lane { size.lanes } else { BLOCK },
+        }
+    }
+}
+
+/// The position of the instruction that computes a value.
+type ValueId = usize;
+
+enum Action {
+    /// A block at this offset in the program's constants.
+    Constant(usize),
+    /// The sums that the caller supplies.
+    Product,
+    Index(Index),
+    Load(Gather),
+    /// With a place, the result goes straight to where it is to be stored, if the tile allows.
+    Map(Map, Vec<ValueId>, Option<Place>),
+    Fold(Fold, ValueId),
+    Store(Place, ValueId),
+}
+
+struct Instruction {
+    action: Action,
+    varies: Varies,
+    element_bytes: usize,
+    /// Where the value goes in the registers' memory.
+    offset: usize,
+}
+
+/// Instructions that run once for a tile, or else at each tile of the reduced loops.
+struct Pass {
+    instructions: Range<usize>,
+    repeats: bool,
+}
+
+/// One thread's storage for the values of a program.
+#[derive(Default)]
+pub struct Registers {
+    memory: Scratch,
+    views: Vec<View>,
+}
+
+pub struct Program {
+    pub nest: Nest,
+    pub tiling: Tiling,
+    instructions: Vec<Instruction>,
+    passes: Vec<Pass>,
+    constants: Scratch,
+    register_bytes: usize,
+}
+
+impl Program {
+    /// Evaluates the tile that starts at `counters`, whose reduced loops must be at zero.
+    ///
+    /// # Safety
+    /// `frame` is as [`Frame`] requires, the tile lies within the nest and the tiling's size, no
+    /// other thread works on it, and `product` covers it if the body has a product.
+    pub unsafe fn run(
+        &self,
+        frame: &Frame,
+        registers: &mut Registers,
+        counters: &mut [usize],
+        size: Size,
+        product: View,
+    ) {
+        let memory = registers.memory.reserve(self.register_bytes);
+        if registers.views.len() < self.instructions.len() {
+            registers.views.resize(self.instructions.len(), View::NONE);
+        }
+        for pass in &self.passes {
+            let mut is_first = true;
+            loop {
+                let size =
+                    if pass.repeats { self.tiling.size_at(&self.nest, counters) } else { size };
+                let tile = Tile { frame, tiling: &self.tiling, counters, size, is_first };
+                for value in pass.instructions.clone() {
+                    // SAFETY: operands come first, and `emit` gave each value room for a whole tile.
+                    registers.views[value] =
+                        unsafe { self.execute(value, &tile, memory, &registers.views, product) };
+                }
+                is_first = false;
+                let step = |position| self.tiling.step(position);
+                let reduced = || self.nest.loops_of(crate::plan::Role::Reduced);
+                if !(pass.repeats && self.nest.advance(reduced(), step, counters)) {
+                    break;
+                }
+            }
+        }
+    }
+
+    #[inline]
+    unsafe fn execute(
+        &self,
+        value: ValueId,
+        tile: &Tile,
+        memory: *mut u8,
+        views: &[View],
+        product: View,
+    ) -> View {
+        let Instruction { action, varies, element_bytes, offset } = &self.instructions[value];
+        let own = Varies::within(*varies, self.tiling.size);
+        let own = View {
+            start: memory.wrapping_add(*offset),
+            row: if varies.by_row {
+                (own.lanes.next_multiple_of(BLOCK) * element_bytes) as isize
+            } else {
+                0
+            },
+            block: if varies.by_lane { BLOCK * element_bytes } else { 0 },
+        };
+        let size = varies.within(tile.size);
+        // SAFETY: the caller's promises, passed on.
+        unsafe {
+            match action {
+                Action::Constant(at) => {
+                    return View {
+                        start: self.constants.as_ptr().add(*at).cast_mut(),
+                        ..View::NONE
+                    };
+                }
+                Action::Product => return product,
+                Action::Index(index) => access::count(index, tile, size, own),
+                Action::Load(gather) => return gather.load(tile, size, views, own),
+                Action::Map(map, operands, place) => {
+                    let out =
+                        place.as_ref().and_then(|place| place.whole_blocks(tile)).unwrap_or(own);
+                    let inputs = [0, 1, 2].map(|at| operands.get(at).map_or(out, |&id| views[id]));
+                    map.apply(tile.frame.isa, &ops::Call { inputs, out, size });
+                    return out;
+                }
+                Action::Fold(fold, operand) => fold.apply(tile, views[*operand], own),
+                Action::Store(place, stored) => place.store(tile, views[*stored]),
+            }
+        }
+        own
+    }
+}
+
+/// The tile that instructions are working on.
+struct Tile<'a> {
+    frame: &'a Frame<'a>,
+    tiling: &'a Tiling,
+    counters: &'a [usize],
+    size: Size,
+    /// Whether it is the first along the reduced loops.
+    is_first: bool,
+}
+
+impl Tile<'_> {
+    /// An index at the tile's corner, and its strides along rows and along lanes.
+    #[inline]
+    fn locate(&self, index: &Index) -> (isize, isize, isize) {
+        let strides = &index.strides;
+        (index.at(self.counters), strides[self.tiling.row_loop], strides[self.tiling.lane_loop])
+    }
+}

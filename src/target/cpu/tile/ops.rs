@@ -1,0 +1,285 @@
+//! Element-wise operations on tiles: vector loops for the common types, the reference for the rest.
+
+use fearless_simd::prelude::*;
+use half::slice::HalfFloatSliceExt;
+
+use super::{BLOCK, Size, View};
+use crate::DType;
+use crate::ir::ScalarOp;
+use crate::target::cpu::simd::{Isa, dispatch, math};
+use crate::target::reference;
+use crate::tensor::{Scalar, bf16, f16};
+
+/// The operands and the result of one operation. All cover `size`, in whole blocks.
+pub struct Call {
+    pub inputs: [View; 3],
+    pub out: View,
+    pub size: Size,
+}
+
+type Kernel = unsafe fn(Isa, &Call);
+
+/// An operation on elements as they lie in memory: a 16-bit float here is two bytes.
+pub enum Map {
+    Vector(Kernel),
+    /// The operation, and the type of its operands.
+    Scalar(ScalarOp, DType),
+}
+
+impl Map {
+    /// `dtype` is the type of the last operand.
+    pub fn new(op: ScalarOp, dtype: DType) -> Self {
+        let kernel = match (op, dtype) {
+            (ScalarOp::Select, _) => Some(select_kernel(dtype.size())),
+            (ScalarOp::Cast(to), _) => cast_kernel(dtype, to),
+            (_, DType::F32) => f32_kernel(op),
+            (_, DType::F64) => f64_kernel(op),
+            (_, DType::I32) => i32_kernel(op),
+            (_, DType::I64) => i64_kernel(op),
+            (_, DType::Bool) => bool_kernel(op),
+            _ => None,
+        };
+        kernel.map_or(Self::Scalar(op, dtype), Self::Vector)
+    }
+
+    /// # Safety
+    /// The views hold elements of the operation's types, and are as [`Call`] says.
+    #[inline]
+    pub unsafe fn apply(&self, isa: Isa, call: &Call) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match *self {
+                Self::Vector(kernel) => kernel(isa, call),
+                Self::Scalar(op, dtype) => through_reference(op, dtype, call),
+            }
+        }
+    }
+}
+
+unsafe fn through_reference(op: ScalarOp, dtype: DType, call: &Call) {
+    let Call { inputs, out, size } = call;
+    for row in 0..size.rows {
+        let mut result = None;
+        for lane in 0..size.lanes {
+            // SAFETY: the views cover the tile, and hold these types.
+            unsafe {
+                let operands = [0, 1].map(|at| {
+                    let element = inputs[at.min(op.arity() - 1)].element(row, lane, dtype.size());
+                    Scalar::from_bytes(dtype, std::slice::from_raw_parts(element, dtype.size()))
+                });
+                let repeated = result.filter(|_| out.block == 0);
+                let value =
+                    repeated.unwrap_or_else(|| reference::apply(op, &operands[..op.arity()]));
+                let bytes = result.insert(value).bytes();
+                let to = out.at::<u8>(row, 0).add(lane * bytes.len());
+                to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+            }
+        }
+    }
+}
+
+/// Calls `each` with the addresses of every block: the operands', then the result's.
+#[inline(always)]
+fn for_each_block(call: &Call, each: impl Fn([*const u8; 3], *mut u8)) {
+    let Call { inputs: [a, b, c], out, size } = *call;
+    for row in 0..size.rows {
+        for block in 0..size.lanes.div_ceil(BLOCK) {
+            each([a.at(row, block), b.at(row, block), c.at(row, block)], out.at(row, block));
+        }
+    }
+}
+
+/// Reads the `register`th register's worth of a block.
+#[inline(always)]
+unsafe fn read_register<S: Simd>(_: S, block: *const u8, register: usize) -> S::f32s {
+    // SAFETY: the caller vouches for the block, and holds the token that the vector carries.
+    unsafe { block.cast::<S::f32s>().add(register).read_unaligned() }
+}
+
+#[inline(always)]
+fn registers_per_block<S: Simd>(_: S) -> usize {
+    BLOCK / S::f32s::LEN
+}
+
+#[inline(always)]
+unsafe fn write<T>(block: *mut u8, position: usize, value: T) {
+    // SAFETY: the caller vouches for the block.
+    unsafe { block.cast::<T>().add(position).write_unaligned(value) }
+}
+
+/// A kernel from a formula on f32 registers.
+macro_rules! on_registers {
+    (|$simd:ident, $($operand:ident),+| $formula:expr) => {
+        |isa, call| dispatch!(isa, $simd => for_each_block(call, #[inline(always)] |[$($operand,)+ ..], out| {
+            for register in 0..registers_per_block($simd) {
+                // SAFETY: a `Call` covers whole blocks.
+                $(let $operand = unsafe { read_register($simd, $operand, register) };)+
+                let result = $formula;
+                // SAFETY: as above.
+                unsafe { write(out, register, result) };
+            }
+        }))
+    };
+}
+
+/// A kernel from a formula on whole blocks, as arrays.
+macro_rules! on_blocks {
+    (|$($operand:ident: $element:ty),+| $formula:expr) => {
+        |isa, call| dispatch!(isa, _simd => for_each_block(call, #[inline(always)] |[$($operand,)+ ..], out| {
+            // SAFETY: a `Call` covers whole blocks.
+            $(let $operand = unsafe { $operand.cast::<[$element; BLOCK]>().read_unaligned() };)+
+            let result = $formula;
+            // SAFETY: as above.
+            unsafe { write(out, 0, result) };
+        }))
+    };
+}
+
+/// A kernel from a formula on elements, which the compiler vectorises where it can.
+macro_rules! on_lanes {
+    (|$($operand:ident: $element:ty),+| $formula:expr) => {
+        on_blocks!(|$($operand: $element),+| {
+            let mut results = [Default::default(); BLOCK];
+            for lane in 0..BLOCK {
+                $(let $operand = $operand[lane];)+
+                results[lane] = $formula;
+            }
+            results
+        })
+    };
+}
+
+fn f32_kernel(op: ScalarOp) -> Option<Kernel> {
+    use ScalarOp::*;
+    let kernel: Kernel = match op {
+        Neg => on_registers!(|simd, x| -x),
+        Abs => on_registers!(|simd, x| x.abs()),
+        Floor => on_registers!(|simd, x| x.floor()),
+        Ceil => on_registers!(|simd, x| x.ceil()),
+        Round => on_registers!(|simd, x| x.round_ties_even()),
+        Sqrt => on_registers!(|simd, x| x.sqrt()),
+        Exp => on_registers!(|simd, x| math::exp(simd, x)),
+        Log => on_registers!(|simd, x| math::log(simd, x)),
+        Tanh => on_registers!(|simd, x| math::tanh(simd, x)),
+        Erf => on_registers!(|simd, x| math::erf(simd, x)),
+        Sigmoid => on_registers!(|simd, x| math::sigmoid(simd, x)),
+        Gelu => on_registers!(|simd, x| math::gelu(simd, x)),
+        Add => on_registers!(|simd, a, b| a + b),
+        Sub => on_registers!(|simd, a, b| a - b),
+        Mul => on_registers!(|simd, a, b| a * b),
+        Div => on_registers!(|simd, a, b| a / b),
+        Min => on_registers!(|simd, a, b| math::min(simd, a, b)),
+        Max => on_registers!(|simd, a, b| math::max(simd, a, b)),
+        Equal => on_lanes!(|a: f32, b: f32| u8::from(a == b)),
+        Less => on_lanes!(|a: f32, b: f32| u8::from(a < b)),
+        LessEqual => on_lanes!(|a: f32, b: f32| u8::from(a <= b)),
+        Expm1 => on_lanes!(|x: f32| x.exp_m1()),
+        Log1p => on_lanes!(|x: f32| x.ln_1p()),
+        Sin => on_lanes!(|x: f32| x.sin()),
+        Cos => on_lanes!(|x: f32| x.cos()),
+        Pow => on_lanes!(|a: f32, b: f32| a.powf(b)),
+        _ => return None,
+    };
+    Some(kernel)
+}
+
+fn f64_kernel(op: ScalarOp) -> Option<Kernel> {
+    let kernel: Kernel = match op {
+        ScalarOp::Add => on_lanes!(|a: f64, b: f64| a + b),
+        ScalarOp::Sub => on_lanes!(|a: f64, b: f64| a - b),
+        ScalarOp::Mul => on_lanes!(|a: f64, b: f64| a * b),
+        ScalarOp::Div => on_lanes!(|a: f64, b: f64| a / b),
+        _ => return None,
+    };
+    Some(kernel)
+}
+
+macro_rules! integer_kernels {
+    ($($name:ident $int:ty),*) => {$(
+        fn $name(op: ScalarOp) -> Option<Kernel> {
+            use ScalarOp::*;
+            let kernel: Kernel = match op {
+                Add => on_lanes!(|a: $int, b: $int| a.wrapping_add(b)),
+                Sub => on_lanes!(|a: $int, b: $int| a.wrapping_sub(b)),
+                Mul => on_lanes!(|a: $int, b: $int| a.wrapping_mul(b)),
+                Div => on_lanes!(|a: $int, b: $int| if b == 0 { 0 } else { a.wrapping_div(b) }),
+                Min => on_lanes!(|a: $int, b: $int| a.min(b)),
+                Max => on_lanes!(|a: $int, b: $int| a.max(b)),
+                Equal => on_lanes!(|a: $int, b: $int| u8::from(a == b)),
+                Less => on_lanes!(|a: $int, b: $int| u8::from(a < b)),
+                LessEqual => on_lanes!(|a: $int, b: $int| u8::from(a <= b)),
+                _ => return None,
+            };
+            Some(kernel)
+        }
+    )*};
+}
+integer_kernels!(i32_kernel i32, i64_kernel i64);
+
+fn bool_kernel(op: ScalarOp) -> Option<Kernel> {
+    let kernel: Kernel = match op {
+        ScalarOp::Not => on_lanes!(|x: u8| u8::from(x == 0)),
+        ScalarOp::And => on_lanes!(|a: u8, b: u8| u8::from((a != 0) & (b != 0))),
+        ScalarOp::Or => on_lanes!(|a: u8, b: u8| u8::from(a | b != 0)),
+        _ => return None,
+    };
+    Some(kernel)
+}
+
+fn select_kernel(bytes: usize) -> Kernel {
+    match bytes {
+        1 => on_lanes!(|condition: u8, a: u8, b: u8| if condition != 0 { a } else { b }),
+        2 => on_lanes!(|condition: u8, a: u16, b: u16| if condition != 0 { a } else { b }),
+        4 => on_lanes!(|condition: u8, a: u32, b: u32| if condition != 0 { a } else { b }),
+        _ => on_lanes!(|condition: u8, a: u64, b: u64| if condition != 0 { a } else { b }),
+    }
+}
+
+/// Converts as `as` does, for an integer type that f32 holds exactly, in a way that vectorises.
+#[inline(always)]
+fn saturate(x: f32, least: f32, greatest: f32) -> i32 {
+    let held = if x.is_nan() { 0.0 } else { x.clamp(least, greatest) };
+    // SAFETY: the value is finite and in range.
+    unsafe { held.to_int_unchecked() }
+}
+
+fn cast_kernel(from: DType, to: DType) -> Option<Kernel> {
+    use DType::*;
+    let kernel: Kernel = match (from, to) {
+        (F16, F32) => on_blocks!(|x: f16| {
+            let mut wide = [0.0; BLOCK];
+            x.convert_to_f32_slice(&mut wide);
+            wide
+        }),
+        (F32, F16) => on_blocks!(|x: f32| {
+            let mut narrow = [f16::ZERO; BLOCK];
+            narrow.convert_from_f32_slice(&x);
+            narrow
+        }),
+        (BF16, F32) => on_lanes!(|x: u16| u32::from(x) << 16),
+        (F32, BF16) => on_lanes!(|x: f32| bf16::from_f32(x)),
+        (F32, F64) => on_lanes!(|x: f32| f64::from(x)),
+        (F32, I64) => on_lanes!(|x: f32| x as i64),
+        (F32, I32) => on_lanes!(|x: f32| x as i32),
+        (F32, I8) => on_lanes!(|x: f32| saturate(x, -128.0, 127.0) as i8),
+        (F32, U8) => on_lanes!(|x: f32| saturate(x, 0.0, 255.0) as u8),
+        (F32, Bool) => on_lanes!(|x: f32| u8::from(x != 0.0)),
+        (F64, F32) => on_lanes!(|x: f64| x as f32),
+        (I64, F32) => on_lanes!(|x: i64| x as f32),
+        (I64, I32) => on_lanes!(|x: i64| x as i32),
+        (I64, Bool) => on_lanes!(|x: i64| u8::from(x != 0)),
+        (I32, F32) => on_lanes!(|x: i32| x as f32),
+        (I32, I64) => on_lanes!(|x: i32| i64::from(x)),
+        (I32, I8 | U8) => on_lanes!(|x: i32| x as u8),
+        (I32, Bool) => on_lanes!(|x: i32| u8::from(x != 0)),
+        (I8, F32) => on_lanes!(|x: i8| f32::from(x)),
+        (I8, I32) => on_lanes!(|x: i8| i32::from(x)),
+        (U8, F32) => on_lanes!(|x: u8| f32::from(x)),
+        (U8, I32) => on_lanes!(|x: u8| i32::from(x)),
+        (Bool, F32) => on_lanes!(|x: u8| f32::from(u8::from(x != 0))),
+        (Bool, I32) => on_lanes!(|x: u8| i32::from(x != 0)),
+        (Bool, I64) => on_lanes!(|x: u8| i64::from(x != 0)),
+        _ => return None,
+    };
+    Some(kernel)
+}
