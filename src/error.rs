@@ -37,6 +37,8 @@ pub enum ErrorKind {
     Device,
     /// Host or device memory ran out, or a size is past a stated limit.
     OutOfMemory,
+    /// A result differs from the one that a test case expects.
+    Mismatch,
     /// A fault in hipwright itself.
     Internal,
 }

@@ -5,15 +5,15 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-use crate::ir::{Builder, Dim, Module, Op, Symbol, Type, Value};
+use crate::ir::{Builder, Dim, Module, Op, Program, Symbol, Type, Value};
 use crate::{DType, Result};
 
-/// A module of the instructions at the positions in `range`.
+/// A program of the instructions at the positions in `range`.
 ///
 /// What they read from before it becomes a parameter, literals aside. The outputs are the last
 /// instruction's results, then whatever else the instructions after it would have read.
-pub fn excerpt(module: &Module, range: Range<usize>) -> Result<Module> {
-    let b = Builder::new();
+pub fn excerpt(program: &Program, range: Range<usize>) -> Result<Program> {
+    let (module, b) = (&program.main, Builder::new());
     let mut copies = FxHashMap::<Value, Value>::default();
     let mut outputs = Vec::new();
     for (node, instruction) in module.instructions().take(range.end).skip(range.start) {
@@ -54,7 +54,7 @@ pub fn excerpt(module: &Module, range: Range<usize>) -> Result<Module> {
         b.set_origins(assumption.origins.clone());
         b.assume_equal(&assumption.left, &assumption.right)?;
     }
-    Ok(b.finish(outputs))
+    Ok(Program { ranges: program.ranges.clone(), ..b.finish(outputs).into() })
 }
 
 fn stand_in(b: &Builder, module: &Module, value: Value) -> Result<Value> {

@@ -7,6 +7,7 @@ mod binding;
 mod context;
 mod control;
 mod listing;
+mod params;
 mod partition;
 mod pool;
 mod requirement;
@@ -20,8 +21,10 @@ use std::sync::Arc;
 
 pub use context::{Context, StepProfile};
 use listing::Listing;
+pub use params::{create_param_map, fill_param_map};
 use schedule::Schedule;
 
+use crate::inputs::Generator;
 use crate::ir::{Program, Type};
 use crate::target::{Argument, Backend, CompileOptions, StepInfo, Target};
 use crate::{Error, Result, Tensor, passes};
@@ -58,6 +61,7 @@ struct Shared {
     offload_copy: bool,
     output_names: Vec<String>,
     output_types: Vec<Type>,
+    generators: Vec<Generator>,
     schedule: Schedule,
     listing: Listing,
 }
@@ -84,6 +88,7 @@ impl Executable {
             offload_copy,
             output_names: program.output_names.clone(),
             output_types: main.outputs().iter().map(|&output| main.ty(output).clone()).collect(),
+            generators: Generator::for_parameters(&program.main),
             listing: Listing::new(&schedule),
             schedule,
         })))

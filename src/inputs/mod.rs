@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use demand::Demand;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::ir::{Module, Sizes, Symbol, Type};
+use crate::ir::{Dim, Module, Program, Sizes, Symbol, Type};
 use crate::tensor::Scalar;
 use crate::{DType, Result, Tensor};
 
@@ -79,8 +79,7 @@ pub fn sizes_from_shapes<'a>(
 ) -> Sizes {
     let given =
         parameters.iter().filter_map(|it| Some(it.ty.shape.iter().zip(shape_of(&it.name)?)));
-    let bound =
-        |(dim, &size): (&crate::ir::Dim, &usize)| Some((dim.as_symbol()?.clone(), size as i64));
+    let bound = |(dim, &size): (&Dim, &usize)| Some((dim.as_symbol()?.clone(), size as i64));
     given.flatten().filter_map(bound).collect()
 }
 
@@ -90,6 +89,13 @@ pub fn unknown_sizes(parameters: &[Generator], sizes: &Sizes) -> BTreeSet<Symbol
     parameters.iter().flat_map(|it| &it.ty.shape).for_each(|dim| dim.collect_symbols(&mut symbols));
     symbols.retain(|symbol| !sizes.contains_key(symbol));
     symbols
+}
+
+/// The size at which to run when nothing gives one: the first optimal size, or else one if it is
+/// within range.
+pub fn default_size(program: &Program, symbol: &Symbol) -> usize {
+    let Some(range) = program.ranges.get(symbol) else { return 1 };
+    range.optimals.first().copied().unwrap_or(range.min.max(1).min(range.max))
 }
 
 #[cfg(test)]

@@ -43,6 +43,11 @@ impl Target {
     }
 }
 
+/// MIGraphX's choice between two targets: the GPU, or else the CPU.
+pub fn get_target(gpu: bool) -> Target {
+    if gpu { Target::Gpu } else { Target::Cpu }
+}
+
 impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {

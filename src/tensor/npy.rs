@@ -9,9 +9,6 @@ use npyz::{NpyHeader, Order, WriteOptions, WriterBuilder};
 use super::{DType, Tensor};
 use crate::{Error, Result, file};
 
-/// The first bytes of every `.npy` file.
-pub const MAGIC: &[u8] = b"\x93NUMPY";
-
 /// NumPy's type codes, without the byte order. It has none for bf16.
 const CODES: [(DType, &str); 12] = [
     (DType::Bool, "b1"),
@@ -34,8 +31,7 @@ pub fn read(path: &Path) -> Result<Tensor> {
     parse(&bytes).map_err(|error| error.at(path.display()))
 }
 
-/// As [`read`], from the contents of a file.
-pub fn parse(mut bytes: &[u8]) -> Result<Tensor> {
+fn parse(mut bytes: &[u8]) -> Result<Tensor> {
     let header = NpyHeader::from_reader(&mut bytes)
         .map_err(|cause| Error::invalid_input(format!("not a valid .npy file: {cause}")))?;
     let description = header.dtype().descr();
@@ -84,7 +80,8 @@ mod tests {
     use super::*;
 
     fn file_with(header: &str, data: &[u8]) -> Vec<u8> {
-        [MAGIC, &[1, 0], &(header.len() as u16).to_le_bytes(), header.as_bytes(), data].concat()
+        [&b"\x93NUMPY\x01\x00"[..], &(header.len() as u16).to_le_bytes(), header.as_bytes(), data]
+            .concat()
     }
 
     #[test]

@@ -1,3 +1,6 @@
 //! The integration tests. They form one binary, so that the crate is linked once.
 
+mod cli;
+mod command;
+mod real_models;
 mod support;

@@ -1,0 +1,137 @@
+//! ONNX test-data folders: a model, and numbered sets of inputs and expected outputs.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use super::{Tolerance, require_close};
+use crate::exec::{Context, Executable, ParameterMap, fill_param_map};
+use crate::onnx::{self, ImportOptions};
+use crate::target::{CompileOptions, Target};
+use crate::{Error, ErrorKind, Result, Tensor};
+
+pub struct TestCase {
+    pub model: PathBuf,
+    pub data_sets: Vec<PathBuf>,
+    /// From the folder's `data.json`, if it has one.
+    pub tolerance: Tolerance,
+}
+
+impl TestCase {
+    pub fn open(folder: &Path) -> Result<Self> {
+        let entries = entries(folder)?;
+        let model = model_among(&entries).ok_or_else(|| {
+            Error::io(folder, "no model.onnx").help("see `hipwright test --help` for the layout")
+        })?;
+        let data_sets: Vec<_> =
+            numbered(&entries, "test_data_set", "").into_iter().map(|(_, path)| path).collect();
+        if data_sets.is_empty() {
+            return Err(Error::io(folder, "no test_data_set_N folder"));
+        }
+        let settings = folder.join("data.json");
+        let tolerance = match entries.contains(&settings) {
+            true => {
+                let text = fs::read(&settings).map_err(|cause| Error::io(&settings, cause))?;
+                serde_json::from_slice(&text).map_err(|cause| Error::io(&settings, cause))?
+            }
+            false => Tolerance::default(),
+        };
+        Ok(Self { model: model.clone(), data_sets, tolerance })
+    }
+
+    /// Compiles the model once, and checks every data set on it in order.
+    pub fn run(&self, target: Target, options: &CompileOptions) -> Result<()> {
+        let program = onnx::load(&self.model, &ImportOptions::default())?;
+        self.check(&Executable::compile(&program, target, options)?)
+    }
+
+    /// Checks every data set, in order, on a program that was compiled from the model.
+    pub fn check(&self, executable: &Executable) -> Result<()> {
+        let mut context = executable.context()?;
+        self.data_sets.iter().try_for_each(|data| {
+            let name = data.file_name().unwrap_or_default().display();
+            self.check_data_set(data, executable, &mut context).map_err(|error| error.at(name))
+        })
+    }
+
+    fn check_data_set(
+        &self,
+        data: &Path,
+        executable: &Executable,
+        context: &mut Context,
+    ) -> Result<()> {
+        let (inputs, expected) = (read_numbered(data, "input")?, read_numbered(data, "output")?);
+        let (parameters, outputs) = (executable.parameters(), executable.output_names());
+        for (side, files, needed) in
+            [("input", inputs.len(), parameters.len()), ("output", expected.len(), outputs.len())]
+        {
+            if files != needed {
+                let message = format!("{files} {side}_N.pb files for {needed} {side}s");
+                return Err(Error::invalid_input(message));
+            }
+        }
+        let names = parameters.iter().map(|(name, _)| name.clone());
+        let mut map: ParameterMap = names.zip(inputs.into_iter().map(Into::into)).collect();
+        fill_param_map(&mut map, executable)?;
+        for ((name, expected), found) in outputs.iter().zip(&expected).zip(context.run(&map)?) {
+            require_close(expected, &found.to_host()?, self.tolerance).map_err(|why| {
+                Error::new(ErrorKind::Mismatch, format!("output {name:?}: {why}"))
+            })?;
+        }
+        Ok(())
+    }
+}
+
+/// Checks one test-data folder on a target.
+pub fn run_folder(folder: &Path, target: Target, options: &CompileOptions) -> Result<()> {
+    TestCase::open(folder)?.run(target, options)
+}
+
+/// The cases directly inside a folder; or, if it is a case or holds none, the folder itself.
+pub fn find_cases(folder: &Path) -> Vec<PathBuf> {
+    let is_case = |folder: &Path| {
+        entries(folder).is_ok_and(|found| !numbered(&found, "test_data_set", "").is_empty())
+    };
+    let mut inside = entries(folder).unwrap_or_default();
+    inside.retain(|path| is_case(path) || path.join("model.onnx").exists());
+    if inside.is_empty() || is_case(folder) { vec![folder.into()] } else { inside }
+}
+
+/// Reads `PREFIX_0.pb`, `PREFIX_1.pb` and so on. A gap in the numbers is an error.
+pub fn read_numbered(folder: &Path, prefix: &str) -> Result<Vec<Tensor>> {
+    let files = numbered(&entries(folder)?, prefix, ".pb").into_iter().enumerate();
+    files
+        .map(|(position, (number, path))| match position == number {
+            true => onnx::read_tensor(&path),
+            false => Err(Error::io(folder, format!("{prefix}_{position}.pb is missing"))),
+        })
+        .collect()
+}
+
+/// `model.onnx`, or else the only ONNX file, as in the ONNX model zoo's archives.
+fn model_among(entries: &[PathBuf]) -> Option<&PathBuf> {
+    let models: Vec<_> =
+        entries.iter().filter(|it| it.extension() == Some("onnx".as_ref())).collect();
+    match models[..] {
+        [only] => Some(only),
+        _ => models.into_iter().find(|path| path.ends_with("model.onnx")),
+    }
+}
+
+fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
+    let listing = fs::read_dir(folder).and_then(|all| all.map(|entry| Ok(entry?.path())).collect());
+    let mut paths: Vec<_> = listing.map_err(|cause| Error::io(folder, cause))?;
+    paths.sort();
+    Ok(paths)
+}
+
+/// The entries named `PREFIX_N` and then `suffix`, in the order of their numbers.
+fn numbered(entries: &[PathBuf], prefix: &str, suffix: &str) -> Vec<(usize, PathBuf)> {
+    let number = |path: &PathBuf| {
+        let name = path.file_name()?.to_str()?;
+        name.strip_prefix(prefix)?.strip_prefix('_')?.strip_suffix(suffix)?.parse().ok()
+    };
+    let mut found: Vec<_> =
+        entries.iter().filter_map(|it| Some((number(it)?, it.clone()))).collect();
+    found.sort();
+    found
+}

@@ -1,0 +1,128 @@
+//! `read` and `compile`.
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use hipwright::ir::{Module, Program};
+use hipwright::target::{CompileOptions, Target};
+use hipwright::{file, passes};
+use serde_json::json;
+
+use super::inputs::InputFlags;
+use super::load::ModelFlags;
+use super::render;
+use super::target::{self, TargetFlags};
+use super::usage::Misuse;
+
+#[derive(clap::Args)]
+struct OutputFlags {
+    /// Write to this file instead of standard output
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// Print program text, as is the default on standard output
+    #[arg(long, group = "format")]
+    text: bool,
+    /// Print JSON
+    #[arg(long, group = "format")]
+    json: bool,
+    /// In program text, name each instruction's ONNX nodes
+    #[arg(long)]
+    debug_symbols: bool,
+}
+
+impl OutputFlags {
+    fn write(&self, out: &mut dyn Write, text: &str) -> Result<()> {
+        match &self.output {
+            Some(path) => Ok(file::replace(path, |file| file.write_all(text.as_bytes()))?),
+            None => Ok(out.write_all(text.as_bytes())?),
+        }
+    }
+
+    fn text_of(&self, program: &dyn std::fmt::Display) -> String {
+        if self.debug_symbols { format!("{program:#}") } else { program.to_string() }
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Read {
+    #[command(flatten)]
+    output: OutputFlags,
+    /// Print a graph in Graphviz's dot language
+    #[arg(short, long, group = "format")]
+    graphviz: bool,
+    /// In that graph, show only the names of operations
+    #[arg(long, requires = "graphviz")]
+    brief: bool,
+    /// Apply the passes that the cpu target would
+    #[arg(short = 'O', long)]
+    optimize: bool,
+    /// Show the program as it is after this pass
+    #[arg(long, value_name = "PASS", requires = "optimize")]
+    stop_after: Option<String>,
+    #[command(flatten)]
+    model: ModelFlags,
+}
+
+impl Read {
+    pub fn execute(&self, out: &mut dyn Write) -> Result<()> {
+        let mut program = self.model.load()?;
+        if self.optimize {
+            program.main = self.optimized(&program)?;
+        }
+        let text = match (self.graphviz, self.output.json) {
+            (true, _) => render::graphviz(&program, self.brief),
+            (_, true) => format!("{:#}\n", render::program_json(&program)),
+            _ => self.output.text_of(&program),
+        };
+        self.output.write(out, &text)
+    }
+
+    fn optimized(&self, program: &Program) -> Result<Module> {
+        let backend = Target::Cpu.open(&CompileOptions::default())?;
+        let (mut names, mut wanted) = (Vec::new(), None);
+        let last = passes::optimize(&program.main, &*backend, &mut |name, module| {
+            names.push(name.to_owned());
+            if wanted.is_none() && self.stop_after.as_deref() == Some(name) {
+                wanted = Some(module.clone());
+            }
+        })?;
+        let Some(name) = &self.stop_after else { return Ok(last) };
+        let unknown =
+            || Misuse(format!("--stop-after {name}: the passes are {}", names.join(", ")));
+        Ok(wanted.ok_or_else(unknown)?)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Compile {
+    #[command(flatten)]
+    output: OutputFlags,
+    /// Compile for this GPU architecture, such as gfx942 or sm_90a, with no GPU present
+    #[arg(long, conflicts_with_all = ["cpu", "reference"])]
+    arch: Option<String>,
+    #[command(flatten)]
+    model: ModelFlags,
+    #[command(flatten)]
+    target: TargetFlags,
+    #[command(flatten)]
+    inputs: InputFlags,
+}
+
+impl Compile {
+    pub fn execute(&self, out: &mut dyn Write) -> Result<()> {
+        let program = self.model.load()?;
+        let options = self.target.options(self.inputs.sizes(&program)?);
+        let options = CompileOptions { arch: self.arch.clone(), ..options };
+        let target = if self.arch.is_some() { Target::Gpu } else { self.target.choose() };
+        let executable = target::compile(&program, target, options)?;
+        let text = match self.output.json {
+            true => {
+                let steps: Vec<_> = executable.steps().iter().map(render::step_json).collect();
+                format!("{:#}\n", json!({ "target": target.to_string(), "steps": steps }))
+            }
+            false => self.output.text_of(&executable),
+        };
+        self.output.write(out, &text)
+    }
+}

@@ -1,0 +1,113 @@
+//! The flags that supply inputs. Whatever they leave out is generated.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use hipwright::inputs::{self, Generator};
+use hipwright::ir::{Program, Sizes};
+use hipwright::tensor::npy;
+use hipwright::{Error, Tensor, check, onnx};
+
+use super::usage::Misuse;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Inputs (those not given are generated)")]
+pub struct InputFlags {
+    /// Read one input from a .npy or TensorProto .pb file
+    #[arg(long, value_name = "NAME=FILE")]
+    input: Vec<String>,
+    /// Read input_0.pb, input_1.pb and so on, as in ONNX test data
+    #[arg(long, value_name = "DIR")]
+    inputs: Option<PathBuf>,
+    /// Fill these inputs with zeros
+    #[arg(long, num_args = 1.., value_name = "NAME")]
+    fill0: Vec<String>,
+    /// Fill these inputs with ones
+    #[arg(long, num_args = 1.., value_name = "NAME")]
+    fill1: Vec<String>,
+}
+
+/// A value for every parameter, in host memory.
+pub struct Inputs {
+    pub tensors: HashMap<String, Tensor>,
+    pub sizes: Sizes,
+}
+
+impl InputFlags {
+    /// `batch` is the size to use where the program has a range.
+    pub fn gather(&self, program: &Program, batch: Option<usize>) -> Result<Inputs> {
+        let generators = Generator::for_parameters(&program.main);
+        let mut tensors = self.read(program)?;
+        let mut sizes =
+            inputs::sizes_from_shapes(&generators, |name| Some(tensors.get(name)?.shape()));
+        for symbol in inputs::unknown_sizes(&generators, &sizes) {
+            let size = batch.unwrap_or_else(|| inputs::default_size(program, &symbol));
+            if batch.is_none() {
+                tracing::info!("running with {symbol} = {size}; `--dim-param @{symbol} N` sets it");
+            }
+            sizes.insert(symbol, size.try_into().unwrap_or(i64::MAX));
+        }
+        for (flag, names, value) in [("--fill0", &self.fill0, 0.0), ("--fill1", &self.fill1, 1.0)] {
+            for name in names {
+                let generator = generators.iter().find(|generator| generator.name() == name);
+                let generator = generator.ok_or_else(|| unknown_input(flag, name, program))?;
+                tensors.insert(name.clone(), generator.constant(&sizes, value)?);
+            }
+        }
+        for generator in &generators {
+            if !tensors.contains_key(generator.name()) {
+                tensors.insert(generator.name().into(), generator.generate(&sizes)?);
+            }
+        }
+        Ok(Inputs { tensors, sizes })
+    }
+
+    /// The sizes that the input files imply.
+    pub fn sizes(&self, program: &Program) -> Result<Sizes> {
+        let (generators, tensors) = (Generator::for_parameters(&program.main), self.read(program)?);
+        Ok(inputs::sizes_from_shapes(&generators, |name| Some(tensors.get(name)?.shape())))
+    }
+
+    fn read(&self, program: &Program) -> Result<HashMap<String, Tensor>> {
+        let names = || program.main.parameters().map(|(_, name, _)| name);
+        let mut tensors = HashMap::new();
+        if let Some(folder) = &self.inputs {
+            let found = check::read_numbered(folder, "input")?;
+            if found.len() > names().len() || (found.is_empty() && names().len() > 0) {
+                let counts =
+                    format!("{} input_N.pb files for {} inputs", found.len(), names().len());
+                return Err(Error::io(folder, counts).into());
+            }
+            tensors.extend(names().map(String::from).zip(found));
+        }
+        for word in &self.input {
+            // A name and a path may both hold `=`, so the model's names decide where to split.
+            let splits = names()
+                .filter_map(|name| Some((name, word.strip_prefix(name)?.strip_prefix('=')?)));
+            let (name, path) =
+                splits.max_by_key(|(name, _)| name.len()).ok_or_else(|| {
+                    match word.split_once('=') {
+                        Some((name, _)) => unknown_input("--input", name, program),
+                        None => Misuse(format!("--input {word}: write NAME=FILE")),
+                    }
+                })?;
+            tensors.insert(name.into(), read_file(Path::new(path))?);
+        }
+        Ok(tensors)
+    }
+}
+
+fn read_file(path: &Path) -> hipwright::Result<Tensor> {
+    match path.extension().and_then(|extension| extension.to_str()) {
+        Some("npy") => npy::read(path),
+        Some("pb") => onnx::read_tensor(path),
+        _ => Err(Error::io(path, "an input file's name ends in .npy or .pb")
+            .help("write it with `numpy.save` or `onnx.save_tensor`")),
+    }
+}
+
+fn unknown_input(flag: &str, name: &str, program: &Program) -> Misuse {
+    let known: Vec<_> = program.main.parameters().map(|(_, name, _)| name).collect();
+    Misuse(format!("{flag}: the model has no input {name:?}; its inputs are {known:?}"))
+}

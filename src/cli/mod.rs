@@ -1,0 +1,111 @@
+//! The command line. It uses only the library's public interface.
+
+mod console;
+mod devices;
+mod emit;
+mod figures;
+mod inputs;
+mod lists;
+mod load;
+mod perf;
+mod render;
+mod run;
+mod target;
+mod test;
+mod timeline;
+mod usage;
+mod verify;
+
+use std::io::Write;
+use std::panic::{self, AssertUnwindSafe};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser, Subcommand};
+
+use console::Stdout;
+
+/// Compile ONNX models to fused GPU and CPU kernels, then run, time and check them.
+#[derive(Parser)]
+#[command(version, disable_version_flag = true, arg_required_else_help = true)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    log: console::LogFlags,
+    /// Print the version
+    #[arg(short = 'v', short_alias = 'V', long, action = clap::ArgAction::Version)]
+    version: (),
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a model once, and summarise or save its outputs
+    Run(run::Run),
+    /// Print the mean time of a run
+    Time(run::Time),
+    /// Report where the time goes, kernel by kernel
+    Perf(perf::Perf),
+    /// Compare a target's results with the reference interpreter's
+    Verify(verify::Verify),
+    /// Run ONNX test-data folders against their expected outputs
+    Test(test::Test),
+    /// Compile a model, and print or save the result
+    Compile(emit::Compile),
+    /// Print a model as a program of primitives
+    Read(emit::Read),
+    /// List a model's parameters with their types and shapes
+    Params(load::ModelFlags),
+    /// List the targets, and what each lacks on this machine
+    Devices,
+    /// List the ONNX operators that can be imported
+    Onnx {
+        /// Print the list, as is done without this flag too
+        #[arg(short, long)]
+        list: bool,
+    },
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+impl Command {
+    fn execute(self, out: &mut dyn Write) -> Result<()> {
+        match self {
+            Self::Run(command) => command.execute(out)?,
+            Self::Time(command) => command.execute(out)?,
+            Self::Perf(command) => command.execute(out)?,
+            Self::Verify(command) => command.execute(out)?,
+            Self::Test(command) => command.execute(out)?,
+            Self::Compile(command) => command.execute(out)?,
+            Self::Read(command) => command.execute(out)?,
+            Self::Params(model) => {
+                for (_, name, ty) in model.load()?.main.parameters() {
+                    writeln!(out, "{}: {ty}", name.escape_debug())?;
+                }
+            }
+            Self::Devices => devices::list(out)?,
+            Self::Onnx { list: _ } => writeln!(out, "{}", hipwright::onnx::operators().join("\n"))?,
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "hipwright", &mut script);
+                out.write_all(&script)?;
+            }
+        }
+        Ok(out.flush()?)
+    }
+}
+
+pub fn main() -> ExitCode {
+    let cli = Cli::try_parse().unwrap_or_else(|error| usage::with_advice(error).exit());
+    panic::set_hook(Box::new(|fault| tracing::error!("{fault}")));
+    let outcome = cli.log.start().and_then(|()| contain_panic(|| cli.command.execute(&mut Stdout)));
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    console::report(&error);
+    ExitCode::from(if error.is::<usage::Misuse>() { 2 } else { 1 })
+}
+
+/// Turns a fault of ours into an error, so that the exit status stays within the contract.
+fn contain_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    panic::catch_unwind(AssertUnwindSafe(work))
+        .unwrap_or_else(|_| Err(hipwright::Error::internal("stopped by an internal fault").into()))
+}

@@ -1,0 +1,176 @@
+//! `perf`: MIGraphX's report, with each step's arithmetic rate, memory rate and ONNX nodes.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::io::Write;
+use std::num::NonZeroU32;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use hipwright::exec::StepProfile;
+use hipwright::target::StepInfo;
+
+use super::figures::{Samples, milliseconds, significant};
+use super::run::{RunFlags, warm_up};
+use super::timeline;
+
+#[derive(clap::Args)]
+pub struct Perf {
+    /// How many runs to time, whole and then step by step
+    #[arg(short = 'n', long, value_name = "N", default_value = "100")]
+    iterations: NonZeroU32,
+    /// In the summary, keep steps of different shapes apart
+    #[arg(short, long)]
+    detailed: bool,
+    /// Write a typical run's timeline, which ui.perfetto.dev opens
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
+    #[command(flatten)]
+    flags: RunFlags,
+}
+
+/// What one step costs in a typical run, over all the times that it executes.
+#[derive(Clone, Default)]
+struct Cost {
+    time: Duration,
+    flops: u64,
+    bytes: u64,
+}
+
+impl Perf {
+    pub fn execute(&self, out: &mut dyn Write) -> Result<()> {
+        let (executable, inputs) = self.flags.prepare()?;
+        let mut context = executable.context()?;
+        warm_up(&mut context, &inputs)?;
+        let (mut totals, mut profiles) = (Vec::new(), Vec::new());
+        for _ in 0..self.iterations.get() {
+            let began = Instant::now();
+            context.run(&inputs)?;
+            totals.push(began.elapsed());
+        }
+        for _ in 0..self.iterations.get() {
+            profiles.push(context.profile(&inputs)?);
+        }
+
+        let steps = executable.steps();
+        let costs = typical_costs(steps.len(), &profiles);
+        let in_steps = costs.iter().map(|cost| cost.time).sum();
+        writeln!(
+            out,
+            "Target: {} ({})\n",
+            executable.target(),
+            executable.backend().description()
+        )?;
+        for (step, cost) in steps.iter().zip(&costs) {
+            writeln!(out, "{}", step_line(step, cost, in_steps))?;
+        }
+        self.write_summary(out, &steps, &costs, in_steps)?;
+        let between = Samples::new(profiles.iter().map(|run| time_between_steps(run)).collect());
+        self.write_totals(out, &Samples::new(totals), in_steps, between.typical())?;
+        if let Some(path) = &self.trace {
+            profiles.sort_by_key(|run| span(run));
+            timeline::write(path, &steps, &profiles[profiles.len() / 2])?;
+        }
+        Ok(())
+    }
+
+    fn write_summary(
+        &self,
+        out: &mut dyn Write,
+        steps: &[StepInfo],
+        costs: &[Cost],
+        in_steps: Duration,
+    ) -> Result<()> {
+        let mut groups = BTreeMap::<String, (Duration, u32)>::new();
+        for (step, cost) in steps.iter().zip(costs) {
+            let name = match self.detailed {
+                true => format!("{}<{}>", step.name, shapes_of(step)),
+                false => step.name.clone(),
+            };
+            let (time, count) = groups.entry(name).or_default();
+            *time += cost.time;
+            *count += 1;
+        }
+        let mut groups = Vec::from_iter(groups);
+        groups.sort_by_key(|(_, (time, _))| Reverse(*time));
+        writeln!(out, "\nSummary:")?;
+        for (name, (time, count)) in groups {
+            let [total, each] = [time, time / count].map(milliseconds);
+            writeln!(out, "{name}: {total} / {count} = {each}, {}%", share(time, in_steps).ceil())?;
+        }
+        Ok(())
+    }
+
+    fn write_totals(
+        &self,
+        out: &mut dyn Write,
+        totals: &Samples,
+        in_steps: Duration,
+        between_steps: Duration,
+    ) -> Result<()> {
+        let (total, batch) = (totals.typical(), self.flags.model.sizes.batch.unwrap_or(1));
+        let [min, median, p90, p95, p99, max] =
+            [0, 50, 90, 95, 99, 100].map(|percent| milliseconds(totals.percentile(percent)));
+        let [typical, mean] = [total, totals.mean()].map(milliseconds);
+        writeln!(out, "\nBatch size: {batch}")?;
+        writeln!(out, "Rate: {} inferences/sec", significant(batch as f64 / total.as_secs_f64()))?;
+        writeln!(
+            out,
+            "Total time: {typical} (Min: {min}, Max: {max}, Mean: {mean}, Median: {median})"
+        )?;
+        writeln!(out, "Percentiles (90%, 95%, 99%): ({p90}, {p95}, {p99})")?;
+        writeln!(out, "Total instructions time: {}", milliseconds(in_steps))?;
+        let outside = significant((total.as_secs_f64() - in_steps.as_secs_f64()) * 1e3);
+        writeln!(out, "Overhead time: {}, {outside}ms", milliseconds(between_steps))?;
+        let [between, outside] = [share(between_steps, total), 100.0 - share(in_steps, total)]
+            .map(|it| it.round() as i64);
+        Ok(writeln!(out, "Overhead: {between}%, {outside}%")?)
+    }
+}
+
+fn typical_costs(steps: usize, profiles: &[Vec<StepProfile>]) -> Vec<Cost> {
+    let mut times = vec![vec![Duration::ZERO; profiles.len()]; steps];
+    for (run, profile) in profiles.iter().enumerate() {
+        profile.iter().for_each(|execution| times[execution.step][run] += execution.duration);
+    }
+    let typical = |times| Cost { time: Samples::new(times).typical(), ..Cost::default() };
+    let mut costs: Vec<_> = times.into_iter().map(typical).collect();
+    for execution in &profiles[0] {
+        costs[execution.step].flops += execution.flops;
+        costs[execution.step].bytes += execution.bytes;
+    }
+    costs
+}
+
+fn step_line(step: &StepInfo, cost: &Cost, in_steps: Duration) -> String {
+    let (time, percent) = (milliseconds(cost.time), share(cost.time, in_steps).ceil());
+    let mut line = format!("{}: {time}, {percent}%", step.text);
+    for (amount, scale, unit) in [(cost.flops, 1e12, "TFLOP/s"), (cost.bytes, 1e9, "GB/s")] {
+        if amount > 0 && !cost.time.is_zero() {
+            let rate = amount as f64 / scale / cost.time.as_secs_f64();
+            line += &format!(", {} {unit}", significant(rate));
+        }
+    }
+    if !step.origins.is_empty() {
+        line += &format!(" # {}", step.origins.join(", ").escape_debug());
+    }
+    line
+}
+
+/// The part of a step's text that gives its results' types and shapes.
+fn shapes_of(step: &StepInfo) -> &str {
+    step.text.rsplit_once(" -> ").map_or("", |(_, shapes)| shapes)
+}
+
+fn share(part: Duration, whole: Duration) -> f64 {
+    if whole.is_zero() { 0.0 } else { 100.0 * part.div_duration_f64(whole) }
+}
+
+fn span(run: &[StepProfile]) -> Duration {
+    run.iter().map(|execution| execution.start + execution.duration).max().unwrap_or_default()
+}
+
+fn time_between_steps(run: &[StepProfile]) -> Duration {
+    span(run).saturating_sub(run.iter().map(|execution| execution.duration).sum())
+}

@@ -1,0 +1,142 @@
+//! `run` and `time`.
+
+use std::fs;
+use std::io::Write;
+use std::num::NonZeroU32;
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::Result;
+use hipwright::exec::{Context, Executable, ParameterMap, fill_param_map};
+use hipwright::tensor::{Scalar, npy};
+use hipwright::{Error, Tensor, onnx};
+
+use super::figures::{milliseconds, significant};
+use super::inputs::InputFlags;
+use super::load::ModelFlags;
+use super::target::{self, TargetFlags};
+
+/// The flags of every command that runs one model.
+#[derive(clap::Args)]
+pub struct RunFlags {
+    #[command(flatten)]
+    pub model: ModelFlags,
+    #[command(flatten)]
+    pub target: TargetFlags,
+    #[command(flatten)]
+    pub inputs: InputFlags,
+}
+
+impl RunFlags {
+    /// The compiled model, and its inputs in the memory where it expects them.
+    pub fn prepare(&self) -> Result<(Executable, ParameterMap)> {
+        let program = self.model.load()?;
+        let inputs = self.inputs.gather(&program, self.model.sizes.batch)?;
+        let options = self.target.options(inputs.sizes);
+        let executable = target::compile(&program, self.target.choose(), options)?;
+        let mut map =
+            inputs.tensors.into_iter().map(|(name, tensor)| (name, tensor.into())).collect();
+        fill_param_map(&mut map, &executable)?;
+        Ok((executable, map))
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Run {
+    /// Write the outputs to this folder, as output_0, output_1 and so on
+    #[arg(long, value_name = "DIR")]
+    outputs: Option<PathBuf>,
+    /// The format of those files
+    #[arg(long, value_name = "FORMAT", default_value = "pb", requires = "outputs")]
+    output_format: OutputFormat,
+    #[command(flatten)]
+    flags: RunFlags,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum OutputFormat {
+    /// ONNX's TensorProto
+    Pb,
+    /// NumPy's array file
+    Npy,
+}
+
+impl Run {
+    pub fn execute(&self, out: &mut dyn Write) -> Result<()> {
+        let (executable, inputs) = self.flags.prepare()?;
+        let results = executable.context()?.run(&inputs)?;
+        if let Some(folder) = &self.outputs {
+            fs::create_dir_all(folder).map_err(|cause| Error::io(folder, cause))?;
+        }
+        for (position, (name, result)) in executable.output_names().iter().zip(results).enumerate()
+        {
+            let tensor = result.to_host()?;
+            let path =
+                self.outputs.as_ref().map(|folder| folder.join(format!("output_{position}")));
+            match (path, self.output_format) {
+                (None, _) => writeln!(out, "{}: {}", name.escape_debug(), summary(&tensor))?,
+                (Some(path), OutputFormat::Npy) => {
+                    npy::write(&path.with_extension("npy"), &tensor)?
+                }
+                (Some(path), OutputFormat::Pb) => {
+                    onnx::write_tensor(&path.with_extension("pb"), name, &tensor)?
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The type, the shape and the first values; for a longer tensor, statistics too.
+fn summary(tensor: &Tensor) -> String {
+    const SHOWN: usize = 10;
+    let first: Vec<_> = tensor.scalars().take(SHOWN).map(|value| value.to_string()).collect();
+    let start = format!("{} {:?}\n  {}", tensor.dtype(), tensor.shape(), first.join(", "));
+    if tensor.len() <= SHOWN {
+        return start.trim_end().into();
+    }
+    let finite = || tensor.scalars().filter(|value| value.to_f64().is_finite());
+    let order = |a: &Scalar, b: &Scalar| a.to_f64().total_cmp(&b.to_f64());
+    let count = finite().count();
+    let mut notes = Vec::new();
+    if let (Some(min), Some(max)) = (finite().min_by(order), finite().max_by(order)) {
+        let mean = finite().map(|value| value.to_f64() / count as f64).sum::<f64>();
+        notes.push(format!("min {min}, max {max}, mean {}", significant(mean)));
+    }
+    if count < tensor.len() {
+        notes.push(format!("{} NaN or infinite", tensor.len() - count));
+    }
+    format!("{start}, ...\n  {}", notes.join(", "))
+}
+
+#[derive(clap::Args)]
+pub struct Time {
+    /// How many runs to time
+    #[arg(short = 'n', long, value_name = "N", default_value = "100")]
+    iterations: NonZeroU32,
+    #[command(flatten)]
+    flags: RunFlags,
+}
+
+impl Time {
+    pub fn execute(&self, out: &mut dyn Write) -> Result<()> {
+        let (executable, inputs) = self.flags.prepare()?;
+        let mut context = executable.context()?;
+        warm_up(&mut context, &inputs)?;
+        let began = Instant::now();
+        for _ in 0..self.iterations.get() {
+            context.enqueue(&inputs)?;
+        }
+        context.wait()?;
+        let mean = began.elapsed() / self.iterations.get();
+        Ok(writeln!(out, "Total time: {}", milliseconds(mean))?)
+    }
+}
+
+/// The first run allocates, and a GPU records its graph when it meets the same sizes again.
+pub fn warm_up(context: &mut Context, inputs: &ParameterMap) -> Result<()> {
+    for _ in 0..3 {
+        context.run(inputs)?;
+    }
+    Ok(())
+}

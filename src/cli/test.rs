@@ -1,0 +1,76 @@
+//! `test`.
+
+use std::io::Write;
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc;
+use std::thread;
+
+use anyhow::{Result, ensure};
+use hipwright::check::{self, TestCase};
+use hipwright::ir::Sizes;
+use hipwright::target::{CompileOptions, Target};
+
+use super::target::TargetFlags;
+
+#[derive(clap::Args)]
+pub struct Test {
+    /// Folders that hold model.onnx and test_data_set_N, or folders of such folders
+    #[arg(required = true, value_name = "DIR")]
+    folders: Vec<PathBuf>,
+    /// How many cases to run at once
+    #[arg(short, long, value_name = "N", default_value = "1")]
+    jobs: NonZeroUsize,
+    /// Relative tolerance [default: that of data.json, or else 1e-3]
+    #[arg(long, value_parser = super::verify::tolerance)]
+    rtol: Option<f64>,
+    /// Absolute tolerance [default: that of data.json, or else 1e-5]
+    #[arg(long, value_parser = super::verify::tolerance)]
+    atol: Option<f64>,
+    #[command(flatten)]
+    target: TargetFlags,
+}
+
+impl Test {
+    pub fn execute(&self, out: &mut dyn Write) -> Result<()> {
+        let cases: Vec<_> =
+            self.folders.iter().flat_map(|folder| check::find_cases(folder)).collect();
+        let (target, options) = (self.target.choose(), self.target.options(Sizes::new()));
+        // A target that is missing is one error, not one for every case.
+        target.open(&options)?;
+
+        let (next, mut failed) = (AtomicUsize::new(0), 0);
+        thread::scope(|scope| {
+            let (sender, outcomes) = mpsc::channel();
+            for sender in vec![sender; self.jobs.get().min(cases.len())] {
+                let (cases, next, options) = (&cases, &next, &options);
+                scope.spawn(move || {
+                    while let Some(case) = cases.get(next.fetch_add(1, Ordering::Relaxed)) {
+                        let outcome = super::contain_panic(|| self.run(case, target, options));
+                        if sender.send((case, outcome)).is_err() {
+                            break;
+                        }
+                    }
+                });
+            }
+            outcomes.into_iter().try_for_each(|(case, outcome)| match outcome {
+                Ok(()) => writeln!(out, "PASS {}", case.display()),
+                Err(error) => {
+                    failed += 1;
+                    writeln!(out, "FAIL {}: {error:#}", case.display())
+                }
+            })
+        })?;
+        writeln!(out, "{} passed, {failed} failed", cases.len() - failed)?;
+        ensure!(failed == 0, "{failed} of {} cases failed", cases.len());
+        Ok(())
+    }
+
+    fn run(&self, folder: &Path, target: Target, options: &CompileOptions) -> Result<()> {
+        let mut case = TestCase::open(folder)?;
+        case.tolerance.rtol = self.rtol.unwrap_or(case.tolerance.rtol);
+        case.tolerance.atol = self.atol.unwrap_or(case.tolerance.atol);
+        Ok(case.run(target, options)?)
+    }
+}

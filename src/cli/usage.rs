@@ -1,0 +1,45 @@
+//! Wrong usage, which exits with status 2.
+
+use clap::error::{ContextKind, ContextValue};
+
+/// A mistake on the command line that the flag parser cannot see.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Misuse(pub String);
+
+/// The words of `migraphx-driver` that hipwright leaves out, each group with the way round.
+const LEFT_OUT: &[(&[&str], &str)] = &[
+    (
+        &["tf", "--tf", "--nhwc", "--nchw", "--output-names"],
+        "TensorFlow graphs are not imported: convert the graph with tf2onnx",
+    ),
+    (
+        &["--mlir"],
+        "MLIR is not used: `compile --gpu --dump-kernels DIR` keeps the generated source",
+    ),
+    (
+        &["--cpp", "--py", "--python", "--netron"],
+        "programs are printed as --text, --json or --graphviz; Netron opens the ONNX file itself",
+    ),
+    (&["--load-arg"], "give the input as `--input NAME=FILE`, in a .npy or .pb file"),
+    (&["roctx"], "`perf --trace FILE` writes a timeline of the kernels"),
+    (&["op"], "`read` prints a model's primitives, and `onnx --list` the operators"),
+    (&["--skip-unknown-operators"], "an unknown operator is an error: see `onnx --list`"),
+    (&["-p", "--apply-pass"], "`read --optimize --stop-after PASS` shows the program after a pass"),
+    (
+        &["--int8", "--fp8", "--int4-weights"],
+        "there is no calibration: quantise the ONNX file with onnxruntime.quantization",
+    ),
+];
+
+/// Adds the way round to the parser's complaint about something that was left out.
+pub fn with_advice(mut error: clap::Error) -> clap::Error {
+    let word = error.get(ContextKind::InvalidArg).or(error.get(ContextKind::InvalidSubcommand));
+    let word = word.map(ToString::to_string).unwrap_or_default();
+    if let Some((_, advice)) = LEFT_OUT.iter().find(|(words, _)| words.contains(&word.as_str())) {
+        error.remove(ContextKind::SuggestedArg);
+        error.remove(ContextKind::SuggestedSubcommand);
+        error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![(*advice).into()]));
+    }
+    error
+}

@@ -1,0 +1,44 @@
+//! MIGraphX's helpers for making the arguments of a run.
+
+use super::{Executable, ParameterMap};
+use crate::Result;
+use crate::inputs::{sizes_from_shapes, unknown_sizes};
+use crate::target::Argument;
+
+/// Generated arguments for every parameter, in the memory where the program expects them.
+///
+/// ```
+/// use hipwright::exec::{Executable, create_param_map};
+/// use hipwright::target::get_target;
+///
+/// let program = hipwright::onnx::load("models/example.onnx".as_ref(), &Default::default())?;
+/// let executable = Executable::compile(&program, get_target(false), &Default::default())?;
+/// let results = executable.context()?.run(&create_param_map(&executable)?)?;
+/// assert_eq!(results[0].shape(), [1, 10]);
+/// # Ok::<(), hipwright::Error>(())
+/// ```
+pub fn create_param_map(executable: &Executable) -> Result<ParameterMap> {
+    let mut map = ParameterMap::new();
+    fill_param_map(&mut map, executable).map(|()| map)
+}
+
+/// Keeps the arguments in `map` and generates the rest, as [`crate::inputs`] describes. Then it
+/// uploads those on the host, unless the program takes host buffers.
+///
+/// A symbolic size takes its value from the given arguments, and is otherwise 1.
+pub fn fill_param_map(map: &mut ParameterMap, executable: &Executable) -> Result<()> {
+    let generators = &executable.0.generators;
+    let mut sizes = sizes_from_shapes(generators, |name| Some(map.get(name)?.shape()));
+    sizes.extend(unknown_sizes(generators, &sizes).into_iter().map(|symbol| (symbol, 1)));
+    for generator in generators {
+        let mut argument = match map.get(generator.name()) {
+            Some(given) => given.clone(),
+            None => generator.generate(&sizes)?.into(),
+        };
+        if let (Argument::Host(tensor), true) = (&argument, executable.0.takes_device_buffers()) {
+            argument = executable.backend().upload(tensor)?;
+        }
+        map.insert(generator.name().into(), argument);
+    }
+    Ok(())
+}

@@ -1,0 +1,6 @@
+//! The command-line contract.
+
+mod checking;
+mod loading;
+mod reports;
+mod running;
