@@ -14,6 +14,8 @@ mod region;
 mod runner;
 mod simd;
 mod step;
+#[cfg(test)]
+mod tests;
 mod tile;
 mod weights;
 
