@@ -1,17 +1,17 @@
-// AMD's builtins, with the functions that nvidia.hip describes. The emulator supplies their twins.
+// AMD's builtins, with the functions that nvidia.hip describes.
 
 #define KERNEL_PARAMETER const
 
-#ifndef HIPWRIGHT_EMULATOR
 DEVICE u8* dynamic_shared() {
   extern __shared__ __attribute__((aligned(16))) u8 dynamic_shared_bytes[];
   return dynamic_shared_bytes;
 }
-#endif
 
 // Here a kernel starts only when the one before it has ended.
 DEVICE void launch_dependents() {}
 DEVICE void wait_for_inputs() {}
+
+DEVICE u64 device_clock() { return wall_clock64(); }
 
 DEVICE u32 shuffle_word(u32 word, int mask) { return u32(__shfl_xor(int(word), mask)); }
 

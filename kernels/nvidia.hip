@@ -22,6 +22,13 @@ DEVICE void wait_for_inputs() {
 #endif
 }
 
+// Ticks at one rate, and agrees between multiprocessors.
+DEVICE u64 device_clock() {
+  u64 now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
 DEVICE u32 shuffle_word(u32 word, int mask) { return __shfl_xor_sync(0xffffffffu, word, mask); }
 
 DEVICE f32 unpack_f16(u32 word, int half) {

@@ -1,10 +1,19 @@
 //! The `gpu` target: generated HIP C++, compiled by hipRTC on AMD and NVRTC on NVIDIA.
+//!
+//! Each step of a plan becomes a problem, for which the `families` list candidates. `tuning` picks
+//! one, `program` joins the picks and loads their weights, and a `runner` launches them.
 
-pub(super) fn open(_: &super::CompileOptions) -> crate::Result<std::sync::Arc<dyn super::Backend>> {
-    Err(crate::Error::unsupported("the gpu target is not built yet"))
-}
-
+mod backend;
+mod buckets;
+mod code;
 pub mod codegen;
 pub mod compiler;
 pub mod driver;
 pub mod families;
+mod program;
+mod runner;
+mod staging;
+mod tuning;
+mod weights;
+
+pub(super) use backend::open;

@@ -17,6 +17,8 @@ pub enum Field {
     Pointer(BufferId),
     /// Where and as what to report a bad index. Without origins, the step's own are named.
     Fault(Origins),
+    /// Where to note when the kernel starts and ends; null unless the run is being timed.
+    Stamps,
     I64(Dim),
     /// The low 32 bits: index arithmetic wraps, and only its results are known to fit.
     I32(Dim),
@@ -44,6 +46,7 @@ pub struct Addresses<'a> {
     pub buffer: &'a dyn Fn(BufferId) -> DeviceAddress,
     /// The status word, and the code to write there for a lookup.
     pub fault: &'a dyn Fn(&Origins) -> [u64; 2],
+    pub stamps: DeviceAddress,
 }
 
 impl Kernel {
@@ -74,6 +77,7 @@ impl Kernel {
                 }
                 Field::Pointer(buffer) => arguments.push((at.buffer)(*buffer)),
                 Field::Fault(origins) => arguments.push((at.fault)(origins)),
+                Field::Stamps => arguments.push(at.stamps),
                 Field::I64(dim) => arguments.push(dim.evaluate(sizes)?),
                 Field::I32(dim) => arguments.push(dim.evaluate(sizes)? as i32),
                 Field::Divisor(dim) => arguments.push(divisor(dim.evaluate(sizes)? as u32)),

@@ -9,7 +9,7 @@ use crate::{DType, Result};
 /// Below this, indices take 32 bits. The margin lets a block's last threads count past the end.
 pub const INDEX_LIMIT: i64 = (1 << 31) - (1 << 26);
 
-/// What a kernel needs to know of a buffer. Each starts at a multiple of 256 bytes.
+/// What a kernel needs to know of a buffer. Each starts at a multiple of 16 bytes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Operand {
     pub dtype: DType,
@@ -44,11 +44,14 @@ impl<'a> Problem<'a> {
             elements: buffer.elements.clone(),
             is_constant: matches!(buffer.home, Home::Constant(_)),
         });
-        let mut problem =
-            Self { work, buffers: buffers.collect(), device, sizes: Sizes::new(), is_wide: false };
-        let counts = problem.counts();
-        problem.is_wide = counts.iter().filter_map(Dim::constant).any(|count| count >= INDEX_LIMIT);
-        (problem, originals)
+        let buffers = buffers.collect();
+        (Self { work, buffers, device, sizes: Sizes::new(), is_wide: false }, originals)
+    }
+
+    /// The problem for runs of about these sizes.
+    pub fn at(&self, sizes: &Sizes) -> Self {
+        let is_large = |count: &Dim| count.evaluate(sizes).is_ok_and(|count| count >= INDEX_LIMIT);
+        Self { sizes: sizes.clone(), is_wide: self.counts().iter().any(is_large), ..self.clone() }
     }
 
     /// What must stay below [`INDEX_LIMIT`] for indices to fit in 32 bits.
@@ -75,7 +78,7 @@ impl<'a> Problem<'a> {
 
     /// A size at the likely values of the symbols.
     pub fn likely(&self, dim: &Dim) -> f64 {
-        dim.evaluate(&self.sizes).unwrap_or(1) as f64
+        dim.evaluate(&self.sizes).unwrap_or_else(|_| dim.estimate()) as f64
     }
 }
 

@@ -14,6 +14,7 @@ const NVIDIA: &str = include_str!("../../../../kernels/nvidia.hip");
 const AMD: &str = include_str!("../../../../kernels/amd.hip");
 const PACK: &str = include_str!("../../../../kernels/pack.hip");
 const MATH: &str = include_str!("../../../../kernels/math.hip");
+const STAMPS: &str = include_str!("../../../../kernels/stamps.hip");
 
 /// A kernel being written. Methods that add a field give the device expression that reads it,
 /// from `const Params& p`.
@@ -156,7 +157,8 @@ impl<'a> Source<'a> {
         self.define(&format!("struct {name} {{\n{}}};", members.collect::<String>()));
     }
 
-    pub fn finish(self, entry: Entry) -> Kernel {
+    pub fn finish(mut self, entry: Entry) -> Kernel {
+        let stamps = self.field(Field::Stamps);
         let Entry { name, call, grid, threads, resident_blocks, shared_bytes, cluster } = entry;
         let index = if self.problem.is_wide { "long long" } else { "int" };
         let vendor = match self.problem.device.architecture.vendor() {
@@ -176,11 +178,11 @@ impl<'a> Source<'a> {
         let (files, text) = (self.files.join("\n"), &self.text);
         let source = format!(
             "namespace hipwright {{\n\ntypedef {index} index_t;\ntypedef unsigned {index} uindex_t;\n\n\
-             {TYPES}\n{vendor}\n{PACK}\n{MATH}\nstruct Params {{\n{members}}};\n\n{files}\n{text}\
+             {TYPES}\n{vendor}\n{PACK}\n{MATH}\n{STAMPS}\nstruct Params {{\n{members}}};\n\n{files}\n{text}\
              }}  // namespace hipwright\n\n\
              extern \"C\" __global__ void __launch_bounds__({bounds}) \
              {name}(KERNEL_PARAMETER hipwright::Params p) {{\n  \
-             using namespace hipwright;\n  {call};\n}}\n"
+             using namespace hipwright;\n  stamp_start({stamps});\n  {call};\n  stamp_end({stamps});\n}}\n"
         );
         Kernel {
             entry: name,
@@ -218,6 +220,7 @@ impl<'a> Source<'a> {
                 format!("{access}{}*", stored_type(self.problem.buffers[*buffer].dtype))
             }
             Field::Fault(_) => "Fault".into(),
+            Field::Stamps => "u64*".into(),
             Field::I64(_) => "i64".into(),
             Field::I32(_) => "i32".into(),
             Field::Divisor(_) => "Divisor".into(),
@@ -231,6 +234,7 @@ fn name_of(field: &Field, number: usize) -> String {
         Field::Pointer(_) => "buffer",
         Field::Fault(_) => "fault",
         Field::I64(_) | Field::I32(_) => "size",
+        Field::Stamps => "stamps",
         Field::Divisor(_) => "divisor",
     };
     format!("{kind}{number}")

@@ -1,0 +1,110 @@
+//! The opened target, and its device memory.
+
+use std::sync::Arc;
+
+use super::code::Code;
+use super::compiler::Compiler;
+use super::driver::{Device, DeviceBuffer, DeviceFacts, Stream};
+use super::program::Program;
+use super::tuning::Tuning;
+use crate::ir::Module;
+use crate::target::{Backend, CompileOptions, Compiled, DeviceMemory};
+use crate::{Error, ErrorKind, Result};
+
+pub struct Gpu {
+    pub facts: DeviceFacts,
+    /// Absent when compiling for a named architecture.
+    pub device: Option<Device>,
+    pub options: CompileOptions,
+    pub tuning: Tuning,
+    pub code: Code,
+    /// For the copies that callers wait for.
+    transfers: Option<Arc<Stream>>,
+}
+
+pub fn open(options: &CompileOptions) -> Result<Arc<dyn Backend>> {
+    let (facts, device, compiler) = match &options.arch {
+        Some(name) => {
+            let architecture = name.parse()?;
+            (DeviceFacts::typical(architecture), None, Compiler::new(architecture))
+        }
+        None => {
+            let device = Device::open(0)?;
+            (device.facts().clone(), Some(device.clone()), Compiler::for_device(&device))
+        }
+    };
+    Ok(Arc::new(Gpu {
+        facts,
+        transfers: device.as_ref().map(Device::stream).transpose()?.map(Arc::new),
+        code: Code::new(compiler, device.clone(), options.clone()),
+        device,
+        options: options.clone(),
+        tuning: Tuning::from_environment()?,
+    }))
+}
+
+/// For whatever needs a device, after a compile without one.
+pub fn no_device() -> Error {
+    Error::new(ErrorKind::Unavailable, "a program compiled for a named architecture cannot run")
+        .help("leave out `--arch` to compile for this machine's GPU")
+}
+
+impl Backend for Gpu {
+    fn description(&self) -> String {
+        let DeviceFacts { name, architecture, multiprocessors, .. } = &self.facts;
+        match self.device {
+            Some(_) => format!("{name} ({architecture}, {multiprocessors} multiprocessors)"),
+            None => format!("{architecture} (compiling only)"),
+        }
+    }
+
+    fn compile(&self, module: &Module) -> Result<Arc<dyn Compiled>> {
+        Ok(Arc::new(Program::compile(self, module)?))
+    }
+
+    fn has_device_memory(&self) -> bool {
+        true
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Arc<dyn DeviceMemory>> {
+        let stream = self.transfers.clone().ok_or_else(no_device)?;
+        Ok(Arc::new(Allocation { buffer: stream.device().allocate(bytes)?, stream }))
+    }
+}
+
+struct Allocation {
+    buffer: DeviceBuffer,
+    stream: Arc<Stream>,
+}
+
+impl Allocation {
+    fn require(&self, bytes: usize) -> Result<()> {
+        let capacity = self.buffer.bytes();
+        if bytes > capacity {
+            return Err(Error::invalid_input(format!(
+                "cannot copy {bytes} bytes of a buffer of {capacity}"
+            )));
+        }
+        Ok(())
+    }
+}
+
+impl DeviceMemory for Allocation {
+    fn address(&self) -> u64 {
+        self.buffer.address()
+    }
+
+    fn capacity(&self) -> usize {
+        self.buffer.bytes()
+    }
+
+    fn read(&self, to: &mut [u8]) -> Result<()> {
+        self.require(to.len())?;
+        self.stream.download(to, self.address())
+    }
+
+    fn write(&self, from: &[u8]) -> Result<()> {
+        self.require(from.len())?;
+        self.stream.upload(self.address(), from)
+    }
+}

@@ -1,0 +1,44 @@
+//! Stand-ins for symbolic sizes. A step gets a solution for each, and a run takes the nearest.
+
+use std::collections::BTreeSet;
+
+use crate::ir::{Module, Sizes};
+
+/// A batch size, a sequence length and an image's side: from one short request to a full device.
+const BUCKETS: [[i64; 3]; 4] = [[1, 16, 224], [1, 128, 224], [8, 128, 224], [32, 384, 224]];
+/// A bucket in which any value would have more elements is not realistic for the model.
+const MOST_ELEMENTS: i64 = 1 << 30;
+
+/// At least one set of sizes. `expected` holds in all of them.
+pub fn stand_ins(module: &Module, expected: &Sizes) -> Vec<Sizes> {
+    let types = || module.instructions().flat_map(|(_, instruction)| &instruction.types);
+    let mut symbols = BTreeSet::new();
+    types().flat_map(|ty| &ty.shape).for_each(|dim| dim.collect_symbols(&mut symbols));
+
+    // What a symbol counts is guessed from where it first stands in a parameter.
+    let kind = |symbol| {
+        let mut places = module.parameters().filter_map(|(_, _, ty)| {
+            Some((ty.shape.iter().position(|dim| dim.as_symbol() == Some(symbol))?, ty))
+        });
+        match places.next() {
+            Some((0, ty)) if ty.rank() > 1 => 0,
+            Some((2.., ty)) if ty.rank() == 4 && ty.shape[1].estimate() <= 4 => 2,
+            _ => 1,
+        }
+    };
+    let kinds: Vec<_> = symbols.iter().map(|symbol| (symbol, kind(symbol))).collect();
+    let mut all = Vec::new();
+    for bucket in BUCKETS {
+        let mut sizes: Sizes =
+            kinds.iter().map(|&(symbol, kind)| (symbol.clone(), bucket[kind])).collect();
+        sizes.extend(expected.clone());
+        let is_realistic = || {
+            types()
+                .all(|ty| ty.elements().evaluate(&sizes).is_ok_and(|count| count <= MOST_ELEMENTS))
+        };
+        if all.is_empty() || (!all.contains(&sizes) && is_realistic()) {
+            all.push(sizes);
+        }
+    }
+    all
+}

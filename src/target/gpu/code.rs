@@ -1,0 +1,107 @@
+//! Compiles and loads kernels, each distinct source once.
+
+use std::fs;
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::backend::no_device;
+use super::codegen::Kernel;
+use super::compiler::{CodeObject, Compiler, Source};
+use super::driver::{Device, Function, Vendor};
+use crate::target::CompileOptions;
+use crate::{Error, Result, file};
+
+pub struct Code {
+    compiler: Compiler,
+    device: Option<Device>,
+    options: CompileOptions,
+    built: Mutex<FxHashMap<Arc<str>, Built>>,
+}
+
+struct Built {
+    object: CodeObject,
+    function: Option<Function>,
+}
+
+impl Code {
+    pub fn new(compiler: Compiler, device: Option<Device>, options: CompileOptions) -> Self {
+        Self { compiler, device, options, built: Mutex::default() }
+    }
+
+    /// Compiles, in parallel, those that are new.
+    pub fn compile<'a>(&self, kernels: impl Iterator<Item = &'a Kernel>) -> Result<()> {
+        let (mut built, mut seen) = (self.built(), FxHashSet::default());
+        let missing: Vec<_> = kernels
+            .filter(|kernel| !built.contains_key(&kernel.source) && seen.insert(&kernel.source))
+            .collect();
+        let sources: Vec<_> = missing
+            .iter()
+            .map(|kernel| Source { name: file_stem(kernel), text: kernel.source.to_string() })
+            .collect();
+        let progress = |done, total| self.options.report("compiling kernels", done, total);
+        for (kernel, object) in missing.iter().zip(self.compiler.compile_all(&sources, &progress)) {
+            if object.is_err() {
+                self.dump_file(kernel, "hip", kernel.source.as_bytes())?;
+            }
+            built.insert(kernel.source.clone(), Built { object: object?, function: None });
+        }
+        Ok(())
+    }
+
+    /// A compiled kernel, loaded on the device.
+    pub fn function(&self, kernel: &Kernel) -> Result<Function> {
+        let mut built = self.built();
+        let built = built.get_mut(&kernel.source).ok_or_else(not_compiled)?;
+        let function = match built.function.take() {
+            Some(function) => function,
+            None => {
+                let device = self.device.as_ref().ok_or_else(no_device)?;
+                device.load_module(&built.object.image)?.function(kernel.entry)?
+            }
+        };
+        if kernel.shared_bytes > 0 {
+            function.allow_shared_bytes(kernel.shared_bytes)?;
+        }
+        Ok(built.function.insert(function).clone())
+    }
+
+    /// Keeps a compiled kernel's source and code object, if the options ask for that.
+    pub fn dump(&self, kernel: &Kernel) -> Result<()> {
+        let extension = match self.compiler.architecture().vendor() {
+            Vendor::Amd => "hsaco",
+            Vendor::Nvidia => "cubin",
+        };
+        let built = self.built();
+        let object = &built.get(&kernel.source).ok_or_else(not_compiled)?.object;
+        self.dump_file(kernel, "hip", kernel.source.as_bytes())?;
+        self.dump_file(kernel, "log", object.log.as_bytes())?;
+        self.dump_file(kernel, extension, &object.image)
+    }
+
+    fn dump_file(&self, kernel: &Kernel, extension: &str, contents: &[u8]) -> Result<()> {
+        let Some(folder) = &self.options.dump_kernels else { return Ok(()) };
+        fs::create_dir_all(folder).map_err(|cause| Error::io(folder, cause))?;
+        let name = Path::new(&file_stem(kernel)).with_extension(extension);
+        file::replace(&folder.join(name), |out| out.write_all(contents))
+    }
+
+    fn built(&self) -> MutexGuard<'_, FxHashMap<Arc<str>, Built>> {
+        self.built.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// What listings, messages and dumps call a kernel.
+pub fn file_stem(kernel: &Kernel) -> String {
+    format!(
+        "{}_{:012x}",
+        kernel.entry.trim_end_matches("_kernel"),
+        xxh3_64(kernel.source.as_bytes()) >> 16
+    )
+}
+
+fn not_compiled() -> Error {
+    Error::internal("a kernel was used before it was compiled")
+}
