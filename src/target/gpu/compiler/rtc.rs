@@ -54,7 +54,10 @@ pub(super) fn search(architecture: Architecture, driver_major: Option<u32>) -> S
 pub(super) fn options(architecture: Architecture) -> Vec<String> {
     let (target, others): (_, &[_]) = match architecture.vendor() {
         Vendor::Amd => ("--offload-arch", &["-O3", "-Rpass-analysis=kernel-resource-usage"]),
-        Vendor::Nvidia => ("--gpu-architecture", &["--ptxas-options=-v"]),
+        Vendor::Nvidia => (
+            "--gpu-architecture",
+            &["--ptxas-options=-v", "-default-device", "--diag-suppress=177"],
+        ),
     };
     let first = [format!("{target}={architecture}"), "-std=c++17".into()];
     first.into_iter().chain(others.iter().map(|&option| option.into())).collect()

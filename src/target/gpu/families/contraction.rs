@@ -63,6 +63,7 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Vec<Candidate<'a
             threads: tile.threads(),
             instructions: 100.0 + slabs * per_slab as f64 + sums as f64 * finishing,
             round_trips: 2.0 + slabs / 2.0,
+            requested_bytes: slabs * (staged * acc.size()) as f64,
             bytes: cost::accesses(region)
                 .map(|access| cost::footprint(problem, region, access))
                 .sum(),

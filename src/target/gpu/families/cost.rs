@@ -10,6 +10,7 @@ const MEMORY_MICROSECONDS: f64 = 0.5;
 const CYCLES_PER_MICROSECOND: f64 = 1700.0;
 /// For one multiprocessor.
 const BYTES_PER_CYCLE: f64 = 13.0;
+const CACHE_BYTES_PER_CYCLE: f64 = 48.0;
 const INSTRUCTIONS_PER_CYCLE: f64 = 100.0;
 const RESIDENT_THREADS: f64 = 1280.0;
 /// Between two instructions of a thread that has a multiprocessor to itself.
@@ -25,6 +26,9 @@ pub struct Effort {
     pub instructions: f64,
     /// How often a thread waits for memory, one wait after another.
     pub round_trips: f64,
+    /// What a thread asks of the caches.
+    pub requested_bytes: f64,
+    /// What the launch moves to and from memory.
     pub bytes: f64,
 }
 
@@ -40,6 +44,7 @@ impl Effort {
         let limits = [
             waves * alone,
             threads_each * self.instructions / INSTRUCTIONS_PER_CYCLE / CYCLES_PER_MICROSECOND,
+            threads_each * self.requested_bytes / CACHE_BYTES_PER_CYCLE / CYCLES_PER_MICROSECOND,
             self.bytes / (drawing * BYTES_PER_CYCLE * CYCLES_PER_MICROSECOND),
         ];
         // The limits overlap, but never perfectly.
@@ -77,19 +82,39 @@ pub fn by_falling_stride(
     loops
 }
 
-/// The bytes that a region moves, counting whole sectors, when neighbouring threads together take
-/// `width` consecutive points of these loops.
-pub fn traffic(problem: &Problem, region: &Region, loops: &[usize], width: usize) -> f64 {
-    let of_access = |access: &Access| {
+/// How neighbouring threads read: together they take `width` consecutive points of a loop.
+#[derive(Clone, Copy)]
+pub struct Pattern {
+    pub lanes: Lanes,
+    pub width: usize,
+}
+
+impl Pattern {
+    /// The bytes of whole sectors that an access moves for each point.
+    fn spacing(self, problem: &Problem, access: &Access) -> f64 {
         let size = problem.buffers[access.buffer].dtype.size() as f64;
-        let step =
-            loops.last().map_or(0.0, |&inner| problem.likely(&access.at.strides[inner]).abs());
-        let spacing =
-            if step == 0.0 { size } else { (step * size).max(SECTOR_BYTES / width as f64) };
-        // Caches recover much of what is wasted.
-        footprint(problem, region, access) * (spacing.clamp(size, SECTOR_BYTES) / size).sqrt()
-    };
-    accesses(region).map(of_access).sum()
+        let stride = self.lanes.position.map_or(0.0, |at| problem.likely(&access.at.strides[at]));
+        (stride.abs() * size).clamp(SECTOR_BYTES / self.width as f64, SECTOR_BYTES)
+    }
+
+    /// What the region moves to and from memory. Caches recover much of each sector's waste.
+    pub fn traffic(self, problem: &Problem, region: &Region) -> f64 {
+        let of_access = |access: &Access| {
+            let size = problem.buffers[access.buffer].dtype.size() as f64;
+            footprint(problem, region, access)
+                * (self.spacing(problem, access) / size).max(1.0).sqrt().sqrt()
+        };
+        accesses(region).map(of_access).sum()
+    }
+
+    /// What one pack of lanes asks of the caches for these accesses.
+    pub fn requested<'a>(
+        self,
+        problem: &Problem,
+        accesses: impl Iterator<Item = &'a Access>,
+    ) -> f64 {
+        accesses.map(|access| self.spacing(problem, access) * self.lanes.count as f64).sum()
+    }
 }
 
 /// The instructions for one pack of lanes, counting the expressions that `counts`.

@@ -1,6 +1,6 @@
 //! Regions without a reduction: `kernels/pointwise.hip`.
 
-use super::cost::{self, Effort};
+use super::cost::{self, Effort, Pattern};
 use super::{POINT, define_inputs};
 use crate::Result;
 use crate::plan::{Expr, ExprId, Region};
@@ -17,7 +17,7 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Vec<Candidate<'a
     let lanes = Lanes::along(region, &loops, cost::lane_limit(problem, region, loops.last()));
     let packs = problem.likely(&cost::extent(region, &loops)) / lanes.count as f64;
     let instructions = cost::instructions(problem, region, lanes, |_| true);
-    let bytes = cost::traffic(problem, region, &loops, 32 * lanes.count);
+    let pattern = Pattern { lanes, width: 32 * lanes.count };
     let has_lookups = region.loads().any(|load| !load.lookups.is_empty());
 
     let mut all = Vec::from_iter(transposing(problem, region, &loops));
@@ -31,7 +31,8 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Vec<Candidate<'a
             threads,
             instructions: 20.0 + items as f64 * instructions,
             round_trips: if has_lookups { 2.0 } else { 1.0 },
-            bytes,
+            requested_bytes: items as f64 * pattern.requested(problem, cost::accesses(region)),
+            bytes: pattern.traffic(problem, region),
         };
         let loops = loops.clone();
         all.push(Candidate::new(
@@ -124,6 +125,7 @@ fn transposing<'a>(
         instructions: 40.0
             + 4.0 * (4.0 + cost::instructions(problem, region, Lanes::ONE, |_| true)),
         round_trips: 1.0,
+        requested_bytes: 16.0 * cost::accesses(region).count() as f64,
         bytes: cost::accesses(region).map(footprint).sum(),
     };
     let loops = Loops { batch: None, rows, columns };

@@ -1,6 +1,6 @@
 //! Regions with reductions: `kernels/reduce.hip`.
 
-use super::cost::{self, Effort};
+use super::cost::{self, Effort, Pattern};
 use super::{POINT, define_inputs};
 use crate::ir::{Dim, ReduceKind};
 use crate::plan::{Access, Affine, Expr, ExprId, Load, Loop, Region, Role, Store, Typed};
@@ -202,10 +202,11 @@ fn estimate(problem: &Problem, region: &Region, shape: &Shape) -> f64 {
     let per_row = cost::instructions(problem, region, row_lanes, |id| !varies[id]);
     let exchanges = shape.parts.ilog2() as usize
         + if shape.parts > 1 { shape.threads.min(shape.parts * 4) / 64 } else { 0 };
-    let (along, neighbours) = match shape.lanes_are_rows {
-        true => (&shape.loops.rows, shape.threads / shape.parts),
-        false => (&shape.loops.columns, shape.parts),
-    };
+    let neighbours = if shape.lanes_are_rows { shape.threads / shape.parts } else { shape.parts };
+    let pattern = Pattern { lanes: shape.lanes, width: neighbours.min(32) * shape.lanes.count };
+    let reduced = region.loops_of(Role::Reduced);
+    let repeated =
+        cost::accesses(region).filter(|access| reduced.clone().any(|at| access.at.depends_on(at)));
     let blocks = (problem.likely(&cost::extent(region, &shape.loops.rows))
         / shape.rows_per_block() as f64)
         .ceil();
@@ -217,8 +218,11 @@ fn estimate(problem: &Problem, region: &Region, shape: &Shape) -> f64 {
             + rounds * shape.items as f64 * per_item * sweeps.sqrt()
             + (exchanges * totals.len() * (2 * shape.row_lanes() + 4)) as f64,
         round_trips: rounds * sweeps,
-        bytes: cost::traffic(problem, region, along, neighbours * shape.lanes.count)
-            * sweeps.sqrt(),
+        requested_bytes: rounds
+            * sweeps
+            * shape.items as f64
+            * pattern.requested(problem, repeated),
+        bytes: pattern.traffic(problem, region) * sweeps.sqrt(),
     };
     let more_launches = if shape.slices > 1 { passes(&totals) as f64 } else { 0.0 };
     effort.microseconds(problem) + 2.0 * more_launches
