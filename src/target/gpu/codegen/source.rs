@@ -151,10 +151,20 @@ impl<'a> Source<'a> {
 
     /// Defines a struct of named `int` constants, by which a skeleton takes its knobs.
     pub fn define_constants(&mut self, name: &str, constants: &[(&str, &dyn Display)]) {
-        let members = constants
+        self.define_with_constants(name, constants, "");
+    }
+
+    /// The same, with further members.
+    pub fn define_with_constants(
+        &mut self,
+        name: &str,
+        constants: &[(&str, &dyn Display)],
+        members: &str,
+    ) {
+        let constants = constants
             .iter()
             .map(|(name, value)| format!("static constexpr int {name} = {value};\n"));
-        self.define(&format!("struct {name} {{\n{}}};", members.collect::<String>()));
+        self.define(&format!("struct {name} {{\n{}{members}}};", constants.collect::<String>()));
     }
 
     pub fn finish(mut self, entry: Entry) -> Kernel {

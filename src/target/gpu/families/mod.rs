@@ -2,6 +2,7 @@
 
 mod contraction;
 mod cost;
+mod hopper;
 mod pointwise;
 mod primitive;
 mod reduce;
@@ -14,7 +15,9 @@ use crate::{Error, Result};
 pub fn candidates<'a>(problem: &'a Problem) -> Result<Vec<Candidate<'a>>> {
     let mut all = match &problem.work {
         Work::Region(region) if region.contraction.is_some() => {
-            contraction::candidates(problem, region)
+            let mut all = hopper::candidates(problem, region);
+            all.extend(contraction::candidates(problem, region));
+            all
         }
         Work::Region(region) if has_reduced_loops(region) => reduce::candidates(problem, region),
         Work::Region(region) => pointwise::candidates(problem, region),

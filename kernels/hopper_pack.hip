@@ -1,0 +1,35 @@
+// Copies an operand of a contraction into the dense matrices that `hopper_contraction` loads:
+// [batch][plane][line][depth], with zeros after the last line and the last step of depth.
+//
+// With `Packing::RUN` above 2, lines are permuted within each 4 * RUN, so that the pairs of columns
+// that the matrix cores give one thread are RUN neighbours. With two planes, f32 is split.
+
+template <class Operand, class Packing> DEVICE void hopper_pack(const Params& p) {
+  typedef typename Packing::Element Element;
+  constexpr int CHUNK = 16 / sizeof(Element), CHUNKS = (Packing::DEPTH + CHUNK - 1) / CHUNK, RUN = Packing::RUN;
+  launch_dependents();
+  const index_t lines = Packing::padded_lines(p), number = index_t(blockIdx.x) * blockDim.x + threadIdx.x;
+  const index_t batch = number / (lines * CHUNKS), place = number % (lines * CHUNKS);
+  const index_t line = Packing::LINES_ARE_CLOSER ? place % lines : place / CHUNKS;
+  const index_t depth = (Packing::LINES_ARE_CLOSER ? place / lines : place % CHUNKS) * CHUNK;
+  const index_t column = line / (4 * RUN) * (4 * RUN) + line % 8 / 2 * RUN + line % (4 * RUN) / 8 * 2 + line % 2;
+  wait_for_inputs();
+  if (batch >= Operand::batches(p)) return;
+
+  Value<Element> values[CHUNK] = {};
+  UNROLL for (int first = 0; first < CHUNK; first += Operand::LANES) {
+    if (column >= Operand::lines(p) || depth + first >= Packing::DEPTH) break;
+    const auto fetched = Operand::fetch(p, Operand::locate(p, batch, column), depth + first);
+    FOR_LANES(Operand::LANES) values[first + lane] = fetched[lane % Operand::FETCHED];
+  }
+  Element* const to = Packing::destination(p) + (batch * Packing::PLANES * lines + line) * (CHUNKS * CHUNK) + depth;
+  if constexpr (Packing::PLANES == 2) {
+    f32 corrections[CHUNK];
+    FOR_LANES(CHUNK) {
+      const SplitFloat parts = split_float<false>(values[lane]);
+      values[lane] = reinterpret<f32>(parts.head), corrections[lane] = reinterpret<f32>(parts.corrections);
+    }
+    store<CHUNK>(to + lines * (CHUNKS * CHUNK), pack<Element>(corrections));
+  }
+  store<CHUNK>(to, pack<Element>(values));
+}

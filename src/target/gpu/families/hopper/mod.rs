@@ -1,0 +1,180 @@
+//! Contractions on Hopper's matrix cores: `kernels/hopper_contraction.hip`.
+
+mod operands;
+mod tiling;
+
+use std::sync::Arc;
+
+use operands::Operand;
+use tiling::{ROW_BYTES, Tiling, Workload};
+
+use super::cost;
+use crate::ir::Dim;
+use crate::plan::{Expr, Region, Role};
+use crate::target::gpu::codegen::{
+    Candidate, Entry, Lanes, Problem, Solution, Source, define_epilogue, epilogue_lanes, function,
+    stored_type,
+};
+use crate::target::gpu::driver::Family;
+use crate::{DType, Result};
+
+pub(super) const HEADER: &str = include_str!("../../../../../kernels/hopper.hip");
+const SKELETON: &str = include_str!("../../../../../kernels/hopper_contraction.hip");
+/// The matrix cores give each thread its columns in pairs.
+const LEAST_RUN: usize = 2;
+
+pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Vec<Candidate<'a>> {
+    let Some(contraction) = &region.contraction else { return Vec::new() };
+    let dtype = problem.buffers[contraction.left.access.buffer].dtype;
+    let depth =
+        region.extent(Role::Reduced).constant().filter(|depth| (1..1 << 30).contains(depth));
+    let is_supported = problem.device.architecture.family() == Family::Hopper
+        && matches!(dtype, DType::F16 | DType::BF16 | DType::F32);
+    let (true, Some(depth)) = (is_supported, depth) else { return Vec::new() };
+
+    let left = Operand { region, load: &contraction.left, lines: Role::Row, dtype };
+    let right = Operand { load: &contraction.right, lines: Role::Column, ..left };
+    let likely = |role| problem.likely(&region.extent(role)).max(1.0) as usize;
+    let bytes = |access| cost::footprint(problem, region, access);
+    let operand_bytes = bytes(&left.load.access) + bytes(&right.load.access);
+    let [batches, rows, columns] = [Role::Batch, Role::Row, Role::Column].map(likely);
+    let lanes = Lanes::along(region, &region.loops_of(Role::Column).collect::<Vec<_>>(), 8);
+    let work = Arc::new(Workload {
+        batches,
+        rows,
+        columns,
+        slices: (depth as usize * dtype.size()).div_ceil(ROW_BYTES),
+        is_f32: dtype == DType::F32,
+        gathers: left.as_matrices().is_none() && left.can_gather(),
+        processors: problem.device.multiprocessors,
+        epilogue_instructions: cost::instructions(problem, region, lanes, |_| true)
+            / lanes.count as f64,
+        epilogue_bytes: (cost::accesses(region).map(bytes).sum::<f64>() - operand_bytes)
+            / (batches * rows * columns) as f64,
+        operand_bytes,
+    });
+    let packs_left = left.as_matrices().is_none() && !work.gathers;
+    let packing =
+        if packs_left { 2.0 + (batches * rows) as f64 * depth as f64 * 3e-6 } else { 0.0 };
+    let candidate = |tiling: Tiling| {
+        let work = work.clone();
+        Candidate::new(tiling.to_string(), packing + tiling.microseconds(&work), move |solution| {
+            build(solution, [left, right], tiling, &work)
+        })
+    };
+    Tiling::all(&work).into_iter().map(candidate).collect()
+}
+
+fn build(
+    solution: &mut Solution,
+    [left, right]: [Operand; 2],
+    tiling: Tiling,
+    work: &Workload,
+) -> Result<()> {
+    let region = left.region;
+    let planes = if work.is_f32 { 2 } else { 1 };
+    let is_weight = solution.problem.buffers[right.load.access.buffer].is_constant;
+    let unpacked = right.as_matrices().filter(|_| !is_weight && !work.is_f32);
+    // A run fills 16 bytes of what is stored, where the tile's width and the packing allow it.
+    let stored = region
+        .stores
+        .iter()
+        .map(|store| solution.problem.buffers[store.access.buffer].dtype.size());
+    let widest =
+        (16 / stored.max().unwrap_or(2)).min(if tiling.columns.is_multiple_of(32) { 8 } else { 4 });
+    let lanes = epilogue_lanes(region, if unpacked.is_some() { LEAST_RUN } else { widest });
+    let run = lanes.max(LEAST_RUN);
+    let right_matrices = unpacked.map_or_else(|| right.pack(solution, run, planes), Ok)?;
+    let left_matrices = match left.as_matrices() {
+        None if !work.gathers => Some(left.pack(solution, LEAST_RUN, 1)?),
+        direct => direct,
+    };
+
+    let problem = &solution.problem;
+    let mut source = Source::new(problem, &[HEADER, SKELETON]);
+    let right_is_constant = problem.buffers[right_matrices.buffer].is_constant;
+    let depth = ROW_BYTES / left.dtype.size();
+    let mut members = format!("typedef {} Element;\n", stored_type(left.dtype));
+    let maps = [
+        ("right_map", Some(right_matrices), tiling.columns / tiling.pair),
+        ("left_map", left_matrices, tiling.rows()),
+    ];
+    for (name, matrices, lines) in maps {
+        if let Some(matrices) = matrices {
+            members += &function(
+                "const TensorMap&",
+                name,
+                "",
+                &format!("return {};", matrices.map(&mut source, depth, lines)),
+            );
+        }
+    }
+    if work.gathers {
+        left.define_gather(&mut source);
+    }
+    define_epilogue(&mut source, region, DType::F32, lanes);
+
+    let (rows, columns) = (region.extent(Role::Row), region.extent(Role::Column));
+    let tiles = region.extent(Role::Batch)
+        * rows.ceil_div(tiling.rows() * tiling.pair)
+        * columns.ceil_div(tiling.columns);
+    let one_tile = tiling.split > 1 || tiles.at_most(&tiling.workers(work).into());
+    let [producer_registers, consumer_registers] =
+        tiling.register_handover(work).unwrap_or_default();
+    let is_ragged = |extent: &Dim, step: usize| extent.exact_div(&step.into()).is_none();
+    let ahead =
+        tiling.spare_registers(work).unwrap_or(0) / patch_registers(problem, region, run).max(1);
+    source.define_with_constants(
+        "Knobs",
+        &[
+            ("DEPTH", &region.extent(Role::Reduced)),
+            ("SLABS", &tiling.slabs),
+            ("COLUMNS", &tiling.columns),
+            ("CONSUMERS", &tiling.consumers),
+            ("ALTERNATE", &tiling.alternate),
+            ("SPLIT", &tiling.split),
+            ("PAIR", &tiling.pair),
+            ("STAGES", &tiling.stages(work)),
+            ("AHEAD", &ahead),
+            ("GATHER", &work.gathers),
+            ("REREADS", &(region.loops_of(Role::Reduced).len() > 1)),
+            ("ONE_TILE", &one_tile),
+            ("RIGHT_IS_CONSTANT", &right_is_constant),
+            ("RAGGED_ROWS", &is_ragged(&rows, tiling.rows() * tiling.pair)),
+            ("RAGGED_COLUMNS", &is_ragged(&columns, tiling.columns)),
+            ("PRODUCER_REGISTERS", &producer_registers),
+            ("CONSUMER_REGISTERS", &consumer_registers),
+        ],
+        &members,
+    );
+    let loader =
+        if work.gathers { "GatherLoader<Knobs, Left, Epilogue>" } else { "TileLoader<Knobs>" };
+    let workers = if one_tile { tiles } else { tiles.least(tiling.workers(work)) };
+    let call = format!("hopper_contraction<Knobs, {loader}, Epilogue>(p)");
+    let kernel = source.finish(Entry {
+        resident_blocks: Some(tiling.resident as u32),
+        shared_bytes: tiling.shared_bytes(work) as u32,
+        cluster: (tiling.cluster() > 1).then_some([tiling.cluster() as u32, 1, 1]),
+        ..Entry::new(
+            "hopper_contraction_kernel",
+            call,
+            workers * tiling.cluster(),
+            tiling.threads(work),
+        )
+    });
+    solution.kernels.push(kernel);
+    Ok(())
+}
+
+/// The registers that hold the epilogue's inputs for `run` columns of two rows.
+fn patch_registers(problem: &Problem, region: &Region, run: usize) -> usize {
+    let [by_row, by_column] =
+        [Role::Row, Role::Column].map(|role| region.varies_along(region.loops_of(role)));
+    let registers = |(id, typed): (usize, &crate::plan::Typed)| {
+        let Expr::Load(load) = &typed.expr else { return 0 };
+        let bytes =
+            problem.buffers[load.access.buffer].dtype.size() * if by_column[id] { run } else { 1 };
+        bytes.div_ceil(4) * if by_row[id] { 2 } else { 1 }
+    };
+    region.body.iter().enumerate().map(registers).sum()
+}

@@ -1,0 +1,195 @@
+//! How each operand reaches shared memory: by the copy engine, gathered, or packed first.
+
+use super::{HEADER, LEAST_RUN};
+use crate::ir::Dim;
+use crate::plan::{Affine, BufferId, Load, Region, Role};
+use crate::target::gpu::codegen::{
+    Entry, Lanes, Loops, Printer, Solution, Source, function, power_of_two_factor, stored_type,
+};
+use crate::target::gpu::driver::{Swizzle, TensorMapLayout};
+use crate::target::gpu::families::POINT;
+use crate::{DType, Result};
+
+const PACK: &str = include_str!("../../../../../kernels/hopper_pack.hip");
+const PACK_THREADS: usize = 256;
+/// The unit of all copies to shared memory.
+const CHUNK_BYTES: usize = 16;
+
+/// One side of a contraction. Its lines are the rows of the left or the columns of the right.
+#[derive(Clone, Copy)]
+pub struct Operand<'a> {
+    pub region: &'a Region,
+    pub load: &'a Load,
+    pub lines: Role,
+    pub dtype: DType,
+}
+
+/// `[batch][line][depth]` with contiguous depth, as the copy engine takes it.
+#[derive(Clone)]
+pub struct Matrices {
+    pub buffer: BufferId,
+    dtype: DType,
+    offset: Dim,
+    /// Depth, lines, batches.
+    sizes: [Dim; 3],
+    /// Between lines and between batches.
+    strides: [Dim; 2],
+}
+
+impl Matrices {
+    /// Adds a tensor map that moves `lines` lines of `depth` elements, and gives its expression.
+    pub fn map(self, source: &mut Source, depth: usize, lines: usize) -> String {
+        source.read_map(self.buffer, move |address, sizes| {
+            let bytes =
+                |elements: &Dim| Ok((elements.evaluate_extent(sizes)? * self.dtype.size()) as u64);
+            Ok(TensorMapLayout {
+                dtype: self.dtype,
+                address: address + bytes(&self.offset)?,
+                sizes: self
+                    .sizes
+                    .iter()
+                    .map(|size| Ok(size.evaluate_extent(sizes)? as u64))
+                    .collect::<Result<_>>()?,
+                byte_strides: self.strides.iter().map(bytes).collect::<Result<_>>()?,
+                tile: vec![depth as u32, lines as u32, 1],
+                swizzle: Swizzle::Bytes128,
+            })
+        })
+    }
+}
+
+impl Operand<'_> {
+    fn chunk(&self) -> usize {
+        CHUNK_BYTES / self.dtype.size()
+    }
+
+    fn loops(&self, role: Role) -> Vec<usize> {
+        self.region.loops_of(role).collect()
+    }
+
+    fn depth(&self) -> Dim {
+        self.region.extent(Role::Reduced)
+    }
+
+    fn padded_depth(&self) -> Dim {
+        self.depth().ceil_div(self.chunk()) * self.chunk()
+    }
+
+    /// The one stride by which the operand moves through all loops of a role, or `absent` if it has none.
+    fn even_stride(&self, role: Role, absent: Dim) -> Option<Dim> {
+        let (loops, strides) = (self.loops(role), &self.load.access.at.strides);
+        let adjoin = |pair: &[usize]| {
+            strides[pair[0]] == &strides[pair[1]] * &self.region.loops[pair[1]].extent
+        };
+        loops
+            .windows(2)
+            .all(adjoin)
+            .then(|| loops.last().map_or(absent, |&inner| strides[inner].clone()))
+    }
+
+    /// The operand as it lies, if the copy engine can read that.
+    pub fn as_matrices(&self) -> Option<Matrices> {
+        let line = self.even_stride(self.lines, self.padded_depth())?;
+        let batch = self.even_stride(Role::Batch, &line * self.region.extent(self.lines))?;
+        let offset = &self.load.access.at.offset;
+        let is_aligned = |step: &Dim| {
+            Dim::ZERO.at_most(step) && power_of_two_factor(step, self.chunk()) == self.chunk()
+        };
+        let fits = self.load.guards.is_empty()
+            && self.even_stride(Role::Reduced, Dim::ONE)? == 1
+            && self.depth().at_most(&line)
+            && batch != 0
+            && [&line, &batch, offset].into_iter().all(is_aligned);
+        fits.then(|| Matrices {
+            buffer: self.load.access.buffer,
+            dtype: self.dtype,
+            offset: offset.clone(),
+            sizes: [Role::Reduced, self.lines, Role::Batch].map(|role| self.region.extent(role)),
+            strides: [line, batch],
+        })
+    }
+
+    fn lanes(&self) -> Lanes {
+        Lanes::along(self.region, &self.loops(Role::Reduced), self.chunk())
+    }
+
+    /// Whether each chunk of depth is aligned, contiguous, and all present or all padding.
+    pub fn can_gather(&self) -> bool {
+        let lanes = self.lanes();
+        let moves = |index: &Affine| lanes.position.is_some_and(|inner| index.depends_on(inner));
+        lanes.count == self.chunk()
+            && lanes.run(&self.load.access.at, self.chunk()) == self.chunk()
+            && !self.load.guards.iter().any(|guard| moves(&guard.index))
+    }
+
+    fn printer<'s, 'p>(&'s self, source: &'s mut Source<'p>) -> Printer<'s, 'p> {
+        let loops = Loops {
+            batch: Some(self.loops(Role::Batch)),
+            rows: self.loops(self.lines),
+            columns: self.loops(Role::Reduced),
+        };
+        Printer::new(source, self.region, loops, self.lanes())
+    }
+
+    /// Defines the struct `Left` of `GatherLoader`.
+    pub fn define_gather(&self, source: &mut Source) {
+        let start = source.read(self.load.access.buffer);
+        let mut printer = self.printer(source);
+        let mut tests = String::from("true");
+        for guard in &self.load.guards {
+            tests += &format!(
+                " & within({}, {})",
+                printer.index(&guard.index),
+                printer.source.size(&guard.bound)
+            );
+        }
+        let address = format!("return {start} + ({});", printer.index(&self.load.access.at));
+        let members = function("const void*", "address", POINT, &address)
+            + &function("bool", "present", POINT, &format!("return {tests};"));
+        printer.finish("Left", &members);
+    }
+
+    /// Adds the kernel of `hopper_pack.hip`, and gives what it writes.
+    pub fn pack(&self, solution: &mut Solution, run: usize, planes: usize) -> Result<Matrices> {
+        let (depth, batches, lines) =
+            (self.padded_depth(), self.region.extent(Role::Batch), self.region.extent(self.lines));
+        let lines = if run > LEAST_RUN { lines.ceil_div(4 * run) * (4 * run) } else { lines };
+        let buffer = solution.scratch(self.dtype, &batches * planes * &lines * &depth);
+        solution.prepare_with(|solution| {
+            let problem = &solution.problem;
+            let step = |role| self.loops(role).last().map(|&inner| problem.likely(&self.load.access.at.strides[inner]).abs());
+            let lines_are_closer = step(self.lines).is_some_and(|line| Some(line) < step(Role::Reduced));
+            let mut source = Source::new(problem, &[HEADER, PACK]);
+            let element = stored_type(self.dtype);
+            let mut printer = self.printer(&mut source);
+            let fetched = printer.lanes_of(self.load);
+            let members = [
+                format!("static constexpr int FETCHED = {fetched};\ntypedef Pack<{element}, FETCHED> Fetched;\n"),
+                printer.extent("batches", &self.loops(Role::Batch)),
+                printer.extent("lines", &self.loops(self.lines)),
+                function("Fetched", "fetch", POINT, &format!("Fetched fetched;\n{}return fetched;", printer.load(self.load, "fetched"))),
+            ];
+            printer.finish("Operand", &members.concat());
+            let members = format!("typedef {element} Element;\n")
+                + &function("index_t", "padded_lines", "", &format!("return {};", source.size(&lines)))
+                + &function("Element*", "destination", "", &format!("return {};", source.write(buffer)));
+            source.define_with_constants(
+                "Packing",
+                &[("DEPTH", &self.depth()), ("RUN", &run), ("PLANES", &planes), ("LINES_ARE_CLOSER", &lines_are_closer)],
+                &members,
+            );
+            let blocks = (&batches * &lines * depth.floor_div(self.chunk())).ceil_div(PACK_THREADS);
+            let kernel = source.finish(Entry::new("hopper_pack_kernel", "hopper_pack<Operand, Packing>(p)", blocks, PACK_THREADS));
+            solution.kernels.push(kernel);
+            Ok(())
+        })?;
+        let strides = [depth.clone(), &lines * &depth];
+        Ok(Matrices {
+            buffer,
+            dtype: self.dtype,
+            offset: Dim::ZERO,
+            sizes: [depth, lines, batches * planes],
+            strides,
+        })
+    }
+}

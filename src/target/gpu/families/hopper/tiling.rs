@@ -1,0 +1,253 @@
+//! The knobs of the Hopper contraction, which settings are legal, and how long each should take.
+
+use std::fmt;
+
+/// The bytes of depth in one stage.
+pub const ROW_BYTES: usize = 128;
+const BARRIER_BYTES: usize = 512;
+const MOST_STAGES: usize = 24;
+/// Each block's shared memory costs this much more of its multiprocessor's.
+const RESERVED_BYTES: usize = 1024;
+const SHARED_BYTES: usize = 228 * 1024;
+/// For a consumer's addresses, loop state and epilogue arithmetic.
+const WORKING_REGISTERS: usize = 40;
+
+const CYCLES_PER_MICROSECOND: f64 = 1700.0;
+/// From L2 to one multiprocessor, from L2 to all of them, and from memory, in bytes a cycle.
+const INTAKE_RATE: f64 = 56.0;
+const L2_RATE: f64 = 5200.0;
+const MEMORY_RATE: f64 = 1600.0;
+/// From asking for a stage to having it.
+const LOAD_CYCLES: f64 = 1100.0;
+
+/// What the choice of a tiling depends on, at the likely sizes.
+pub struct Workload {
+    pub batches: usize,
+    pub rows: usize,
+    pub columns: usize,
+    /// Stages' worth of depth.
+    pub slices: usize,
+    pub is_f32: bool,
+    pub gathers: bool,
+    pub processors: usize,
+    /// Instructions for each result.
+    pub epilogue_instructions: f64,
+    /// What the epilogue reads and writes for each result.
+    pub epilogue_bytes: f64,
+    /// Of both operands.
+    pub operand_bytes: f64,
+}
+
+/// The knobs, which `kernels/hopper_contraction.hip` explains.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tiling {
+    pub consumers: usize,
+    pub slabs: usize,
+    pub alternate: bool,
+    pub columns: usize,
+    pub split: usize,
+    pub pair: usize,
+    /// How many blocks share a multiprocessor. For a grid that fits once, two leave room for the
+    /// next kernel to load its weights.
+    pub resident: usize,
+}
+
+impl fmt::Display for Tiling {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "wgmma {}x{}", self.rows(), self.columns)?;
+        let notes = [
+            (self.alternate, "alternating".into()),
+            (self.split > 1, format!("split {}", self.split)),
+            (self.pair > 1, "paired".into()),
+            (self.resident > 1, "compact".into()),
+        ];
+        notes
+            .iter()
+            .filter(|(applies, _)| *applies)
+            .try_for_each(|(_, note): &(_, String)| write!(f, " {note}"))
+    }
+}
+
+impl Tiling {
+    /// Every legal tiling.
+    pub fn all(work: &Workload) -> Vec<Self> {
+        let mut all = Vec::new();
+        for (consumers, slabs, alternate) in
+            [(1, 1, false), (2, 1, false), (2, 2, false), (2, 1, true), (2, 2, true)]
+        {
+            for columns in [16, 32, 48, 64, 96, 128, 160, 192, 224, 256] {
+                for (split, pair) in [(1, 1), (1, 2), (2, 1), (3, 1), (4, 1), (6, 1), (8, 1)] {
+                    all.extend([1, 2].map(|resident| Self {
+                        consumers,
+                        slabs,
+                        alternate,
+                        columns,
+                        split,
+                        pair,
+                        resident,
+                    }));
+                }
+            }
+        }
+        all.retain(|tiling| tiling.is_legal(work) && tiling.is_sensible(work));
+        all
+    }
+
+    fn is_legal(&self, work: &Workload) -> bool {
+        let is_plain = self.slabs == 1 && !self.alternate;
+        (is_plain || (self.split == 1 && !work.is_f32))
+            && self.split <= work.slices
+            && self.stages(work) >= 2
+            && self.spare_registers(work).is_some()
+    }
+
+    /// Leaves out tilings that cannot differ from, or beat, another.
+    fn is_sensible(&self, work: &Workload) -> bool {
+        let (tiles, workers) = (self.tiles(work), self.workers(work));
+        let roomy = Self { resident: 1, ..*self };
+        let is_roomy_alike = tiles <= roomy.workers(work)
+            && roomy.stages(work).min(self.slices(work)) <= self.stages(work);
+        (self.stages(work) >= self.slices(work).min(3))
+            && (self.columns == 16 || self.columns < work.columns + 32)
+            && (self.split == 1 || tiles <= workers)
+            && (!self.alternate || (tiles > workers && self.resident == 1))
+            && (self.pair == 1
+                || (self.resident == 1 && tiles > workers / 2 && work.rows > self.rows()))
+            && (self.resident == 1 || !is_roomy_alike)
+    }
+
+    pub fn rows(&self) -> usize {
+        64 * self.slabs * if self.alternate { 1 } else { self.consumers }
+    }
+
+    pub fn cluster(&self) -> usize {
+        self.split * self.pair
+    }
+
+    /// A pair of tiles counts as one.
+    fn tiles(&self, work: &Workload) -> usize {
+        work.batches
+            * work.rows.div_ceil(self.rows() * self.pair)
+            * work.columns.div_ceil(self.columns)
+    }
+
+    /// How many clusters run at once. A cluster cannot straddle the groups of 16 or 18 processors.
+    pub fn workers(&self, work: &Workload) -> usize {
+        let places = work.processors * self.resident;
+        let usable = if self.cluster() > 2 {
+            places * 32 / 33 - places / 33 * usize::from(self.resident == 1) * 2
+        } else {
+            places
+        };
+        (usable / self.cluster()).max(1)
+    }
+
+    fn slices(&self, work: &Workload) -> usize {
+        work.slices.div_ceil(self.split)
+    }
+
+    fn stage_bytes(&self, work: &Workload) -> usize {
+        (self.rows() + self.columns * if work.is_f32 { 2 } else { 1 }) * ROW_BYTES
+    }
+
+    fn fixed_bytes(&self) -> usize {
+        // Patches are dealt out whole, so a block may get one more than its share from each sender.
+        let partials = self.rows() * self.columns * 4 + (self.split - 1) * 16 * 32 * 4;
+        BARRIER_BYTES + if self.split > 1 { partials } else { 0 }
+    }
+
+    pub fn stages(&self, work: &Workload) -> usize {
+        let room =
+            (SHARED_BYTES / self.resident - RESERVED_BYTES).saturating_sub(self.fixed_bytes());
+        let useful = self.slices(work) * self.tiles(work).div_ceil(self.workers(work));
+        (room / self.stage_bytes(work)).min(useful.clamp(2, MOST_STAGES))
+    }
+
+    pub fn shared_bytes(&self, work: &Workload) -> usize {
+        self.stages(work) * self.stage_bytes(work) + self.fixed_bytes()
+    }
+
+    fn sums(&self) -> usize {
+        self.slabs * self.columns / 2
+    }
+
+    fn product_registers(&self, work: &Workload) -> usize {
+        if work.is_f32 { 2 * self.sums() + 48 } else { self.sums() }
+    }
+
+    /// The registers of a producer and of a consumer thread, where the producer hands some over.
+    pub fn register_handover(&self, work: &Workload) -> Option<[usize; 2]> {
+        let producer = match () {
+            () if !work.gathers => 40,
+            () if self.rows() <= 128 => 56,
+            () => 88,
+        };
+        let is_needed =
+            self.consumers == 2 && self.resident == 1 && self.product_registers(work) > 64;
+        is_needed.then_some([producer, (504 - producer) / 2])
+    }
+
+    pub fn threads(&self, work: &Workload) -> usize {
+        128 * self.consumers
+            + if work.gathers || self.register_handover(work).is_some() { 128 } else { 32 }
+    }
+
+    /// What is left for epilogue inputs that are loaded ahead.
+    pub fn spare_registers(&self, work: &Workload) -> Option<usize> {
+        let warps_per_scheduler = (self.resident * self.threads(work) / 32).div_ceil(4);
+        let each = (512 / warps_per_scheduler / 8 * 8).min(248);
+        let consumer = self.register_handover(work).map_or(each, |[_, consumer]| consumer);
+        consumer.checked_sub(self.product_registers(work) + WORKING_REGISTERS)
+    }
+
+    pub fn microseconds(&self, work: &Workload) -> f64 {
+        let blocks = self.tiles(work) * self.cluster();
+        let rounds = blocks.div_ceil(self.workers(work) * self.cluster() / self.resident) as f64;
+        let together = rounds.min(self.resident as f64);
+        let (rows, columns) = (self.rows() as f64, self.columns as f64);
+        let right_bytes = (self.stage_bytes(work) - self.rows() * ROW_BYTES) as f64;
+        let left_bytes = rows * ROW_BYTES as f64;
+
+        // Narrow products wait for shared memory, and a lone f32 consumer for its own splitting.
+        let products = match work.is_f32 {
+            true => {
+                (rows / 64.0 * 4.0 * columns).max((4.0 * columns + 150.0).max(330.0) / together)
+            }
+            false => rows / 64.0 * (2.0 * columns).max(64.0 + 1.25 * columns),
+        };
+        let gathering = if work.gathers { (100.0 + 1.5 * rows) / together } else { 0.0 };
+        // In a grid that fits once, the weights that fit are there before the kernel's turn comes.
+        let (slices, stages) = (self.slices(work) as f64, self.stages(work) as f64);
+        let awaited = if rounds == 1.0 { (1.0 - stages / slices).max(0.3) } else { 1.0 };
+        let active = blocks.min(work.processors) as f64;
+        let loading = ((left_bytes + awaited * right_bytes) / INTAKE_RATE)
+            .max((left_bytes + awaited * right_bytes / self.pair as f64) * active / L2_RATE);
+        let waiting =
+            if stages >= slices * rounds { 0.0 } else { LOAD_CYCLES / (stages - 1.0) / together };
+        let multiplying = slices * soft_maximum(&[products, gathering, loading, waiting]);
+
+        let results = rows * columns / self.split as f64;
+        let narrow = if self.columns.is_multiple_of(32) { 1.0 } else { 1.3 };
+        let finishing = 200.0
+            + results
+                * (work.epilogue_instructions / 128.0).max(narrow * work.epilogue_bytes / 48.0);
+        // One warp cannot keep its scheduler busy.
+        let alone = finishing * if self.alternate || self.consumers == 1 { 1.6 } else { 1.15 };
+        let busy = match self.alternate || together > 1.0 {
+            true => {
+                rounds * soft_maximum(&[multiplying, (multiplying + alone) / 2.0, finishing]) / 1.1
+                    + alone
+            }
+            false => rounds * (multiplying + alone),
+        };
+        let exchanging = if self.split > 1 { 700.0 + rows * columns * 4.0 / 24.0 } else { 0.0 };
+        let bytes = work.operand_bytes
+            + (work.batches * work.rows * work.columns) as f64 * work.epilogue_bytes;
+        1.5 + soft_maximum(&[busy + exchanging, bytes / MEMORY_RATE]) / CYCLES_PER_MICROSECOND
+    }
+}
+
+/// Limits overlap, but never perfectly.
+fn soft_maximum(limits: &[f64]) -> f64 {
+    limits.iter().map(|limit| limit.powi(6)).sum::<f64>().powf(1.0 / 6.0)
+}
