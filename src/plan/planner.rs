@@ -151,6 +151,13 @@ impl<'a> Planner<'a> {
             }
             Op::Reduce { .. } => self.place(value),
             op => {
+                // Readers repeat a widening conversion for free, but not the work behind it.
+                if self.widens(value)
+                    && self.state(value).readers > 1
+                    && self.is_pending_arithmetic(instruction.inputs[0])
+                {
+                    self.place(instruction.inputs[0]);
+                }
                 let cost = self.cost(value);
                 self.state_mut(value).cost = cost;
                 match op.is_view() || matches!(op, Op::Concat { .. }) {
@@ -186,15 +193,25 @@ impl<'a> Planner<'a> {
         )
     }
 
+    fn widens(&self, value: Value) -> bool {
+        let instruction = &self.module[value.node];
+        let size = |input: Value| self.module.ty(input).dtype.size();
+        matches!(instruction.op, Op::Pointwise(ScalarOp::Cast(to)) if to.size() >= size(instruction.inputs[0]))
+    }
+
+    fn is_pending_arithmetic(&self, value: Value) -> bool {
+        self.is_pending(value)
+            && matches!(self.module[value.node].op, Op::Pointwise(_))
+            && self.state(value).cost.loads > 1
+    }
+
     fn stays_pending(&self, value: Value) -> bool {
         let State { readers, stretched, cost, .. } = *self.state(value);
-        let instruction = &self.module[value.node];
-        let widens = matches!(instruction.op, Op::Pointwise(ScalarOp::Cast(to)) if to.size() >= self.module.ty(instruction.inputs[0]).dtype.size());
         // Computing these again costs less than reading them back.
         let trivial = !cost.slow && cost.loads == 0 && cost.operations <= 8;
         let light = !cost.slow && cost.operations <= 3;
         cost.instructions <= PENDING_LIMIT
-            && (trivial || widens || (readers == 1 && (light || !stretched)))
+            && (trivial || self.widens(value) || (readers == 1 && (light || !stretched)))
     }
 
     /// Makes a pending value a member of some group.
