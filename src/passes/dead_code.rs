@@ -4,7 +4,7 @@ use super::rewrite::Rewrite;
 use crate::Result;
 use crate::ir::{Module, Op};
 
-pub(super) fn remove(module: &Module) -> Result<Module> {
+pub(super) fn remove(module: Module) -> Result<Module> {
     let mut live = vec![false; module.len()];
     module.outputs().iter().for_each(|output| live[output.node.index()] = true);
     for (node, instruction) in module.instructions().rev() {
@@ -15,7 +15,10 @@ pub(super) fn remove(module: &Module) -> Result<Module> {
             instruction.inputs.iter().for_each(|input| live[input.node.index()] = true);
         }
     }
-    let mut rewrite = Rewrite::new(module)?;
+    if !live.contains(&false) {
+        return Ok(module);
+    }
+    let mut rewrite = Rewrite::new(&module)?;
     for (node, _) in module.instructions().filter(|(node, _)| live[node.index()]) {
         rewrite.copy(node)?;
     }

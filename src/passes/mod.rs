@@ -1,14 +1,47 @@
 //! Rewrites of the program graph. Fusion, layout and memory are planning's, not done here.
+//!
+//! A rule states its identity, then its guards. Each guard that stops one is traced at the `trace`
+//! level, with the instruction.
 
+mod attention;
+mod channels;
 mod dead_code;
+mod fold;
+mod gelu;
 mod offload;
+mod query;
 mod rewrite;
+mod scales;
+mod siblings;
+mod simplify;
+mod submodules;
+#[cfg(test)]
+mod testing;
 
 pub use offload::insert_offload_copies;
 
-use crate::Result;
 use crate::ir::Module;
 use crate::target::Backend;
+use crate::{Error, Result};
+
+type Pass = fn(&Module, &dyn Backend) -> Result<Module>;
+
+/// The passes of every target but the reference. Each also merges common subexpressions, and is
+/// followed by the removal of dead code.
+const PASSES: &[(&str, Pass)] = &[
+    ("decompose_attention", attention::decompose),
+    ("simplify", simplify::run),
+    ("fold_constants", fold::run),
+    ("simplify_folded", simplify::run),
+    ("recognize_gelu", gelu::run),
+    ("recognize_attention", attention::recognize),
+    ("simplify_attention", simplify::run),
+    ("fold_masks", fold::run),
+    ("fold_scales", scales::run),
+    ("simplify_again", simplify::run),
+    ("merge_siblings", siblings::run),
+    ("optimize_submodules", submodules::run),
+];
 
 /// Runs a target's passes, and shows `observe` each one's name and result.
 pub fn optimize(
@@ -16,13 +49,14 @@ pub fn optimize(
     backend: &dyn Backend,
     observe: &mut dyn FnMut(&str, &Module),
 ) -> Result<Module> {
-    let module = rewrite::Rewrite::run(module, &mut |rewrite, node| match module[node].op {
-        crate::ir::Op::Attention { scale, zero_empty_rows } if !backend.is_oracle() => {
-            rewrite.b.decomposed_attention(&rewrite.inputs(node), scale, zero_empty_rows).map(Some)
-        }
-        _ => Ok(None),
-    })?;
-    let module = dead_code::remove(&module)?;
+    let mut module = dead_code::remove(module.clone())?;
     observe("dead_code", &module);
+    for (name, pass) in if backend.is_oracle() { &[] } else { PASSES } {
+        module = dead_code::remove(pass(&module, backend)?)?;
+        if cfg!(debug_assertions) {
+            module.validate().map_err(|error| Error::internal(format!("after {name}: {error}")))?;
+        }
+        observe(name, &module);
+    }
     Ok(module)
 }

@@ -1,15 +1,54 @@
 //! The one driver of all passes: a sweep that copies a module, letting a rule replace instructions.
 
-use crate::Result;
 use crate::ir::{Builder, Module, NodeId, Value};
+use crate::{Error, Result};
 
-/// A sweep in progress. The builder merges equal instructions, so each sweep also removes common
-/// subexpressions.
+/// Why a rule made no replacement.
+#[derive(Debug)]
+pub(super) enum Skip {
+    /// The instruction is nothing like what the rule is for.
+    Unrelated,
+    Guard(&'static str),
+    /// Building the replacement failed, which ends the compile.
+    Failed(Error),
+}
+
+impl From<Error> for Skip {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+pub(super) type Outcome<T> = Result<T, Skip>;
+
+pub(super) fn require(holds: bool, otherwise: &'static str) -> Outcome<()> {
+    if holds { Ok(()) } else { Err(Skip::Guard(otherwise)) }
+}
+
+/// What a rule made, if anything. `subject` describes its instruction for the trace.
+pub(super) fn settle<T>(outcome: Outcome<T>, subject: impl Fn() -> String) -> Result<Option<T>> {
+    match outcome {
+        Ok(made) => return Ok(Some(made)),
+        Err(Skip::Failed(error)) => return Err(error),
+        Err(Skip::Guard(reason)) => tracing::trace!("kept {}: {reason}", subject()),
+        Err(Skip::Unrelated) => {}
+    }
+    Ok(None)
+}
+
+/// New values for old instructions: the rule's own, or later ones.
+pub(super) type Patch = Vec<(NodeId, Value)>;
+
+/// A sweep in progress. Rules match in `old` and build with `b`, which merges equal instructions.
+///
+/// What a patch makes redundant is still copied, and left for the removal of dead code. So a rule
+/// that overlooks another reader wastes work, but is never wrong.
 pub(super) struct Rewrite<'a> {
     pub old: &'a Module,
     pub b: Builder,
-    /// The new name of each old instruction's first result, unless it was dropped.
+    /// The new name of each old instruction's first result.
     renamed: Vec<Option<Value>>,
+    is_output: Vec<bool>,
 }
 
 impl<'a> Rewrite<'a> {
@@ -19,23 +58,26 @@ impl<'a> Rewrite<'a> {
             b.set_origins(assumption.origins.clone());
             b.assume_equal(&assumption.left, &assumption.right)?;
         }
-        Ok(Self { old, b, renamed: vec![None; old.len()] })
+        let mut is_output = vec![false; old.len()];
+        old.outputs().iter().for_each(|output| is_output[output.node.index()] = true);
+        Ok(Self { old, b, renamed: vec![None; old.len()], is_output })
     }
 
-    /// Copies each instruction for which `rule` builds no replacement.
-    pub fn run(
-        old: &'a Module,
-        rule: &mut dyn FnMut(&Self, NodeId) -> Result<Option<Value>>,
-    ) -> Result<Module> {
-        let mut rewrite = Self::new(old)?;
+    /// Offers each instruction to `rule`, and copies those that no patch replaces.
+    pub fn sweep(mut self, rule: &dyn Fn(&Self, NodeId) -> Outcome<Patch>) -> Result<Module> {
+        let old = self.old;
         for (node, instruction) in old.instructions() {
-            rewrite.b.set_origins(instruction.origins.clone());
-            match rule(&rewrite, node).map_err(|error| error.at_nodes(&instruction.origins))? {
-                Some(value) => rewrite.rename(node, value),
-                None => rewrite.copy(node)?,
+            if self.renamed[node.index()].is_none() {
+                self.b.set_origins(instruction.origins.clone());
+                let patch = settle(rule(&self, node), || old.line(node))
+                    .map_err(|error| error.at_nodes(&instruction.origins))?;
+                patch.into_iter().flatten().for_each(|(node, value)| self.rename(node, value));
+            }
+            if self.renamed[node.index()].is_none() {
+                self.copy(node)?;
             }
         }
-        Ok(rewrite.finish())
+        Ok(self.finish())
     }
 
     /// The new name of an old value.
@@ -57,6 +99,36 @@ impl<'a> Rewrite<'a> {
         let value = self.b.instruction(self.old[node].op.clone(), &self.inputs(node))?;
         self.rename(node, value);
         Ok(())
+    }
+
+    /// Marks what is built next as doing the work of these old instructions.
+    pub fn credit(&self, nodes: &[NodeId]) {
+        let mut nodes = nodes.to_vec();
+        nodes.sort_unstable();
+        let mut origins = Vec::new();
+        for origin in nodes.iter().flat_map(|&node| self.old[node].origins.iter()) {
+            if !origins.contains(origin) {
+                origins.push(origin.clone());
+            }
+        }
+        self.b.set_origins(origins.into());
+    }
+
+    pub fn is_output(&self, node: NodeId) -> bool {
+        self.is_output[node.index()]
+    }
+
+    /// The one instruction that reads `node`, if the module's outputs do not.
+    pub fn sole_reader(&self, node: NodeId) -> Option<NodeId> {
+        let first = self.old.users(node).next()?;
+        (!self.is_output(node) && self.old.users(node).all(|user| user == first)).then_some(first)
+    }
+
+    /// Whether nothing outside `group` reads any of it but `root`.
+    pub fn is_closed(&self, group: &[NodeId], root: NodeId) -> bool {
+        let is_inside = |node| node == root || group.contains(&node);
+        let mut inner = group.iter().filter(|&&node| node != root);
+        inner.all(|&node| !self.is_output(node) && self.old.users(node).all(is_inside))
     }
 
     pub fn outputs(&self) -> Vec<Value> {

@@ -1,0 +1,110 @@
+//! Identities of pointwise operations. None of them assumes that floats are finite or associative.
+
+use super::Simplifier;
+use crate::DType;
+use crate::ir::{Dim, Op, ScalarOp, Shape, Value};
+use crate::passes::query::Query;
+use crate::passes::rewrite::{Outcome, Skip, require};
+use crate::tensor::Scalar;
+
+/// x * 1, x / 1, x - 0, x and true, and the like  =>  x
+pub(super) fn drop_neutral(s: &Simplifier, op: &Op, inputs: &[Value]) -> Outcome<Value> {
+    use ScalarOp::*;
+    let (&Op::Pointwise(op), &[a, b]) = (op, inputs) else { return Err(Skip::Unrelated) };
+    let dtype = s.b.dtype(a);
+    let (neutral, commutes) = match op {
+        Mul => (1.0, true),
+        Div | Pow => (1.0, false),
+        // Adding a positive zero would turn a negative one positive.
+        Add => (-0.0, true),
+        Sub => (0.0, false),
+        Or | Xor => (0.0, true),
+        And if dtype == DType::Bool => (1.0, true),
+        _ => return Err(Skip::Unrelated),
+    };
+    let is_neutral = |x| s.splat(x) == Some(Scalar::from_f64(dtype, neutral));
+    match () {
+        () if is_neutral(b) => Ok(a),
+        () if commutes && is_neutral(a) => Ok(b),
+        () => Err(Skip::Unrelated),
+    }
+}
+
+/// x ^ 2  =>  x * x,  x ^ 3  =>  x * x * x,  x ^ 0.5  =>  sqrt(x)
+pub(super) fn expand_power(s: &Simplifier, op: &Op, inputs: &[Value]) -> Outcome<Value> {
+    let (Op::Pointwise(ScalarOp::Pow), &[x, exponent]) = (op, inputs) else {
+        return Err(Skip::Unrelated);
+    };
+    Ok(match s.splat(exponent).map(Scalar::to_f64) {
+        Some(2.0) => s.apply(ScalarOp::Mul, &[x, x])?,
+        Some(3.0) => s.apply(ScalarOp::Mul, &[s.apply(ScalarOp::Mul, &[x, x])?, x])?,
+        Some(0.5) => s.apply(ScalarOp::Sqrt, &[x])?,
+        _ => return Err(Skip::Guard("the exponent has no shorter form")),
+    })
+}
+
+/// select(true, a, b)  =>  a,  select(not c, a, b)  =>  select(c, b, a)
+pub(super) fn choose(s: &Simplifier, op: &Op, inputs: &[Value]) -> Outcome<Value> {
+    let (Op::Pointwise(ScalarOp::Select), &[condition, a, b]) = (op, inputs) else {
+        return Err(Skip::Unrelated);
+    };
+    if let Some(holds) = s.splat(condition) {
+        return Ok(if holds.bits() != 0 { a } else { b });
+    }
+    let (Op::Pointwise(ScalarOp::Not), opposite) = s.source(condition)? else {
+        return Err(Skip::Unrelated);
+    };
+    Ok(s.apply(ScalarOp::Select, &[opposite, b, a])?)
+}
+
+/// cast(cast(x))  =>  cast(x), if the first loses nothing
+pub(super) fn skip_lossless_cast(s: &Simplifier, op: &Op, inputs: &[Value]) -> Outcome<Value> {
+    let &Op::Pointwise(ScalarOp::Cast(to)) = op else { return Err(Skip::Unrelated) };
+    if s.b.dtype(inputs[0]) == to {
+        return Ok(inputs[0]);
+    }
+    let (Op::Pointwise(ScalarOp::Cast(through)), x) = s.source(inputs[0])? else {
+        return Err(Skip::Unrelated);
+    };
+    let from = s.b.dtype(x);
+    require(holds_all(through, from), "the first cast changes values")?;
+    let saturates =
+        from.is_integer() && through.is_float() && to.is_integer() && !holds_all(to, from);
+    require(!saturates, "a float saturates where an integer would wrap")?;
+    Ok(s.add(op.clone(), &[x])?)
+}
+
+/// Whether `wide` represents every value of `narrow`.
+fn holds_all(wide: DType, narrow: DType) -> bool {
+    match narrow {
+        _ if wide == narrow || narrow == DType::Bool => true,
+        _ if wide.size() <= narrow.size() => false,
+        _ if narrow.is_float() => wide.is_float(),
+        // A float of twice an integer's width has enough digits for it.
+        _ => wide.is_float() || wide.is_signed_integer() || !narrow.is_signed_integer(),
+    }
+}
+
+/// f(broadcast(a), broadcast(b))  =>  broadcast(f(a, b)), along the axes that all operands stretch
+pub(super) fn compute_before_broadcast(
+    s: &Simplifier,
+    op: &Op,
+    inputs: &[Value],
+) -> Outcome<Value> {
+    let sources: Vec<_> =
+        inputs.iter().map(|&input| s.b.module().before_broadcast(input)).collect();
+    if sources.iter().zip(inputs).any(|(source, input)| source == input) {
+        return Err(Skip::Unrelated);
+    }
+    let (whole, shapes) =
+        (s.b.shape(inputs[0]), sources.iter().map(|&x| s.b.shape(x)).collect::<Vec<_>>());
+    let needed = |axis: usize| match shapes.iter().all(|shape| shape[axis] == 1) {
+        true => Dim::ONE,
+        false => whole[axis].clone(),
+    };
+    let small: Shape = (0..whole.len()).map(needed).collect();
+    require(small != whole, "each axis varies in some operand")?;
+    let operands =
+        sources.iter().map(|&x| s.broadcast(x, &small)).collect::<Result<Vec<_>, _>>()?;
+    Ok(s.broadcast(s.add(op.clone(), &operands)?, &whole)?)
+}
