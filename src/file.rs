@@ -1,10 +1,28 @@
-//! Writes files so that a reader, or a crash, sees the old contents or the new and nothing between.
+//! Reads files without a copy, and writes them so that a crash leaves the old contents or the new.
 
 use std::fs::{self, File};
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter, Read, Write};
 use std::path::Path;
 
+use bytes::Bytes;
+
 use crate::{Error, Result};
+
+/// Maps a regular file, and reads anything else (a pipe) up to protobuf's limit of 2 GiB.
+pub(crate) fn read(path: &Path) -> Result<Bytes> {
+    let read = || -> io::Result<Bytes> {
+        let file = File::open(path)?;
+        if file.metadata()?.is_file() {
+            // SAFETY: the map is only read, and is dropped when loading ends. As with any mapped
+            // file, another process must not truncate it meanwhile.
+            return Ok(Bytes::from_owner(unsafe { memmap2::Mmap::map(&file) }?));
+        }
+        let mut bytes = Vec::new();
+        file.take(i32::MAX as u64).read_to_end(&mut bytes)?;
+        Ok(bytes.into())
+    };
+    read().map_err(|cause| Error::io(path, cause))
+}
 
 /// Replaces the file at `path` with what `write` produces. A symbolic link is followed, and a
 /// device or a pipe, which cannot be replaced, is written in place.

@@ -9,6 +9,7 @@ pub mod ir;
 pub mod onnx;
 pub mod passes;
 pub mod plan;
+pub mod saved;
 pub mod target;
 pub mod tensor;
 

@@ -66,7 +66,7 @@ pub struct Read {
 
 impl Read {
     pub fn execute(&self, out: &mut dyn Write) -> Result<()> {
-        let mut program = self.model.load()?;
+        let mut program = self.model.load()?.program;
         if self.optimize {
             program.main = self.optimized(&program)?;
         }
@@ -98,6 +98,9 @@ impl Read {
 pub struct Compile {
     #[command(flatten)]
     output: OutputFlags,
+    /// Save the program, as -o does unless another format is asked for
+    #[arg(long, group = "format", requires = "output")]
+    binary: bool,
     /// Compile for this GPU architecture, such as gfx942 or sm_90a, with no GPU present
     #[arg(long, conflicts_with_all = ["cpu", "reference"])]
     arch: Option<String>,
@@ -110,12 +113,15 @@ pub struct Compile {
 }
 
 impl Compile {
-    pub fn execute(&self, out: &mut dyn Write) -> Result<()> {
-        let program = self.model.load()?;
-        let options = self.target.options(self.inputs.sizes(&program)?);
+    pub fn execute(mut self, out: &mut dyn Write) -> Result<()> {
+        self.target.gpu |= self.arch.is_some();
+        let model = self.model.load()?;
+        let (target, options) = self.target.settings(&model, &self.inputs.given(&model)?.sizes);
         let options = CompileOptions { arch: self.arch.clone(), ..options };
-        let target = if self.arch.is_some() { Target::Gpu } else { self.target.choose() };
-        let executable = target::compile(&program, target, options)?;
+        let executable = target::compile(&model.program, target, options.clone())?;
+        if let OutputFlags { output: Some(path), text: false, json: false, .. } = &self.output {
+            return Ok(self.model.to_save(target, options)?.save(path)?);
+        }
         let text = match self.output.json {
             true => {
                 let steps: Vec<_> = executable.steps().iter().map(render::step_json).collect();

@@ -9,6 +9,7 @@ use hipwright::ir::{Program, Sizes};
 use hipwright::tensor::npy;
 use hipwright::{Error, Tensor, check, onnx};
 
+use super::load::Model;
 use super::usage::Misuse;
 
 #[derive(clap::Args)]
@@ -28,24 +29,21 @@ pub struct InputFlags {
     fill1: Vec<String>,
 }
 
-/// A value for every parameter, in host memory.
+/// Parameters' values in host memory, and the sizes that go with them.
 pub struct Inputs {
     pub tensors: HashMap<String, Tensor>,
     pub sizes: Sizes,
 }
 
 impl InputFlags {
-    /// `batch` is the size to use where the program has a range.
-    pub fn gather(&self, program: &Program, batch: Option<usize>) -> Result<Inputs> {
-        let generators = Generator::for_parameters(&program.main);
-        let mut tensors = self.read(program)?;
-        let mut sizes =
-            inputs::sizes_from_shapes(&generators, |name| Some(tensors.get(name)?.shape()));
+    /// A value for every parameter.
+    pub fn gather(&self, model: &Model) -> Result<Inputs> {
+        let (program, generators) =
+            (&model.program, Generator::for_parameters(&model.program.main));
+        let Inputs { mut tensors, mut sizes } = self.given(model)?;
         for symbol in inputs::unknown_sizes(&generators, &sizes) {
-            let size = batch.unwrap_or_else(|| inputs::default_size(program, &symbol));
-            if batch.is_none() {
-                tracing::info!("running with {symbol} = {size}; `--dim-param @{symbol} N` sets it");
-            }
+            let size = inputs::default_size(program, &symbol);
+            tracing::info!("running with {symbol} = {size}; --input-dim or --batch sets it");
             sizes.insert(symbol, size.try_into().unwrap_or(i64::MAX));
         }
         for (flag, names, value) in [("--fill0", &self.fill0, 0.0), ("--fill1", &self.fill1, 1.0)] {
@@ -63,10 +61,14 @@ impl InputFlags {
         Ok(Inputs { tensors, sizes })
     }
 
-    /// The sizes that the input files imply.
-    pub fn sizes(&self, program: &Program) -> Result<Sizes> {
-        let (generators, tensors) = (Generator::for_parameters(&program.main), self.read(program)?);
-        Ok(inputs::sizes_from_shapes(&generators, |name| Some(tensors.get(name)?.shape())))
+    /// Only the inputs from files, and the sizes that they and the flags give.
+    pub fn given(&self, model: &Model) -> Result<Inputs> {
+        let (tensors, mut sizes) = (self.read(&model.program)?, model.sizes.clone());
+        let generators = Generator::for_parameters(&model.program.main);
+        sizes.extend(inputs::sizes_from_shapes(&generators, |name| {
+            Some(tensors.get(name)?.shape())
+        }));
+        Ok(Inputs { tensors, sizes })
     }
 
     fn read(&self, program: &Program) -> Result<HashMap<String, Tensor>> {

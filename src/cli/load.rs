@@ -1,25 +1,26 @@
-//! The flags that say which model to load, and at which sizes.
+//! The flags that say which model to load.
 
 use std::path::PathBuf;
 
 use anyhow::Result;
-use hipwright::ir::{Builder, Program, Type};
-use hipwright::onnx::{self, Extent, ImportOptions};
-use hipwright::{DType, check};
+use hipwright::ir::{Builder, Program, Sizes, Type};
+use hipwright::saved::SavedProgram;
+use hipwright::target::{CompileOptions, Target};
+use hipwright::{DType, check, onnx};
 
-use super::lists;
+use super::sizes::SizeFlags;
 use super::usage::Misuse;
 
 #[derive(clap::Args)]
 pub struct ModelFlags {
-    /// The ONNX file. Put it before any flag that takes a list
+    /// An ONNX file or a saved program. Put it before any flag that takes a list
     #[arg(required_unless_present = "test")]
     model: Option<PathBuf>,
     /// Use a built-in matrix product instead of a file
     #[arg(long, conflicts_with = "model")]
     test: bool,
     /// Accepted for MIGraphX's scripts: files are told apart by their contents
-    #[arg(long, aliases = ["migraphx"], hide = true)]
+    #[arg(long, alias = "migraphx", hide = true)]
     onnx: bool,
     /// Drop the last N instructions
     #[arg(short = 't', long, value_name = "N")]
@@ -31,47 +32,43 @@ pub struct ModelFlags {
     pub sizes: SizeFlags,
 }
 
-#[derive(clap::Args)]
-#[command(next_help_heading = "Sizes (those left unknown stay symbolic)")]
-pub struct SizeFlags {
-    /// Fix every unknown size at N; for a size that has a range, run at N
-    #[arg(long, value_name = "N")]
-    pub batch: Option<usize>,
-    /// Fix the shapes of inputs: @x 1 3 64 64 @y 1 8
-    #[arg(long, num_args = 1.., value_name = "@INPUT SIZE")]
-    input_dim: Vec<String>,
-    /// Bind sizes that the model names, to a number or a range: @sequence 128
-    #[arg(long, num_args = 1.., value_name = "@NAME SIZE")]
-    dim_param: Vec<String>,
-    /// Give inputs ranges: @x "[{min:1,max:8,optimals:[2]},3,64,64]"
-    #[arg(long, num_args = 1.., value_name = "@INPUT LIST", conflicts_with = "input_dim")]
-    dyn_input_dim: Vec<String>,
-    /// Give every unknown size this range: "{min:1,max:8}"
-    #[arg(long, value_name = "RANGE", value_parser = lists::extent)]
-    default_dyn_dim: Option<Extent>,
-}
-
-impl SizeFlags {
-    fn import_options(&self) -> Result<ImportOptions, Misuse> {
-        let mut input_dims = lists::named("--input-dim", &self.input_dim, lists::sizes)?;
-        let ranges = |words: &[String]| lists::extents(&words.join(" "));
-        input_dims.extend(lists::named("--dyn-input-dim", &self.dyn_input_dim, ranges)?);
-        let extent = |words: &[String]| lists::extent(&words.join(" "));
-        Ok(ImportOptions {
-            input_dims,
-            dim_params: lists::named("--dim-param", &self.dim_param, extent)?,
-            default_dim: self.default_dyn_dim.clone().or(self.batch.map(Extent::Fixed)),
-        })
-    }
+pub struct Model {
+    pub program: Program,
+    /// The values that the flags give to sizes that are still symbolic.
+    pub sizes: Sizes,
+    /// What a saved program was compiled for.
+    pub compiled: Option<(Target, CompileOptions)>,
 }
 
 impl ModelFlags {
-    pub fn load(&self) -> Result<Program> {
-        let options = self.sizes.import_options()?;
-        let program = match &self.model {
-            Some(path) => onnx::load(path, &options)?,
-            None => matrix_product()?,
+    pub fn load(&self) -> Result<Model> {
+        let import = self.sizes.import_options()?;
+        let (program, compiled) = match &self.model {
+            Some(path) if SavedProgram::is_at(path) => {
+                let saved = SavedProgram::load(path)?;
+                let program = saved.program().map_err(|error| error.at(path.display()))?;
+                (program, Some((saved.target, saved.options)))
+            }
+            Some(path) => (onnx::load(path, &import)?, None),
+            None => (matrix_product()?, None),
         };
+        let sizes = self.sizes.run_sizes(&program)?;
+        Ok(Model { program: self.trimmed(program)?, sizes, compiled })
+    }
+
+    /// The model as a program to save, with the given settings.
+    pub fn to_save(&self, target: Target, options: CompileOptions) -> Result<SavedProgram> {
+        let (Some(path), None, None) = (&self.model, self.trim, self.trim_size) else {
+            return Err(Misuse("only a whole model file can be saved: add --text".into()).into());
+        };
+        if SavedProgram::is_at(path) {
+            return Ok(SavedProgram { target, options, ..SavedProgram::load(path)? });
+        }
+        let (model, import) = (onnx::self_contained(path)?, self.sizes.import_options()?);
+        Ok(SavedProgram { model, import, target, options })
+    }
+
+    fn trimmed(&self, program: Program) -> Result<Program> {
         if (self.trim, self.trim_size) == (None, None) {
             return Ok(program);
         }

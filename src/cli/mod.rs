@@ -10,6 +10,7 @@ mod load;
 mod perf;
 mod render;
 mod run;
+mod sizes;
 mod target;
 mod test;
 mod timeline;
@@ -31,11 +32,11 @@ use console::Stdout;
 struct Cli {
     #[command(subcommand)]
     command: Command,
-    #[command(flatten)]
-    log: console::LogFlags,
     /// Print the version
     #[arg(short = 'v', short_alias = 'V', long, action = clap::ArgAction::Version)]
     version: (),
+    #[command(flatten)]
+    log: console::LogFlags,
 }
 
 #[derive(Subcommand)]
@@ -79,7 +80,7 @@ impl Command {
             Self::Compile(command) => command.execute(out)?,
             Self::Read(command) => command.execute(out)?,
             Self::Params(model) => {
-                for (_, name, ty) in model.load()?.main.parameters() {
+                for (_, name, ty) in model.load()?.program.main.parameters() {
                     writeln!(out, "{}: {ty}", name.escape_debug())?;
                 }
             }

@@ -85,7 +85,7 @@ impl Perf {
         let mut groups = BTreeMap::<String, (Duration, u32)>::new();
         for (step, cost) in steps.iter().zip(costs) {
             let name = match self.detailed {
-                true => format!("{}<{}>", step.name, shapes_of(step)),
+                true => format!("{}<{}>", step.name, details(step)),
                 false => step.name.clone(),
             };
             let (time, count) = groups.entry(name).or_default();
@@ -158,9 +158,11 @@ fn step_line(step: &StepInfo, cost: &Cost, in_steps: Duration) -> String {
     line
 }
 
-/// The part of a step's text that gives its results' types and shapes.
-fn shapes_of(step: &StepInfo) -> &str {
-    step.text.rsplit_once(" -> ").map_or("", |(_, shapes)| shapes)
+/// What tells steps of one kind apart: the attributes, which give a kernel's sizes, or else the type.
+fn details(step: &StepInfo) -> &str {
+    let attributes = step.text.split_once('[').and_then(|(_, rest)| rest.rsplit_once("]("));
+    let result = step.text.rsplit_once(" -> ").map_or("", |(_, result)| result);
+    attributes.map_or(result, |(attributes, _)| attributes)
 }
 
 fn share(part: Duration, whole: Duration) -> f64 {

@@ -30,10 +30,10 @@ pub struct RunFlags {
 impl RunFlags {
     /// The compiled model, and its inputs in the memory where it expects them.
     pub fn prepare(&self) -> Result<(Executable, ParameterMap)> {
-        let program = self.model.load()?;
-        let inputs = self.inputs.gather(&program, self.model.sizes.batch)?;
-        let options = self.target.options(inputs.sizes);
-        let executable = target::compile(&program, self.target.choose(), options)?;
+        let model = self.model.load()?;
+        let inputs = self.inputs.gather(&model)?;
+        let (target, options) = self.target.settings(&model, &inputs.sizes);
+        let executable = target::compile(&model.program, target, options)?;
         let mut map =
             inputs.tensors.into_iter().map(|(name, tensor)| (name, tensor.into())).collect();
         fill_param_map(&mut map, &executable)?;

@@ -6,28 +6,41 @@ use std::path::PathBuf;
 use anyhow::Result;
 use hipwright::exec::Executable;
 use hipwright::ir::{Program, Sizes};
-use hipwright::target::{CompileOptions, Target};
+use hipwright::target::{CompileOptions, Precision, Target};
 
 use super::console;
+use super::load::Model;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Target (by default the best one present)")]
 pub struct TargetFlags {
     /// Run on an AMD or NVIDIA GPU
     #[arg(long, group = "target")]
-    gpu: bool,
+    pub gpu: bool,
     /// Run on the CPU, with SIMD and threads
     #[arg(long, group = "target")]
     cpu: bool,
     /// Run on the slow reference interpreter
     #[arg(long = "ref", group = "target")]
     reference: bool,
+    /// Run on this GPU, as `devices` numbers them
+    #[arg(long, value_name = "N", conflicts_with_all = ["cpu", "reference"])]
+    device: Option<usize>,
     /// CPU threads [default: the cores that the process may use]
     #[arg(long, value_name = "N")]
     threads: Option<NonZeroUsize>,
+    /// Do f32 matrix products, convolutions and attention in f16
+    #[arg(long, conflicts_with_all = ["bf16", "reference"])]
+    fp16: bool,
+    /// Do them in bf16
+    #[arg(long, conflicts_with = "reference")]
+    bf16: bool,
     /// Make the copies to and from the GPU a part of each run
     #[arg(long)]
     enable_offload_copy: bool,
+    /// Time many more GPU kernels before choosing
+    #[arg(long)]
+    exhaustive_tune: bool,
     /// Launch GPU kernels one by one instead of replaying a graph
     #[arg(long)]
     plain_launches: bool,
@@ -42,27 +55,69 @@ pub struct TargetFlags {
 impl TargetFlags {
     /// The target that was asked for, or else the best one, which is then named on stderr.
     pub fn choose(&self) -> Target {
-        match self {
-            Self { gpu: true, .. } => Target::Gpu,
-            Self { cpu: true, .. } => Target::Cpu,
-            Self { reference: true, .. } => Target::Ref,
-            _ => {
-                let best = Target::best();
-                tracing::info!("using the {best} target; `hipwright devices` lists them all");
-                best
-            }
-        }
+        self.requested().unwrap_or_else(|| {
+            let best = Target::best();
+            tracing::info!("using the {best} target; `hipwright devices` lists them all");
+            best
+        })
     }
 
-    pub fn options(&self, expected_sizes: Sizes) -> CompileOptions {
+    fn requested(&self) -> Option<Target> {
+        let flags = [
+            (self.gpu || self.device.is_some(), Target::Gpu),
+            (self.cpu, Target::Cpu),
+            (self.reference, Target::Ref),
+        ];
+        flags.into_iter().find_map(|(given, target)| given.then_some(target))
+    }
+
+    pub fn options(&self) -> CompileOptions {
         CompileOptions {
+            precision: match self {
+                Self { fp16: true, .. } => Precision::F16,
+                Self { bf16: true, .. } => Precision::BF16,
+                _ => Precision::Original,
+            },
             offload_copy: self.enable_offload_copy,
+            device: self.device.unwrap_or(0),
+            exhaustive_tune: self.exhaustive_tune,
             threads: self.threads.map(NonZeroUsize::get),
             dump_kernels: self.dump_kernels.clone(),
             plain_launches: self.plain_launches,
-            expected_sizes,
             ..CompileOptions::default()
         }
+    }
+
+    /// Where and how to compile a model. A saved program's settings stand in for absent flags.
+    pub fn settings(&self, model: &Model, expected_sizes: &Sizes) -> (Target, CompileOptions) {
+        let flags = CompileOptions { expected_sizes: expected_sizes.clone(), ..self.options() };
+        let Some((saved_target, saved)) = &model.compiled else { return (self.choose(), flags) };
+        let is_present = |target: &Target| target.open(&flags).is_ok();
+        let target = self.requested().or_else(|| Some(*saved_target).filter(is_present));
+        let target = target.unwrap_or_else(|| self.choose());
+        let precision = match flags.precision {
+            Precision::Original => saved.precision,
+            given => given,
+        };
+        let hint = |what: String| tracing::warn!("the program was saved {what}");
+        if target != *saved_target {
+            hint(format!("for the {saved_target} target; compiling it again for {target}"));
+        }
+        if precision != saved.precision {
+            hint(format!("at {} precision; compiling it again at {precision}", saved.precision));
+        }
+        if flags.offload_copy && !saved.offload_copy {
+            hint("without --enable-offload-copy; adding the copies".into());
+        }
+        let options = CompileOptions {
+            precision,
+            offload_copy: flags.offload_copy || saved.offload_copy,
+            // These decided the choice of the saved kernels.
+            expected_sizes: saved.expected_sizes.clone(),
+            artifacts: saved.artifacts.clone(),
+            ..flags
+        };
+        (target, options)
     }
 }
 

@@ -9,7 +9,6 @@ use std::thread;
 
 use anyhow::{Result, ensure};
 use hipwright::check::{self, TestCase};
-use hipwright::ir::Sizes;
 use hipwright::target::{CompileOptions, Target};
 
 use super::target::TargetFlags;
@@ -36,7 +35,7 @@ impl Test {
     pub fn execute(&self, out: &mut dyn Write) -> Result<()> {
         let cases: Vec<_> =
             self.folders.iter().flat_map(|folder| check::find_cases(folder)).collect();
-        let (target, options) = (self.target.choose(), self.target.options(Sizes::new()));
+        let (target, options) = (self.target.choose(), self.target.options());
         // A target that is missing is one error, not one for every case.
         target.open(&options)?;
 

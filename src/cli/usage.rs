@@ -32,7 +32,8 @@ const LEFT_OUT: &[(&[&str], &str)] = &[
     ),
 ];
 
-/// Adds the way round to the parser's complaint about something that was left out.
+/// Adds the way round to the parser's complaint about something that was left out, or about
+/// a missing model.
 pub fn with_advice(mut error: clap::Error) -> clap::Error {
     let word = error.get(ContextKind::InvalidArg).or(error.get(ContextKind::InvalidSubcommand));
     let word = word.map(ToString::to_string).unwrap_or_default();
@@ -40,6 +41,10 @@ pub fn with_advice(mut error: clap::Error) -> clap::Error {
         error.remove(ContextKind::SuggestedArg);
         error.remove(ContextKind::SuggestedSubcommand);
         error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![(*advice).into()]));
+    }
+    if word.contains("<MODEL>") {
+        let advice = "the model goes before any flag that takes a list, which would swallow it";
+        error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![advice.into()]));
     }
     error
 }

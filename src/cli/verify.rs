@@ -8,7 +8,7 @@ use hipwright::check::{self, Comparison, Tolerance};
 use hipwright::exec::{ParameterMap, fill_param_map};
 use hipwright::inputs::{self, Generator};
 use hipwright::ir::{Module, Program};
-use hipwright::target::{CompileOptions, Target};
+use hipwright::target::{CompileOptions, Precision, Target};
 use hipwright::{DType, Tensor};
 
 use super::inputs::Inputs;
@@ -47,16 +47,19 @@ pub fn tolerance(word: &str) -> Result<f64> {
 
 impl Verify {
     pub fn execute(&self, out: &mut dyn Write) -> Result<()> {
-        let program = self.flags.model.load()?;
-        let inputs = self.flags.inputs.gather(&program, self.flags.model.sizes.batch)?;
-        let (rms_limit, each) = match has_16_bit_floats(&program.main) {
+        let model = self.flags.model.load()?;
+        let inputs = self.flags.inputs.gather(&model)?;
+        let (target, options) = self.flags.target.settings(&model, &inputs.sizes);
+        let program = model.program;
+        let is_narrowed = options.precision != Precision::Original;
+        let (rms_limit, each) = match is_narrowed || has_16_bit_floats(&program.main) {
             true => (8e-2, 4e-2),
             false => (1e-3, 1e-3),
         };
         let mut verifier = Verifier {
             out,
-            target: self.flags.target.choose(),
-            options: self.flags.target.options(inputs.sizes.clone()),
+            target,
+            options,
             inputs,
             rms_limit: self.rms_tol.unwrap_or(rms_limit),
             tolerance: Tolerance {

@@ -1,30 +1,11 @@
 //! Reads protobuf files, and says what a file is when it is not one.
 
-use std::fs::File;
-use std::io::Read;
-use std::path::Path;
-
 use bytes::Bytes;
 use prost::Message;
 
 use super::proto::ModelProto;
+pub(super) use crate::file::read;
 use crate::{Error, Result};
-
-/// Maps a regular file, and reads anything else (a pipe) up to protobuf's limit of 2 GiB.
-pub fn read(path: &Path) -> Result<Bytes> {
-    let read = || -> std::io::Result<Bytes> {
-        let file = File::open(path)?;
-        if file.metadata()?.is_file() {
-            // SAFETY: the map is only read, and is dropped when loading ends. As with any mapped
-            // file, another process must not truncate it meanwhile.
-            return Ok(Bytes::from_owner(unsafe { memmap2::Mmap::map(&file) }?));
-        }
-        let mut bytes = Vec::new();
-        file.take(i32::MAX as u64).read_to_end(&mut bytes)?;
-        Ok(bytes.into())
-    };
-    read().map_err(|cause| Error::io(path, cause))
-}
 
 pub fn decode_model(bytes: Bytes) -> Result<ModelProto> {
     let cause = match ModelProto::decode(bytes.clone()) {
@@ -54,6 +35,9 @@ fn other_format(bytes: &[u8]) -> Option<(&'static str, &'static str)> {
         [] => ("an empty file", "download or export the model again"),
         text if text.starts_with(b"version https://git-lfs") => {
             ("a Git LFS pointer", "fetch the real file with `git lfs pull`")
+        }
+        text if text.windows(16).take(4096).any(|key| key == b"migraphx_version") => {
+            ("a program that MIGraphX saved", "use the ONNX file that it was compiled from")
         }
         [b'<', ..] => ("a web page (HTML or XML)", DOWNLOAD),
         [b'P', b'K', 3, 4, ..] => ("a zip archive, such as a PyTorch checkpoint", EXPORT),

@@ -5,6 +5,7 @@ mod external;
 mod facts;
 mod file;
 mod graph;
+mod inline;
 mod interface;
 mod item;
 mod model;
@@ -20,6 +21,7 @@ mod tensor;
 use std::path::Path;
 
 pub use bytes::Bytes;
+pub use inline::self_contained;
 pub use ops::operators;
 pub use options::{Extent, ImportOptions};
 pub use tensor::{read_tensor, write_tensor};

@@ -1,6 +1,7 @@
 //! The places where a program can run.
 
 mod argument;
+mod artifacts;
 mod backend;
 pub mod cpu;
 pub mod gpu;
@@ -11,6 +12,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 pub use argument::{Argument, DeviceMemory, DeviceTensor};
+pub use artifacts::Artifacts;
 pub use backend::{Backend, Compiled, Runner, StepInfo, StepTime, index_error};
 
 use crate::Result;
@@ -58,6 +60,26 @@ impl fmt::Display for Target {
     }
 }
 
+/// The type in which a model's f32 matrix products, convolutions and attention are done.
+/// The `ref` target always runs the original.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Precision {
+    #[default]
+    Original,
+    F16,
+    BF16,
+}
+
+impl fmt::Display for Precision {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Original => "original",
+            Self::F16 => "fp16",
+            Self::BF16 => "bf16",
+        })
+    }
+}
+
 /// How far one stage of a compile has come.
 #[derive(Clone, Copy, Debug)]
 pub struct Progress<'a> {
@@ -71,10 +93,15 @@ pub type ProgressCallback = Arc<dyn Fn(Progress<'_>) + Send + Sync>;
 
 #[derive(Clone, Default)]
 pub struct CompileOptions {
+    pub precision: Precision,
     /// On a GPU, take parameters from host memory and give results there.
     pub offload_copy: bool,
     /// CPU threads; by default, the cores that the process may use.
     pub threads: Option<usize>,
+    /// Which GPU to use, in the order of [`gpu::driver::Device::all`].
+    pub device: usize,
+    /// Time many more GPU kernels than the cost model's best few.
+    pub exhaustive_tune: bool,
     /// Compile for this GPU architecture, such as `gfx942`, without opening a device.
     pub arch: Option<String>,
     /// A folder in which to keep each kernel's source and code object.
@@ -83,6 +110,8 @@ pub struct CompileOptions {
     pub plain_launches: bool,
     /// Likely values of symbolic sizes. They guide the choice of kernels; any others still run.
     pub expected_sizes: Sizes,
+    /// Kernels from an earlier compile, to which this one adds its own.
+    pub artifacts: Artifacts,
     pub progress: Option<ProgressCallback>,
 }
 

@@ -9,8 +9,8 @@ use crate::support::repository;
 /// A command line, split at spaces, that runs in the repository's root.
 pub fn hipwright(words: &str) -> Invocation {
     let mut command = Command::new(env!("CARGO_BIN_EXE_hipwright"));
-    command.args(words.split_whitespace()).current_dir(repository(""));
-    Invocation(command)
+    command.current_dir(repository(""));
+    Invocation(command).words(words)
 }
 
 pub struct Invocation(pub Command);
@@ -22,6 +22,11 @@ pub struct Printed {
 }
 
 impl Invocation {
+    pub fn words(mut self, words: &str) -> Self {
+        self.0.args(words.split_whitespace());
+        self
+    }
+
     pub fn arg(mut self, word: impl AsRef<OsStr>) -> Self {
         self.0.arg(word);
         self

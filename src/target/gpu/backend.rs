@@ -29,7 +29,7 @@ pub fn open(options: &CompileOptions) -> Result<Arc<dyn Backend>> {
             (DeviceFacts::typical(architecture), None, Compiler::new(architecture))
         }
         None => {
-            let device = Device::open(0)?;
+            let device = Device::open(options.device)?;
             (device.facts().clone(), Some(device.clone()), Compiler::for_device(&device))
         }
     };
@@ -39,7 +39,11 @@ pub fn open(options: &CompileOptions) -> Result<Arc<dyn Backend>> {
         code: Code::new(compiler, device.clone(), options.clone()),
         device,
         options: options.clone(),
-        tuning: Tuning::from_environment()?,
+        tuning: if options.exhaustive_tune {
+            Tuning::Exhaustive
+        } else {
+            Tuning::from_environment()?
+        },
     }))
 }
 

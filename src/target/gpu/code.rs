@@ -34,9 +34,20 @@ impl Code {
     /// Compiles, in parallel, those that are new.
     pub fn compile<'a>(&self, kernels: impl Iterator<Item = &'a Kernel>) -> Result<()> {
         let (mut built, mut seen) = (self.built(), FxHashSet::default());
-        let missing: Vec<_> = kernels
+        let mut missing: Vec<_> = kernels
             .filter(|kernel| !built.contains_key(&kernel.source) && seen.insert(&kernel.source))
             .collect();
+        let architecture = self.compiler.architecture().to_string();
+        missing.retain(|kernel| {
+            let saved = self.options.artifacts.get(&[&architecture, &kernel.source]);
+            let Some(image) = saved else { return true };
+            let object = CodeObject { image, log: String::new() };
+            built.insert(kernel.source.clone(), Built { object, function: None });
+            false
+        });
+        if missing.is_empty() {
+            return Ok(());
+        }
         let sources: Vec<_> = missing
             .iter()
             .map(|kernel| Source { name: file_stem(kernel), text: kernel.source.to_string() })
@@ -68,14 +79,16 @@ impl Code {
         Ok(built.function.insert(function).clone())
     }
 
-    /// Keeps a compiled kernel's source and code object, if the options ask for that.
-    pub fn dump(&self, kernel: &Kernel) -> Result<()> {
+    /// Adds a kernel that a program uses to the artifacts, and dumps it if the options ask for that.
+    pub fn keep(&self, kernel: &Kernel) -> Result<()> {
         let extension = match self.compiler.architecture().vendor() {
             Vendor::Amd => "hsaco",
             Vendor::Nvidia => "cubin",
         };
         let built = self.built();
         let object = &built.get(&kernel.source).ok_or_else(not_compiled)?.object;
+        let architecture = self.compiler.architecture().to_string();
+        self.options.artifacts.insert(&[&architecture, &kernel.source], object.image.clone());
         self.dump_file(kernel, "hip", kernel.source.as_bytes())?;
         self.dump_file(kernel, "log", object.log.as_bytes())?;
         self.dump_file(kernel, extension, &object.image)

@@ -151,7 +151,7 @@ impl Program {
         choices
             .iter()
             .flat_map(|choice| &choice.solution.kernels)
-            .try_for_each(|kernel| gpu.code.dump(kernel))?;
+            .try_for_each(|kernel| gpu.code.keep(kernel))?;
 
         let mut linker = Linker::new(&plan, gpu.device.as_ref().map(|_| &gpu.code));
         let (mut steps, mut infos) = (Vec::new(), Vec::new());

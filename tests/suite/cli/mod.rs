@@ -4,3 +4,4 @@ mod checking;
 mod loading;
 mod reports;
 mod running;
+mod saving;

@@ -71,9 +71,10 @@ pub struct Choice<'a> {
     pub estimate: f64,
 }
 
-/// The choices that remain for a problem, and its key in the database.
+/// The choices that remain for a problem, and its keys in the database and the artifacts.
 struct Contest<'a> {
     key: String,
+    artifact: String,
     choices: Vec<Choice<'a>>,
 }
 
@@ -86,7 +87,7 @@ pub fn choose<'a>(gpu: &Gpu, problems: &[Problem<'a>]) -> Result<Vec<Choice<'a>>
     let mut database = Database::open(&gpu.facts);
     let mut contests: Vec<_> = problems
         .par_iter()
-        .map(|problem| Contest::new(problem, tuning, &database))
+        .map(|problem| Contest::new(problem, tuning, &database, gpu))
         .collect::<Result<_>>()?;
     let choices = contests.iter().flat_map(|contest| &contest.choices);
     gpu.code.compile(choices.flat_map(|choice| &choice.solution.kernels))?;
@@ -105,14 +106,26 @@ pub fn choose<'a>(gpu: &Gpu, problems: &[Problem<'a>]) -> Result<Vec<Choice<'a>>
         }
         database.save();
     }
+    for Contest { artifact, choices, .. } in &contests {
+        gpu.options.artifacts.insert(&[artifact], choices[0].name.clone().into());
+    }
     Ok(contests.into_iter().map(|mut contest| contest.choices.swap_remove(0)).collect())
 }
 
 impl<'a> Contest<'a> {
-    fn new(problem: &Problem<'a>, tuning: Tuning, database: &Database) -> Result<Self> {
+    fn new(problem: &Problem<'a>, tuning: Tuning, database: &Database, gpu: &Gpu) -> Result<Self> {
         let mut candidates = families::candidates(problem)?;
         let counts: Vec<_> = problem.counts().iter().map(|count| problem.likely(count)).collect();
         let description = format!("{:?} {:?} {counts:?}", problem.work, problem.buffers);
+        // A saved program holds the code of its own choice only, so that choice stands.
+        let artifact = format!("{} {description}", gpu.facts.architecture);
+        let saved =
+            gpu.options.artifacts.get(&[&artifact]).filter(|_| tuning != Tuning::Exhaustive);
+        if let Some(at) =
+            candidates.iter().position(|it| Some(it.name.as_bytes()) == saved.as_deref())
+        {
+            candidates = vec![candidates.swap_remove(at)];
+        }
         tuning.shortlist(&mut candidates, &description);
         // A result holds only for the same contestants.
         let names: Vec<_> = candidates.iter().map(|candidate| candidate.name.as_str()).collect();
@@ -125,7 +138,7 @@ impl<'a> Contest<'a> {
             let (name, estimate) = (candidate.name.clone(), candidate.microseconds);
             Ok(Choice { name, solution: candidate.solve(problem)?, estimate })
         });
-        Ok(Self { key, choices: choices.collect::<Result<_>>()? })
+        Ok(Self { key, artifact, choices: choices.collect::<Result<_>>()? })
     }
 
     /// Moves the fastest choice to the front.

@@ -1,0 +1,86 @@
+//! The outer layer of a saved program: a versioned, checksummed list of byte strings.
+
+use std::io::{self, Write};
+
+use bytes::{Buf, Bytes};
+use xxhash_rust::xxh3::{Xxh3, xxh3_64};
+
+use crate::{Error, Result};
+
+/// As in PNG, a transfer that rewrites line ends or clears high bits breaks it.
+pub const MAGIC: &[u8; 8] = b"\x89HWP\r\n\x1a\n";
+const VERSION: u64 = 1;
+
+pub fn write(out: &mut dyn Write, sections: &[&[u8]]) -> io::Result<()> {
+    let mut checksum = Xxh3::new();
+    let mut put = |bytes: &[u8]| {
+        checksum.update(bytes);
+        out.write_all(bytes)
+    };
+    put(MAGIC)?;
+    put(&VERSION.to_le_bytes())?;
+    for section in sections {
+        put(&(section.len() as u64).to_le_bytes())?;
+        put(section)?;
+    }
+    out.write_all(&checksum.digest().to_le_bytes())
+}
+
+/// The sections, which share the memory of `bytes`.
+pub fn read(mut bytes: Bytes) -> Result<Vec<Bytes>> {
+    if !bytes.starts_with(MAGIC) {
+        return Err(Error::invalid_model("this is not a program that hipwright saved"));
+    }
+    let (body, checksum) = bytes.split_last_chunk().ok_or_else(damaged)?;
+    if body.len() < MAGIC.len() || xxh3_64(body) != u64::from_le_bytes(*checksum) {
+        return Err(damaged());
+    }
+    bytes = bytes.slice(MAGIC.len()..body.len());
+    let version = bytes.try_get_u64_le().map_err(|_| damaged())?;
+    if version != VERSION {
+        let message = format!("the file has format {version}, and this release reads {VERSION}");
+        return Err(Error::unsupported(message).help("use a later release of hipwright"));
+    }
+    let mut sections = Vec::new();
+    while !bytes.is_empty() {
+        let length = bytes.try_get_u64_le().ok().filter(|&length| length <= bytes.len() as u64);
+        sections.push(bytes.split_to(length.ok_or_else(damaged)? as usize));
+    }
+    Ok(sections)
+}
+
+pub fn damaged() -> Error {
+    Error::invalid_model("the saved program is damaged or cut off")
+        .help("copy it again, or make it again with `hipwright compile MODEL.onnx -o FILE`")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn file() -> Vec<u8> {
+        let mut file = Vec::new();
+        write(&mut file, &[b"first", b"", b"third"]).unwrap();
+        file
+    }
+
+    #[test]
+    fn damage_anywhere_is_refused() {
+        let file = file();
+        assert_eq!(read(file.clone().into()).unwrap(), [&b"first"[..], b"", b"third"]);
+        for at in 0..file.len() {
+            let mut flipped = file.clone();
+            flipped[at] ^= 4;
+            assert!(read(flipped.into()).is_err() && read(file[..at].to_vec().into()).is_err());
+        }
+    }
+
+    #[test]
+    fn a_later_format_is_named() {
+        let mut file = file();
+        file[MAGIC.len()] = 2;
+        let (body, checksum) = file.split_last_chunk_mut().unwrap();
+        *checksum = xxh3_64(body).to_le_bytes();
+        assert!(read(file.into()).unwrap_err().to_string().contains("format 2"));
+    }
+}

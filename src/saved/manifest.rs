@@ -1,0 +1,96 @@
+//! The options of a saved program, as JSON. These types are the format, so that the library's own
+//! can change.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::ir::{SizeRange, Symbol};
+use crate::onnx::{Extent, ImportOptions};
+use crate::target::{CompileOptions, Precision, Target};
+use crate::{Error, Result};
+
+#[derive(Serialize, Deserialize)]
+pub struct Manifest {
+    release: String,
+    target: String,
+    precision: String,
+    offload_copy: bool,
+    expected_sizes: BTreeMap<String, i64>,
+    input_dims: BTreeMap<String, Vec<Size>>,
+    dim_params: BTreeMap<String, Size>,
+    default_dim: Option<Size>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+enum Size {
+    Fixed(usize),
+    Range { min: usize, max: usize, optimals: Vec<usize> },
+}
+
+impl Manifest {
+    pub fn new(import: &ImportOptions, target: Target, options: &CompileOptions) -> Self {
+        let sizes = options.expected_sizes.iter();
+        Self {
+            release: env!("CARGO_PKG_VERSION").into(),
+            target: target.to_string(),
+            precision: options.precision.to_string(),
+            offload_copy: options.offload_copy,
+            expected_sizes: sizes.map(|(symbol, &size)| (symbol.name().into(), size)).collect(),
+            input_dims: map_values(&import.input_dims, |dims| dims.iter().map(size).collect()),
+            dim_params: map_values(&import.dim_params, size),
+            default_dim: import.default_dim.as_ref().map(size),
+        }
+    }
+
+    pub fn import_options(&self) -> ImportOptions {
+        ImportOptions {
+            input_dims: map_values(&self.input_dims, |dims| dims.iter().map(extent).collect()),
+            dim_params: map_values(&self.dim_params, extent),
+            default_dim: self.default_dim.as_ref().map(extent),
+        }
+    }
+
+    pub fn target(&self) -> Result<Target> {
+        self.named(&self.target, [Target::Ref, Target::Cpu, Target::Gpu])
+    }
+
+    pub fn compile_options(&self) -> Result<CompileOptions> {
+        let precisions = [Precision::Original, Precision::F16, Precision::BF16];
+        let sizes = self.expected_sizes.iter();
+        Ok(CompileOptions {
+            precision: self.named(&self.precision, precisions)?,
+            offload_copy: self.offload_copy,
+            expected_sizes: sizes.map(|(name, &size)| (Symbol::new(name), size)).collect(),
+            ..CompileOptions::default()
+        })
+    }
+
+    fn named<T: ToString>(&self, name: &str, known: impl IntoIterator<Item = T>) -> Result<T> {
+        known.into_iter().find(|it| it.to_string() == name).ok_or_else(|| {
+            Error::unsupported(format!("the program needs {name:?}, which this release lacks"))
+                .help(format!("use hipwright {} or later", self.release.escape_debug()))
+        })
+    }
+}
+
+fn map_values<A, B>(map: &BTreeMap<String, A>, convert: impl Fn(&A) -> B) -> BTreeMap<String, B> {
+    map.iter().map(|(name, value)| (name.clone(), convert(value))).collect()
+}
+
+fn size(extent: &Extent) -> Size {
+    match extent.clone() {
+        Extent::Fixed(size) => Size::Fixed(size),
+        Extent::Range(SizeRange { min, max, optimals }) => Size::Range { min, max, optimals },
+    }
+}
+
+fn extent(size: &Size) -> Extent {
+    match *size {
+        Size::Fixed(size) => Extent::Fixed(size),
+        Size::Range { min, max, ref optimals } => {
+            Extent::Range(SizeRange { min, max, optimals: optimals.clone() })
+        }
+    }
+}
