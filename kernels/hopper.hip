@@ -18,8 +18,6 @@ DEVICE u64 matrix_descriptor(u32 address, u32 next_panel = 16) {
 // f32 storage of which the matrix cores read the upper 19 bits.
 struct tf32 { u32 bits; };
 
-#ifndef HIPWRIGHT_EMULATOR
-
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 // ---- Barriers. A phase ends once all arrivals and all expected bytes are in.
@@ -222,8 +220,6 @@ DEVICE void multiply(f32 (&sums)[N / 2], const u32 (&a)[4], u64 b, bool add) {
   else if constexpr (is_same<Element, bf16>) { EACH_WIDTH(FROM_REGISTERS, "k16.f32.bf16.bf16", WITH_TRANSPOSE) }
   else { EACH_WIDTH(FROM_REGISTERS, "k8.f32.tf32.tf32", WITHOUT_TRANSPOSE) }
 }
-
-#endif
 
 // Splits an f32 for products of f32 accuracy on the matrix cores. With x = head + tail,
 //   x * y = head(x) * head(y) + tail(x) * y + x * tail(y),
