@@ -28,4 +28,4 @@ DEVICE f32 rounded_product(f32 a, f32 b) {
 
 DEVICE f32 approximate_exp2(f32 x) { return __builtin_amdgcn_exp2f(x); }
 DEVICE f32 approximate_reciprocal(f32 x) { return __builtin_amdgcn_rcpf(x); }
-DEVICE f32 approximate_sqrt(f32 x) { return __builtin_amdgcn_sqrtf(x); }
+DEVICE f32 approximate_sqrt(f32 x) { return sqrtf(x); }

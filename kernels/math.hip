@@ -79,6 +79,13 @@ DEVICE f32 divide_by_reciprocal(f32 a, f32 b) {
   return a * scale * approximate_reciprocal(b * scale);
 }
 
+// Correctly rounded unless the result is subnormal, and without a branch, if b is of ordinary size.
+DEVICE f32 divide_by_plain(f32 a, f32 b) {
+  const f32 reciprocal = 1.0f / b, rough = a * reciprocal, rest = fmaf(-rough, b, a);
+  // The rest is NaN or infinite if the quotient is not finite, and zero if it is exact.
+  return rest != 0.0f && fabsf(rest) < 0x1p127f ? fmaf(rest, reciprocal, rough) : rough;
+}
+
 // For results of the 16-bit types: each errs by less than their rounding.
 constexpr f32 LOG2_E = 1.44269504f;
 DEVICE f32 fast_exp(f32 x) { return approximate_exp2(x * LOG2_E); }

@@ -82,7 +82,8 @@ DEVICE f32 approximate_reciprocal(f32 x) {
   return x;
 }
 
+// As accurate, for subnormal numbers too.
 DEVICE f32 approximate_sqrt(f32 x) {
-  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  asm("sqrt.approx.f32 %0, %0;" : "+f"(x));
   return x;
 }

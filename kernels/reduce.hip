@@ -48,21 +48,26 @@ template <class Body, class Shape> struct Reduction {
     if constexpr (Shape::HOLDS) fetch(begin);
   }
 
-  DEVICE bool has(index_t column) const { return Shape::IS_EXACT || column < end; }
+  DEVICE bool has(index_t first, int item) const {
+    return Shape::IS_EXACT || (item == 0 && !Shape::HOLDS) || first + item * STEP < end;
+  }
+
+  // Items past the end repeat the last one. Without branches all loads are in flight together, and
+  // later passes reuse the arithmetic of earlier ones.
+  DEVICE index_t column_of(index_t first, int item) const {
+    return has(first, item) ? first + item * STEP : end - COLUMN_LANES;
+  }
 
   DEVICE void prefetch(index_t first) {
-    UNROLL for (int item = 0; item < ITEMS; ++item)
-      if (has(first + item * STEP)) Body::prefetch(p, row, first + item * STEP, inputs[item]);
+    UNROLL for (int item = 0; item < ITEMS; ++item) Body::prefetch(p, row, column_of(first, item), inputs[item]);
   }
 
   DEVICE void fetch(index_t first) {
-    UNROLL for (int item = 0; item < ITEMS; ++item)
-      if (has(first + item * STEP)) Body::fetch(p, row, first + item * STEP, inputs[item]);
+    UNROLL for (int item = 0; item < ITEMS; ++item) Body::fetch(p, row, column_of(first, item), inputs[item]);
   }
 
   template <class Visit> DEVICE void visit_items(index_t first, Visit visit) {
-    UNROLL for (int item = 0; item < ITEMS; ++item)
-      if (has(first + item * STEP)) visit(first + item * STEP, inputs[item]);
+    UNROLL for (int item = 0; item < ITEMS; ++item) visit(has(first, item), column_of(first, item), inputs[item]);
   }
 
   template <class Visit> DEVICE void for_columns(Visit visit) {
@@ -108,8 +113,12 @@ template <class Body, class Shape> struct Reduction {
   }
 
   template <int PASS> DEVICE void accumulate() {
-    for_columns([&](index_t column, const typename Body::Inputs& held) {
-      Body::accumulate(p, Tag<PASS>{}, row, column, row_inputs, held, totals);
+    for_columns([&](bool counts, index_t column, const typename Body::Inputs& held) {
+      Totals next = totals;
+      Body::accumulate(p, Tag<PASS>{}, row, column, row_inputs, held, next);
+      Body::each_total(Tag<PASS>{}, totals, next, [=](auto& total, const auto& updated, auto) {
+        FOR_LANES(ROW_LANES) total[lane] = counts ? updated[lane] : total[lane];
+      });
     });
     combine_parts<PASS>();
   }
@@ -136,8 +145,8 @@ template <class Body, class Shape> struct Reduction {
     if (!is_real) return;
     if (stores_row && part == 0) Body::finish_row(p, row, 0, row_inputs, totals);
     if constexpr (Body::STORES_POINTS)
-      for_columns([&](index_t column, const typename Body::Inputs& held) {
-        Body::finish(p, row, column, row_inputs, held, totals);
+      for_columns([&](bool counts, index_t column, const typename Body::Inputs& held) {
+        if (counts) Body::finish(p, row, column, row_inputs, held, totals);
       });
   }
 };

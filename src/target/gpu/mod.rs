@@ -10,6 +10,7 @@ pub mod codegen;
 pub mod compiler;
 pub mod driver;
 pub mod families;
+mod linker;
 mod program;
 mod runner;
 mod staging;

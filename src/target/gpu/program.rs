@@ -5,14 +5,15 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::backend::{Gpu, no_device};
-use super::code::{Code, file_stem};
-use super::codegen::{Addresses, Field, INDEX_LIMIT, Kernel, Problem};
+use super::code::file_stem;
+use super::codegen::{Addresses, INDEX_LIMIT, Kernel, Problem};
 use super::driver::{Arguments, Device, DeviceAddress, DeviceBuffer, Function, Launch, Stream};
+use super::linker::Linker;
 use super::runner::GpuRunner;
 use super::tuning::{self, Choice};
 use super::{buckets, weights};
 use crate::ir::{Dim, Module, Origins, Sizes};
-use crate::plan::{self, BufferId, Home, Plan};
+use crate::plan::{self, BufferId, Plan};
 use crate::target::{Compiled, Runner, StepInfo};
 use crate::{Error, ErrorKind, Result, Tensor};
 
@@ -55,12 +56,19 @@ pub struct Step {
 /// A step's solution for one bucket of sizes.
 pub struct Variant {
     /// How many results the step has in that bucket.
-    results: f64,
-    is_wide: bool,
+    pub results: f64,
+    pub is_wide: bool,
     /// The program's buffer for each of the solution's.
     pub buffers: Vec<BufferId>,
-    pub kernels: Vec<Kernel>,
-    pub functions: Vec<Function>,
+    pub kernels: Vec<Linked>,
+}
+
+pub struct Linked {
+    pub kernel: Kernel,
+    /// Absent without a device.
+    pub function: Option<Function>,
+    /// Whether other steps may fill the same scratch buffers. A run launches only the first to do so.
+    pub is_shared: bool,
 }
 
 impl Step {
@@ -158,7 +166,7 @@ impl Program {
         for (step, (problem, originals, chosen)) in plan.steps.iter().zip(&posed) {
             let chosen: Vec<_> = chosen.iter().map(|&number| &choices[number]).collect();
             let variants =
-                chosen.iter().map(|choice| linker.link(choice, originals, &step.origins));
+                chosen.iter().map(|choice| linker.link(&choice.solution, originals, &step.origins));
             steps.push(Step {
                 origins: step.origins.clone(),
                 results: problem.results(),
@@ -208,93 +216,5 @@ impl Compiled for Program {
     fn runner(self: Arc<Self>) -> Result<Box<dyn Runner>> {
         let device = self.device.clone().ok_or_else(no_device)?;
         Ok(Box::new(GpuRunner::new(self, &device)?))
-    }
-}
-
-/// A kernel that runs at load time, with the program's buffer for each of its solution's.
-pub struct Preparation {
-    pub kernel: Kernel,
-    pub buffers: Vec<BufferId>,
-}
-
-/// Gives solutions' buffers their places in the program.
-struct Linker<'a> {
-    code: Option<&'a Code>,
-    buffers: Vec<Buffer>,
-    preparations: Vec<Preparation>,
-    /// What each preparation writes, by its source and what it reads. Steps share equal ones.
-    prepared: FxHashMap<(Arc<str>, Vec<BufferId>), Vec<BufferId>>,
-    faults: Vec<Origins>,
-}
-
-impl<'a> Linker<'a> {
-    fn new(plan: &Plan, code: Option<&'a Code>) -> Self {
-        let buffers = plan.buffers.iter().map(|buffer| Buffer {
-            bytes: &buffer.elements * buffer.dtype.size(),
-            place: match &buffer.home {
-                Home::Input(position) => Place::Input(*position),
-                Home::Output(position) => Place::Output(*position),
-                Home::Constant(tensor) => Place::Pending(Some(tensor.clone())),
-                Home::Arena => Place::Arena,
-            },
-        });
-        Self {
-            code,
-            buffers: buffers.collect(),
-            preparations: Vec::new(),
-            prepared: FxHashMap::default(),
-            faults: Vec::new(),
-        }
-    }
-
-    fn link(
-        &mut self,
-        choice: &Choice,
-        originals: &[BufferId],
-        origins: &Origins,
-    ) -> Result<Variant> {
-        let (problem, mut buffers) = (&choice.solution.problem, originals.to_vec());
-        for scratch in &problem.buffers[originals.len()..] {
-            buffers.push(self.buffers.len());
-            let place = if scratch.is_constant { Place::Pending(None) } else { Place::Arena };
-            self.buffers.push(Buffer { bytes: &scratch.elements * scratch.dtype.size(), place });
-        }
-        let (mut kernels, mut functions) = (Vec::new(), Vec::new());
-        for mut kernel in choice.solution.kernels.iter().cloned() {
-            if kernel.runs_at_load {
-                self.prepare(kernel, &mut buffers);
-                continue;
-            }
-            for field in &mut kernel.fields {
-                if let Field::Fault(nodes) = field {
-                    *nodes = if nodes.is_empty() { origins } else { &*nodes }.clone();
-                    self.faults.push(nodes.clone());
-                }
-            }
-            functions.extend(self.code.map(|code| code.function(&kernel)).transpose()?);
-            kernels.push(kernel);
-        }
-        Ok(Variant {
-            results: problem.likely(&problem.results()),
-            is_wide: problem.is_wide,
-            buffers,
-            kernels,
-            functions,
-        })
-    }
-
-    /// Schedules a kernel for load time, or else points `buffers` at the results of an equal one.
-    fn prepare(&mut self, kernel: Kernel, buffers: &mut [BufferId]) {
-        let in_program = |ids: &[BufferId]| ids.iter().map(|&id| buffers[id]).collect::<Vec<_>>();
-        let key = (format!("{:?}{}", kernel.grid, kernel.source).into(), in_program(&kernel.reads));
-        match self.prepared.get(&key) {
-            Some(results) => {
-                kernel.writes.iter().zip(results).for_each(|(&id, &result)| buffers[id] = result)
-            }
-            None => {
-                self.prepared.insert(key, in_program(&kernel.writes));
-                self.preparations.push(Preparation { kernel, buffers: buffers.to_vec() });
-            }
-        }
     }
 }

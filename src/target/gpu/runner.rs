@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use super::backend::no_device;
 use super::codegen::Addresses;
 use super::driver::{Device, DeviceAddress, DeviceBuffer, Graph, PinnedBuffer, Stream};
-use super::program::{ALIGNMENT, Call, Place, Program};
+use super::program::{ALIGNMENT, Call, Linked, Place, Program, Variant};
 use super::staging::Staging;
 use crate::ir::{Origins, Sizes};
 use crate::plan::Arena;
@@ -113,13 +114,19 @@ impl GpuRunner {
             )));
         }
         let program = self.program.clone();
-        let mut launches = Vec::new();
+        let (mut launches, mut is_written) = (Vec::new(), vec![false; program.buffers.len()]);
         for (number, step) in program.steps.iter().enumerate() {
-            if let Some(variant) = step.variant(sizes)? {
-                let kernels = variant.kernels.iter().zip(&variant.functions);
-                launches.extend(
-                    kernels.map(|(kernel, function)| (number, kernel, function, &variant.buffers)),
-                );
+            let Some(Variant { kernels, buffers, .. }) = step.variant(sizes)? else { continue };
+            for Linked { kernel, function, is_shared } in kernels {
+                if !(*is_shared && kernel.writes.iter().all(|&id| is_written[buffers[id]])) {
+                    kernel.writes.iter().for_each(|&id| is_written[buffers[id]] = true);
+                    launches.push((
+                        number,
+                        kernel,
+                        function.as_ref().ok_or_else(no_device)?,
+                        buffers,
+                    ));
+                }
             }
         }
         let touched: Vec<Vec<_>> = (launches.iter())

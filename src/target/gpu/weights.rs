@@ -3,7 +3,8 @@
 use super::code::Code;
 use super::codegen::Addresses;
 use super::driver::{Device, DeviceBuffer};
-use super::program::{ALIGNMENT, Buffer, Call, Place, Preparation, Step};
+use super::linker::Preparation;
+use super::program::{ALIGNMENT, Buffer, Call, Place, Step};
 use crate::Result;
 use crate::ir::Sizes;
 use crate::plan::{Arena, BufferId};
@@ -20,7 +21,7 @@ pub fn load(
     let sizes = Sizes::new();
     let mut is_kept = vec![false; buffers.len()];
     for variant in steps.iter().flat_map(|step| &step.variants) {
-        let reads = variant.kernels.iter().flat_map(|kernel| &kernel.reads);
+        let reads = variant.kernels.iter().flat_map(|linked| &linked.kernel.reads);
         reads.for_each(|&id| is_kept[variant.buffers[id]] = true);
     }
     let lengths = |kept: bool| {

@@ -86,6 +86,21 @@ impl Kernel {
         Ok(arguments)
     }
 
+    /// Equal for kernels that make the same results from the same buffers. Nothing if that cannot
+    /// be told, or if the kernel reads what it writes.
+    pub fn identity(&self) -> Option<(Arc<str>, Vec<Dim>)> {
+        let mut sizes = self.grid.to_vec();
+        for field in &self.fields {
+            match field {
+                Field::TensorMap(..) => return None,
+                Field::I64(dim) | Field::I32(dim) | Field::Divisor(dim) => sizes.push(dim.clone()),
+                Field::Pointer(_) | Field::Fault(_) | Field::Stamps => {}
+            }
+        }
+        let updates = self.writes.iter().any(|buffer| self.reads.contains(buffer));
+        (!updates).then(|| (self.source.clone(), sizes))
+    }
+
     /// Whether nothing about its launch depends on a symbol.
     pub fn is_static(&self) -> bool {
         let is_size =

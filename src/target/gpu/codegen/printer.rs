@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::scalar::Arithmetic;
 use super::{Source, literal, stored_type, value_type};
 use crate::DType;
-use crate::ir::Dim;
+use crate::ir::{Dim, ScalarOp};
 use crate::plan::{Access, Affine, Expr, ExprId, Guard, Load, Region, Store};
 
 /// The widest load or store.
@@ -153,7 +153,18 @@ impl<'s, 'a> Printer<'s, 'a> {
     pub fn fetch(&mut self, loads: &[ExprId]) -> String {
         // A lookup's index is loaded again, as its own holder may not be filled yet.
         let held = std::mem::take(&mut self.held);
-        let text = loads.iter().map(|id| self.load(self.load_of(*id), &held[id].0)).collect();
+        let (mut indices, mut together, mut by_lane) = (Vec::new(), String::new(), String::new());
+        for id in loads {
+            let load = self.load_of(*id);
+            if self.is_uniform(load) {
+                indices.extend(load.lookups.iter().map(|lookup| lookup.index));
+                together += &self.guarded_load(load, self.lanes_of(load), false, &held[id].0);
+            } else {
+                by_lane += &self.load(load, &held[id].0);
+            }
+        }
+        // All indices are read before the first is checked, so that they are in flight together.
+        let text = self.after_values(&indices, together) + &by_lane;
         self.held = held;
         text
     }
@@ -170,17 +181,11 @@ impl<'s, 'a> Printer<'s, 'a> {
     pub fn load(&mut self, load: &Load, target: &str) -> String {
         let count = self.lanes_of(load);
         let indices: Vec<_> = load.lookups.iter().map(|lookup| lookup.index).collect();
-        let is_uniform = load.guards.iter().all(|guard| self.lanes.agree_on(guard))
-            && !indices.iter().any(|&index| self.varies_by_lane[index]);
-        let values = self.values(&indices);
-        if is_uniform {
+        if self.is_uniform(load) {
             let pack = self.guarded_load(load, count, false, target);
-            return if indices.is_empty() {
-                pack
-            } else {
-                format!("FOR_LANES(1) {{\n{values}{pack}}}\n")
-            };
+            return self.after_values(&indices, pack);
         }
+        let values = self.values(&indices);
         let stored = stored_type(self.dtype_of(&load.access));
         let one = self.guarded_load(load, 1, true, "one");
         format!(
@@ -213,9 +218,10 @@ impl<'s, 'a> Printer<'s, 'a> {
                 Some((pack, has_lanes)) if is_load && *has_lanes == (count > 1) => pack.clone(),
                 _ => {
                     arrays += &format!("{} result{number}[{count}];\n", value_type(dtype));
-                    let lane = if count > 1 { "lane" } else { "0" };
+                    let (lane, value) =
+                        (if count > 1 { "lane" } else { "0" }, self.unrounded(*value));
                     results += &format!("result{number}[{lane}] = v{value};\n");
-                    roots.push(*value);
+                    roots.push(value);
                     lanes = lanes.max(count);
                     format!("pack<{}>(result{number})", stored_type(dtype))
                 }
@@ -282,6 +288,34 @@ impl<'s, 'a> Printer<'s, 'a> {
              {locate}{members}}};",
             lanes.count
         ));
+    }
+
+    /// Whether one test of its guards and lookups serves all lanes.
+    fn is_uniform(&self, load: &Load) -> bool {
+        load.guards.iter().all(|guard| self.lanes.agree_on(guard))
+            && !load.lookups.iter().any(|lookup| self.varies_by_lane[lookup.index])
+    }
+
+    /// Puts statements in a scope that has these values at the first lane.
+    fn after_values(&mut self, roots: &[ExprId], statements: String) -> String {
+        if roots.is_empty() {
+            statements
+        } else {
+            format!("FOR_LANES(1) {{\n{}{statements}}}\n", self.values(roots))
+        }
+    }
+
+    /// Skips a last conversion to a 16-bit float, as storing rounds in the same way.
+    fn unrounded(&self, id: ExprId) -> ExprId {
+        let body = &self.region.body;
+        match &body[id].expr {
+            Expr::Apply(ScalarOp::Cast(DType::F16 | DType::BF16), operands)
+                if body[operands[0]].dtype.arithmetic() == DType::F32 =>
+            {
+                operands[0]
+            }
+            _ => id,
+        }
     }
 
     fn load_of(&self, id: ExprId) -> &'s Load {

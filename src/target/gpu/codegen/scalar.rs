@@ -54,12 +54,20 @@ pub fn combiner(kind: ReduceKind) -> &'static str {
     }
 }
 
+fn is_short(dtype: DType) -> bool {
+    dtype.arithmetic() != dtype
+}
+
 /// Chooses how to compute each operation of a region.
 pub(super) struct Arithmetic<'a> {
     region: &'a Region,
     /// Whether a value reaches a step such as `floor` unrounded, where a tiny error would show.
     is_delicate: Vec<bool>,
+    /// Whether a value comes from a sum over the row.
+    is_from_sum: Vec<bool>,
     varies_in_row: Vec<bool>,
+    /// Whether all results are 16-bit floats, in which f32's last bits cannot show.
+    has_short_results: bool,
 }
 
 impl<'a> Arithmetic<'a> {
@@ -75,7 +83,14 @@ impl<'a> Arithmetic<'a> {
             typed.expr.operands().into_iter().for_each(|operand| is_delicate[operand] |= passes_on);
         }
         let varies_in_row = region.varies_along(region.loops_of(Role::Reduced));
-        Self { region, is_delicate, varies_in_row }
+        let mut is_from_sum = Vec::with_capacity(region.body.len());
+        for typed in &region.body {
+            let inherited = typed.expr.operands().iter().any(|&operand| is_from_sum[operand]);
+            is_from_sum.push(inherited || matches!(typed.expr, Expr::Reduce(ReduceKind::Sum, _)));
+        }
+        let has_short_results =
+            region.stores.iter().all(|store| is_short(region.body[store.value].dtype));
+        Self { region, is_delicate, is_from_sum, varies_in_row, has_short_results }
     }
 
     /// Expression `id`, which applies `op` to the variables of its operands.
@@ -88,16 +103,25 @@ impl<'a> Arithmetic<'a> {
         let libm =
             |name: &str| call(&format!("{name}{}", if dtype == DType::F64 { "" } else { "f" }));
         let infix = |sign: &str| format!("{a} {sign} {b}");
-        let is_rough = dtype.arithmetic() != dtype && !self.is_delicate[id];
+        let is_single = dtype.arithmetic() == DType::F32;
+        let is_rough = is_short(dtype) && !self.is_delicate[id];
+        // Whether an error of two or three units in f32's last place is harmless.
+        let is_loose = is_rough || (is_single && self.has_short_results && !self.is_delicate[id]);
         match op {
-            Exp | Sigmoid | Tanh | Gelu if is_rough => call(&format!("fast_{}", op.name())),
-            // bf16 has values that count as zero in the approximate instructions.
-            Div if is_rough && dtype == DType::F16 => call("fast_divide"),
-            Sqrt if is_rough && dtype == DType::F16 => call("approximate_sqrt"),
-            Div if is_rough || self.normalises(id, operands) => call("divide_by_reciprocal"),
-            Mul if dtype.arithmetic() == DType::F32 && self.is_compared(id) => {
-                call("rounded_product")
+            Exp if is_loose => call("fast_exp"),
+            Sqrt if is_loose => call("approximate_sqrt"),
+            Sigmoid | Tanh | Gelu if is_rough => call(&format!("fast_{}", op.name())),
+            // A mean must be exact where all terms are equal, or it would leave them a variance.
+            Div if is_single && self.is_from_sum[operands[0]] && self.is_plain(operands[1]) => {
+                call("divide_by_plain")
             }
+            // bf16 has values that count as zero in the approximate instruction.
+            Div if is_rough && dtype == DType::F16 => call("fast_divide"),
+            Div if is_single && self.is_plain(operands[1]) => call("divide_by_plain"),
+            Div if is_loose || (is_single && self.normalises(id, operands)) => {
+                call("divide_by_reciprocal")
+            }
+            Mul if is_single && self.is_compared(id) => call("rounded_product"),
 
             Neg if dtype.is_float() => format!("-{a}"),
             Abs if dtype.is_float() => libm("fabs"),
@@ -142,24 +166,21 @@ impl<'a> Arithmetic<'a> {
     /// Whether an f32 division scales a whole row by something that was summed from it. The sum's
     /// own rounding then outweighs that of multiplying by a reciprocal.
     fn normalises(&self, id: ExprId, operands: &[ExprId]) -> bool {
-        let is_sum =
-            |id: usize| matches!(self.region.body[id].expr, Expr::Reduce(ReduceKind::Sum, _));
-        let mut is_used = vec![false; operands[1] + 1];
-        is_used[operands[1]] = true;
-        for user in (0..is_used.len()).rev() {
-            if is_used[user] {
-                self.region.body[user]
-                    .expr
-                    .operands()
-                    .into_iter()
-                    .for_each(|used| is_used[used] = true);
-            }
+        let [dividend, divisor] = [operands[0], operands[1]];
+        !self.is_delicate[id]
+            && self.varies_in_row[dividend]
+            && !self.varies_in_row[divisor]
+            && self.is_from_sum[divisor]
+    }
+
+    /// Whether a divisor is a count, or a constant of ordinary size.
+    fn is_plain(&self, id: ExprId) -> bool {
+        match &self.region.body[id].expr {
+            Expr::Constant(value) => (1e-9..1e18).contains(&value.to_f64().abs()),
+            Expr::Index(_) => true,
+            Expr::Apply(ScalarOp::Cast(DType::F32), operands) => self.is_plain(operands[0]),
+            _ => false,
         }
-        self.region.body[id].dtype == DType::F32
-            && !self.is_delicate[id]
-            && self.varies_in_row[operands[0]]
-            && !self.varies_in_row[operands[1]]
-            && (0..is_used.len()).any(|used| is_used[used] && is_sum(used))
     }
 
     /// Whether a row's maximum of this value is taken. A softmax subtracts the two, and for huge

@@ -43,11 +43,11 @@ impl Tile {
     }
 }
 
-pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Vec<Candidate<'a>> {
-    let Some(contraction) = &region.contraction else { return Vec::new() };
+pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Result<Vec<Candidate<'a>>> {
+    let Some(contraction) = &region.contraction else { return Ok(Vec::new()) };
     let acc = accumulator(problem.buffers[contraction.left.access.buffer].dtype);
     let depth = problem.likely(&region.extent(Role::Reduced));
-    let mut all = reduce::candidates(problem, &as_reduction(problem, region, contraction, acc));
+    let mut all = reduce::candidates(problem, &as_reduction(problem, region, contraction, acc))?;
     for tile in TILES {
         let ([rows, columns], [thread_rows, thread_columns]) = (tile.block, tile.thread);
         if 2 * tile.depth * (rows + columns + 8) * acc.size() > SHARED_BYTES {
@@ -74,7 +74,7 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Vec<Candidate<'a
             move |solution| build(solution, region, contraction, acc, tile),
         ));
     }
-    all
+    Ok(all)
 }
 
 fn build(

@@ -2,7 +2,7 @@
 
 use crate::ir::Dim;
 use crate::plan::{Access, Affine, Expr, Region};
-use crate::target::gpu::codegen::{Lanes, Problem};
+use crate::target::gpu::codegen::{Lanes, Operand, Problem};
 
 const LAUNCH_MICROSECONDS: f64 = 1.0;
 /// From a load to its first use.
@@ -99,12 +99,15 @@ impl Pattern {
 
     /// What the region moves to and from memory. Caches recover much of each sector's waste.
     pub fn traffic(self, problem: &Problem, region: &Region) -> f64 {
-        let of_access = |access: &Access| {
-            let size = problem.buffers[access.buffer].dtype.size() as f64;
-            footprint(problem, region, access)
-                * (self.spacing(problem, access) / size).max(1.0).sqrt().sqrt()
+        let of_buffer = |(id, buffer): (usize, &Operand)| {
+            let (size, own) = (buffer.dtype.size() as f64, || {
+                accesses(region).filter(|access| access.buffer == id)
+            });
+            let touched: f64 = own().map(|access| footprint(problem, region, access)).sum();
+            let spacing = own().map(|access| self.spacing(problem, access)).fold(size, f64::max);
+            touched.min(problem.likely(&buffer.elements) * size) * (spacing / size).powf(0.25)
         };
-        accesses(region).map(of_access).sum()
+        problem.buffers.iter().enumerate().map(of_buffer).sum()
     }
 
     /// What one pack of lanes asks of the caches for these accesses.

@@ -16,10 +16,10 @@ pub fn candidates<'a>(problem: &'a Problem) -> Result<Vec<Candidate<'a>>> {
     let mut all = match &problem.work {
         Work::Region(region) if region.contraction.is_some() => {
             let mut all = hopper::candidates(problem, region);
-            all.extend(contraction::candidates(problem, region));
+            all.extend(contraction::candidates(problem, region)?);
             all
         }
-        Work::Region(region) if has_reduced_loops(region) => reduce::candidates(problem, region),
+        Work::Region(region) if has_reduced_loops(region) => reduce::candidates(problem, region)?,
         Work::Region(region) => pointwise::candidates(problem, region),
         Work::Attention(_) => Vec::new(),
         Work::Primitive(primitive) => primitive::candidates(primitive),

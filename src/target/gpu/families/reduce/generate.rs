@@ -1,0 +1,151 @@
+//! The source of a reduction's kernels.
+
+use super::{Shape, Total, is_for_each_point, passes, totals, totals_bytes};
+use crate::DType;
+use crate::ir::{Dim, ScalarOp};
+use crate::plan::{Expr, ExprId, Region, Role};
+use crate::target::gpu::codegen::{
+    Entry, Printer, Problem, Solution, Source, combiner, function, literal, value_type,
+};
+use crate::target::gpu::families::{POINT, cost, define_inputs};
+
+const SKELETON: &str = include_str!("../../../../../kernels/reduce.hip");
+
+pub fn build(solution: &mut Solution, region: &Region, shape: &Shape) {
+    let rows = cost::extent(region, &shape.loops.rows);
+    let blocks = rows.ceil_div(shape.rows_per_block());
+    if shape.slices == 1 {
+        let entry = Entry::new("reduce_kernel", "reduce<Body, Shape>(p)", blocks, shape.threads);
+        solution.kernels.push(generate(&solution.problem, region, shape).finish(entry));
+        return;
+    }
+    let (passes, slices) = (passes(&totals(region)), shape.slices);
+    let bytes = rows.ceil_div(shape.row_lanes()) * (passes * slices * totals_bytes(region, shape));
+    let found = solution.scratch(DType::U8, bytes);
+    let stores_points = region.stores.iter().any(|store| is_for_each_point(region, store));
+    for pass in 0..=passes {
+        let mut source = generate(&solution.problem, region, shape);
+        source.read(found);
+        let call =
+            format!("reduce_slices<Body, Shape, {pass}, {slices}>(p, {})", source.write(found));
+        let mut entry = Entry::new("reduce_slices_kernel", call, blocks.clone(), shape.threads);
+        entry.grid[1] = if pass < passes || stores_points { slices.into() } else { Dim::ONE };
+        solution.kernels.push(source.finish(entry));
+    }
+}
+
+fn generate<'a>(problem: &'a Problem, region: &Region, shape: &Shape) -> Source<'a> {
+    let mut source = Source::new(problem, &[SKELETON]);
+    let columns = region.extent(Role::Reduced).constant().filter(|&columns| columns > 0);
+    let is_exact = shape.slices == 1
+        && columns.is_some_and(|columns| columns % (shape.step() * shape.items) as i64 == 0);
+    source.define_constants(
+        "Shape",
+        &[
+            ("THREADS", &shape.threads),
+            ("PARTS", &shape.parts),
+            ("ITEMS", &shape.items),
+            ("HOLDS", &shape.holds),
+            ("IS_EXACT", &is_exact),
+        ],
+    );
+    let mut printer = Printer::new(&mut source, region, shape.loops.clone(), shape.lanes);
+    let varies = region.varies_along(region.loops_of(Role::Reduced));
+    let (by_point, by_row): (Vec<_>, Vec<_>) =
+        printer.early_loads().into_iter().partition(|&id| varies[id]);
+    let (point_stores, row_stores): (Vec<_>, Vec<_>) =
+        region.stores.iter().partition(|store| is_for_each_point(region, store));
+    let totals = totals(region);
+    let members = [
+        format!("static constexpr int PASSES = {};\n", passes(&totals)),
+        format!(
+            "static constexpr bool LANES_ARE_ROWS = {}, STORES_POINTS = {};\n",
+            shape.lanes_are_rows,
+            !point_stores.is_empty()
+        ),
+        printer.extent("rows", &shape.loops.rows),
+        printer.extent("columns", &shape.loops.columns),
+        define_inputs(&mut printer, "RowInputs", "row_inputs", "_row", &by_row),
+        define_inputs(&mut printer, "Inputs", "inputs", "", &by_point),
+        define_totals(&mut printer, region, shape, &totals),
+        function(
+            "void",
+            "finish_row",
+            &format!("{POINT}, const RowInputs& row_inputs, const Totals& totals"),
+            &printer.stores(&row_stores),
+        ),
+        function(
+            "void",
+            "finish",
+            &format!("{POINT}, {ALL_INPUTS}, const Totals& totals"),
+            &printer.stores(&point_stores),
+        ),
+    ];
+    printer.finish("Body", &members.concat());
+    source
+}
+
+const ALL_INPUTS: &str = "const RowInputs& row_inputs, const Inputs& inputs";
+
+/// `Totals` and `start`, and for each pass `accumulate` and `each_total`.
+fn define_totals(
+    printer: &mut Printer,
+    region: &Region,
+    shape: &Shape,
+    totals: &[Total],
+) -> String {
+    let count = shape.row_lanes();
+    let (mut members, mut start) = (String::new(), String::new());
+    for &Total { id, kind, .. } in totals {
+        let dtype = region.body[id].dtype;
+        members += &format!("{} v{id}[{count}];\n", value_type(dtype));
+        start += &format!(
+            "FOR_LANES({count}) totals.v{id}[lane] = {};\n",
+            literal(kind.identity(dtype))
+        );
+        printer.hold(id, format!("totals.v{id}"), count > 1);
+    }
+    let mut text = format!(
+        "struct Totals {{\n{members}}};\nstatic DEVICE Totals start() {{\nTotals totals;\n{start}return totals;\n}}\n"
+    );
+    let lane = if count > 1 { "lane" } else { "0" };
+    for pass in 0..passes(totals) {
+        let made: Vec<_> = totals.iter().filter(|total| total.pass == pass).collect();
+        let roots: Vec<_> =
+            made.iter().flat_map(|total| terms(region, total, total.operand)).collect();
+        let (mut steps, mut visits) = (printer.values(&roots), String::new());
+        for total in made {
+            let (id, combine) = (total.id, combiner(total.kind));
+            for term in terms(region, total, total.operand) {
+                steps += &format!(
+                    "totals.v{id}[{lane}] = {combine}()(totals.v{id}[{lane}], v{term});\n"
+                );
+            }
+            visits += &format!("visit(totals.v{id}, others.v{id}, {combine}());\n");
+        }
+        let parameters = format!("Tag<{pass}>, {POINT}, {ALL_INPUTS}, Totals& totals");
+        text += &function(
+            "void",
+            "accumulate",
+            &parameters,
+            &format!("FOR_LANES(LANES) {{\n{steps}}}"),
+        );
+        text += &format!(
+            "template <class Visit>\n\
+             static DEVICE void each_total(Tag<{pass}>, Totals& totals, const Totals& others, Visit visit) {{\n{visits}}}\n"
+        );
+    }
+    text
+}
+
+/// Splits a chain of products that are combined as the reduction combines. Taking them into the
+/// total one by one lets each fuse with its addition.
+fn terms(region: &Region, total: &Total, id: ExprId) -> Vec<ExprId> {
+    let is_product = |id: &ExprId| matches!(region.body[*id].expr, Expr::Apply(ScalarOp::Mul, _));
+    match &region.body[id].expr {
+        Expr::Apply(op, operands) if *op == total.kind.combiner() && is_product(&operands[1]) => {
+            [terms(region, total, operands[0]), vec![operands[1]]].concat()
+        }
+        _ => vec![id],
+    }
+}

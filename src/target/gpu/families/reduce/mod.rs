@@ -1,0 +1,313 @@
+//! Regions with reductions: `kernels/reduce.hip`.
+
+mod generate;
+mod rewrite;
+
+use std::sync::Arc;
+
+use self::rewrite::Jam;
+use super::cost::{self, Effort, Pattern};
+use crate::Result;
+use crate::ir::ReduceKind;
+use crate::plan::{Access, Expr, ExprId, Region, Role, Store};
+use crate::target::gpu::codegen::{Candidate, Lanes, Loops, Problem, Solution};
+
+/// The registers that a thread may fill with inputs and totals.
+const REGISTERS: usize = 112;
+/// The static shared memory that a block may use to combine its parts.
+const EXCHANGE_BYTES: usize = 32 * 1024;
+/// Jamming a longer body would only cost compile time.
+const LONGEST_JAMMED_BODY: usize = 64;
+
+/// The knobs, which `kernels/reduce.hip` explains.
+#[derive(Clone)]
+struct Shape {
+    loops: Loops,
+    lanes: Lanes,
+    lanes_are_rows: bool,
+    jam: Option<Jam>,
+    threads: usize,
+    parts: usize,
+    items: usize,
+    holds: bool,
+    slices: usize,
+}
+
+impl Shape {
+    fn row_lanes(&self) -> usize {
+        if self.lanes_are_rows { self.lanes.count } else { 1 }
+    }
+
+    /// The columns that a row's threads take at once, with one item each.
+    fn step(&self) -> usize {
+        self.parts * self.lanes.count / self.row_lanes()
+    }
+
+    fn rows_per_block(&self) -> usize {
+        self.threads / self.parts * self.row_lanes()
+    }
+
+    fn name(&self) -> String {
+        let Self { threads, parts, items, slices, .. } = self;
+        let direction = if self.lanes_are_rows { "across" } else { "along" };
+        let jam = self.jam.map(|jam| format!(" jam={}", jam.rows)).unwrap_or_default();
+        let slices = if *slices > 1 { format!(" slices={slices}") } else { String::new() };
+        format!(
+            "reduce {direction} lanes={} threads={threads} parts={parts} items={items}{jam}{slices}",
+            self.lanes.count
+        )
+    }
+
+    /// The region that the kernel computes. With a solution, it also has the weights repacked.
+    fn rewrite(
+        &self,
+        problem: &Problem,
+        region: &Region,
+        mut solution: Option<&mut Solution>,
+    ) -> Result<Region> {
+        let mut region = region.clone();
+        if let Some(inner) = self.lanes.position.filter(|_| self.lanes.count > 1) {
+            for repacking in rewrite::repackings(problem, &region, inner) {
+                repacking.apply(&mut region, solution.as_deref_mut())?;
+            }
+        }
+        Ok(self.jam.map(|jam| jam.apply(&region)).unwrap_or(region))
+    }
+}
+
+/// A reduction, and the pass over the row in which it is made.
+struct Total {
+    id: ExprId,
+    kind: ReduceKind,
+    operand: ExprId,
+    pass: usize,
+}
+
+fn totals(region: &Region) -> Vec<Total> {
+    let (mut passes_before, mut totals) = (Vec::<usize>::new(), Vec::new());
+    for (id, typed) in region.body.iter().enumerate() {
+        let pass =
+            typed.expr.operands().iter().map(|&operand| passes_before[operand]).max().unwrap_or(0);
+        passes_before.push(pass);
+        if let Expr::Reduce(kind, operand) = typed.expr {
+            passes_before[id] += 1;
+            totals.push(Total { id, kind, operand, pass });
+        }
+    }
+    totals
+}
+
+fn passes(totals: &[Total]) -> usize {
+    totals.iter().map(|total| total.pass + 1).max().unwrap_or(0)
+}
+
+fn is_for_each_point(region: &Region, store: &Store) -> bool {
+    region.loops_of(Role::Reduced).any(|position| store.access.at.depends_on(position))
+}
+
+/// How often a thread goes through its row.
+fn sweeps(region: &Region) -> usize {
+    passes(&totals(region))
+        + usize::from(region.stores.iter().any(|store| is_for_each_point(region, store)))
+}
+
+/// A bound on the size of the generated `Totals`.
+fn totals_bytes(region: &Region, shape: &Shape) -> usize {
+    let size = |total: &Total| shape.row_lanes() * region.body[total.id].dtype.arithmetic().size();
+    totals(region).iter().map(|total| size(total).next_multiple_of(8)).sum::<usize>().max(8)
+}
+
+pub fn candidates(problem: &Problem, region: &Region) -> Result<Vec<Candidate<'static>>> {
+    let (mut all, shared) = (Vec::new(), Arc::new(region.clone()));
+    for layout in layouts(problem, region) {
+        let rewritten = layout.rewrite(problem, region, None)?;
+        let load = Workload::new(problem, &rewritten, &layout);
+        let mut ranked: Vec<_> =
+            load.shapes(&layout).into_iter().map(|shape| (load.estimate(&shape), shape)).collect();
+        ranked.sort_by(|a, b| a.0.total_cmp(&b.0));
+        for (rank, (estimate, shape)) in ranked.into_iter().enumerate() {
+            // The few candidates that get timed should not all be alike.
+            let (estimate, region) = (estimate * (1.0 + 0.05 * rank as f64), shared.clone());
+            all.push(Candidate::new(shape.name(), estimate, move |solution| {
+                let region = shape.rewrite(&solution.problem.clone(), &region, Some(solution))?;
+                generate::build(solution, &region, &shape);
+                Ok(())
+            }));
+        }
+    }
+    Ok(all)
+}
+
+/// The ways to lay a thread's lanes and rows, as shapes with one part and one item.
+fn layouts(problem: &Problem, region: &Region) -> Vec<Shape> {
+    // Loops are ordered to suit the largest access, and activations count for more than weights.
+    let weight = |access: &Access| {
+        let factor = if problem.buffers[access.buffer].is_constant { 0.9 } else { 1.0 };
+        factor * cost::footprint(problem, region, access)
+    };
+    let main = cost::accesses(region)
+        .reduce(|best, next| if weight(next) > weight(best) { next } else { best });
+    let Some(main) = main else { return Vec::new() };
+    let reduced = region.loops_of(Role::Reduced);
+    let rows = cost::by_falling_stride(problem, 0..reduced.start, &main.at);
+    let columns = cost::by_falling_stride(problem, reduced, &main.at);
+    let may_jam = sweeps(region) == 1
+        && !totals(region).is_empty()
+        && region.body.len() <= LONGEST_JAMMED_BODY;
+
+    let mut all = Vec::new();
+    for lanes_are_rows in [false, true].into_iter().filter(|&across| !across || !rows.is_empty()) {
+        let along = if lanes_are_rows { &rows } else { &columns };
+        let widest =
+            Lanes::along(region, along, cost::lane_limit(problem, region, along.last()).min(8));
+        let jammable = &rows[..rows.len() - usize::from(lanes_are_rows && widest.count > 1)];
+        let jams = if may_jam { rewrite::jams(region, jammable) } else { Vec::new() };
+        let jams =
+            jams.into_iter().filter(|jam| widest.count == 1 || jam.window != widest.position);
+        for jam in std::iter::once(None).chain(jams.map(Some)) {
+            let mut columns = columns.clone();
+            columns.retain(|&position| jam.is_none_or(|jam| jam.window != Some(position)));
+            // Fewer lanes make more threads, and leave registers for a jam.
+            let counts = [widest.count, widest.count / 2, widest.count / 4];
+            for count in counts
+                .into_iter()
+                .take(if lanes_are_rows { 3 } else { 1 })
+                .filter(|&count| count == widest.count || count > 1)
+            {
+                all.push(Shape {
+                    loops: Loops { batch: None, rows: rows.clone(), columns: columns.clone() },
+                    lanes: Lanes { count, ..widest },
+                    lanes_are_rows,
+                    jam,
+                    threads: 128,
+                    parts: 1,
+                    items: 1,
+                    holds: false,
+                    slices: 1,
+                });
+            }
+        }
+    }
+    all
+}
+
+/// What a layout asks of a thread, whatever its other knobs.
+struct Workload<'a> {
+    problem: &'a Problem<'a>,
+    region: &'a Region,
+    rows: f64,
+    columns: f64,
+    passes: usize,
+    sweeps: usize,
+    totals: usize,
+    totals_bytes: usize,
+    item_registers: usize,
+    item_instructions: f64,
+    row_instructions: f64,
+    /// Requested bytes for an item, and the launch's traffic, by log2 of the threads that read together.
+    bytes: Vec<(f64, f64)>,
+}
+
+impl<'a> Workload<'a> {
+    fn new(problem: &'a Problem, region: &'a Region, layout: &Shape) -> Self {
+        let (reduced, lanes, totals) =
+            (region.loops_of(Role::Reduced), layout.lanes, totals(region));
+        let varies = region.varies_along(reduced.clone());
+        let held = region
+            .body
+            .iter()
+            .zip(&varies)
+            .filter(|(typed, varies)| **varies && matches!(typed.expr, Expr::Load(_)));
+        // Between passes a row's values wait unpacked.
+        let unpacked = if sweeps(region) > 1 { lanes.count / 2 } else { 0 };
+        let row_lanes = if layout.lanes_are_rows { lanes } else { Lanes::ONE };
+        let bytes = (0..=5).map(|power| {
+            let pattern = Pattern { lanes, width: lanes.count << power };
+            let repeated = cost::accesses(region)
+                .filter(|access| reduced.clone().any(|at| access.at.depends_on(at)));
+            (pattern.requested(problem, repeated), pattern.traffic(problem, region))
+        });
+        Self {
+            problem,
+            region,
+            rows: problem.likely(&cost::extent(region, &layout.loops.rows)),
+            columns: problem.likely(&region.extent(Role::Reduced)),
+            passes: passes(&totals),
+            sweeps: sweeps(region),
+            totals: totals.len(),
+            totals_bytes: totals_bytes(region, layout),
+            item_registers: held
+                .map(|(typed, _)| (lanes.count * typed.dtype.size()).div_ceil(4))
+                .sum::<usize>()
+                + unpacked,
+            item_instructions: cost::instructions(problem, region, lanes, |id| varies[id])
+                + (totals.len() * lanes.count) as f64 / 2.0,
+            row_instructions: cost::instructions(problem, region, row_lanes, |id| !varies[id]),
+            bytes: bytes.collect(),
+        }
+    }
+
+    fn shapes(&self, layout: &Shape) -> Vec<Shape> {
+        let fitting = REGISTERS.saturating_sub(self.totals_bytes / 4) / self.item_registers.max(1);
+        if fitting == 0 && layout.jam.is_some() {
+            return Vec::new();
+        }
+        let is_static =
+            self.region.extent(Role::Reduced).constant().is_some_and(|columns| columns > 0);
+        let mut all = Vec::new();
+        for parts in (0..=10).map(|power| 1usize << power) {
+            let sizes = if layout.lanes_are_rows { vec![128, 256] } else { vec![parts.max(128)] };
+            for threads in sizes.into_iter().filter(|&threads| threads >= parts) {
+                let mut shape = Shape { threads, parts, ..layout.clone() };
+                let needed = (self.columns.max(1.0) as usize).div_ceil(shape.step());
+                let is_idle = (shape.step() / 2) as f64 >= self.columns;
+                let copies = if shape.lanes_are_rows {
+                    threads / parts * parts.min(threads / 32)
+                } else {
+                    threads / 32
+                };
+                if parts > 1 && (is_idle || copies * self.totals_bytes > EXCHANGE_BYTES) {
+                    continue;
+                }
+                // A thread of the largest blocks has only 64 registers.
+                let most = (if threads > 512 { fitting / 3 } else { fitting }).clamp(1, 16);
+                shape.holds = is_static && needed <= most;
+                shape.items =
+                    needed.div_ceil(needed.div_ceil(if shape.holds { most } else { most.min(8) }));
+                let blocks = (self.rows / shape.rows_per_block() as f64).ceil().max(1.0) as usize;
+                let slices =
+                    (4 * self.problem.device.multiprocessors / blocks).min(needed / shape.items);
+                if slices >= 4 && threads == 256 {
+                    all.push(Shape { slices, holds: false, ..shape.clone() });
+                }
+                all.push(shape);
+            }
+        }
+        all
+    }
+
+    fn estimate(&self, shape: &Shape) -> f64 {
+        let sweeps = if shape.holds { 1.0 } else { self.sweeps as f64 };
+        let rounds = (self.columns / (shape.slices * shape.step() * shape.items) as f64).ceil();
+        let items = rounds * shape.items as f64;
+        let through_shared =
+            if shape.parts > 1 { shape.threads.min(shape.parts * 4) / 64 } else { 0 };
+        let exchanges = (shape.parts.ilog2() as usize + through_shared) * self.totals;
+        let neighbours =
+            if shape.lanes_are_rows { shape.threads / shape.parts } else { shape.parts };
+        let (requested, traffic) = self.bytes[neighbours.min(32).ilog2() as usize];
+        let effort = Effort {
+            blocks: (self.rows / shape.rows_per_block() as f64).ceil() * shape.slices as f64,
+            threads: shape.threads,
+            instructions: 30.0
+                + self.row_instructions
+                + items * self.item_instructions * sweeps.sqrt()
+                + (exchanges * (2 * shape.row_lanes() + 4)) as f64,
+            round_trips: rounds * sweeps,
+            requested_bytes: items * sweeps * requested,
+            bytes: traffic * sweeps.sqrt(),
+        };
+        let more_launches = if shape.slices > 1 { self.passes as f64 } else { 0.0 };
+        effort.microseconds(self.problem) + 2.0 * more_launches
+    }
+}
