@@ -8,6 +8,7 @@ mod channels;
 mod dead_code;
 mod fold;
 mod gelu;
+mod narrow;
 mod offload;
 mod query;
 mod rewrite;
@@ -40,6 +41,7 @@ const PASSES: &[(&str, Pass)] = &[
     ("fold_scales", scales::run),
     ("simplify_again", simplify::run),
     ("merge_siblings", siblings::run),
+    ("narrow_precision", narrow::run),
     ("optimize_submodules", submodules::run),
 ];
 

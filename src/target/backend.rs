@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Argument, DeviceMemory, DeviceTensor};
+use super::{Argument, DeviceMemory, DeviceTensor, Precision};
 use crate::ir::{Dim, Module, Origins, Sizes};
 use crate::{DType, Error, Result, Tensor};
 
@@ -22,6 +22,11 @@ pub trait Backend: Send + Sync {
     /// Without one, `compile` receives its decomposition.
     fn has_attention_kernel(&self, _dtype: DType, _key_width: usize, _value_width: usize) -> bool {
         false
+    }
+
+    /// The precision that it was opened with.
+    fn precision(&self) -> Precision {
+        Precision::Original
     }
 
     /// Whether it runs programs as they were written, so that it can judge the passes too.

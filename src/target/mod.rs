@@ -15,8 +15,8 @@ pub use argument::{Argument, DeviceMemory, DeviceTensor};
 pub use artifacts::Artifacts;
 pub use backend::{Backend, Compiled, Runner, StepInfo, StepTime, index_error};
 
-use crate::Result;
 use crate::ir::Sizes;
+use crate::{DType, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Target {
@@ -68,6 +68,17 @@ pub enum Precision {
     Original,
     F16,
     BF16,
+}
+
+impl Precision {
+    /// The type in which a product of this type is done.
+    pub fn in_place_of(self, dtype: DType) -> DType {
+        match (self, dtype) {
+            (Self::F16, DType::F32) => DType::F16,
+            (Self::BF16, DType::F32) => DType::BF16,
+            _ => dtype,
+        }
+    }
 }
 
 impl fmt::Display for Precision {

@@ -2,7 +2,8 @@
 
 use std::fs;
 
-use hipwright::check::TestCase;
+use hipwright::check::{TestCase, Tolerance, require_close};
+use hipwright::onnx;
 use hipwright::target::gpu::compiler::Compiler;
 use hipwright::target::{CompileOptions, Target};
 
@@ -24,6 +25,25 @@ fn minilm_matches_onnx_runtime_at_three_sizes() {
 #[test]
 fn resnet50_matches_onnx_runtime_at_two_batch_sizes() {
     matches_onnx_runtime_from_one_compile("resnet50", 2);
+}
+
+#[test]
+fn minilm_keeps_each_token_s_direction_in_16_bits() {
+    let Some(folder) = or_skip(model_folder("minilm")) else { return };
+    let data = folder.join("test_data_set_1");
+    let expected = onnx::read_tensor(&data.join("output_0.pb")).unwrap();
+    for flag in ["--fp16", "--bf16"] {
+        let scratch = tempfile::tempdir().unwrap();
+        let run = hipwright("run --cpu").arg(flag).arg(folder.join("model.onnx"));
+        run.arg("--inputs").arg(&data).arg("--outputs").arg(scratch.path()).stdout();
+        let found = onnx::read_tensor(&scratch.path().join("output_0.pb")).unwrap();
+        assert!(require_close(&expected, &found, Tolerance::default()).is_err(), "{flag} is f32");
+        let [expected, found] = [&expected, &found].map(|it| it.view::<f32>().unwrap());
+        for (a, b) in expected.rows().into_iter().zip(found.rows()) {
+            let cosine = a.dot(&b) / (a.dot(&a) * b.dot(&b)).sqrt();
+            assert!(cosine >= 0.999, "{flag}: {cosine}");
+        }
+    }
 }
 
 #[test]

@@ -19,9 +19,9 @@ const REACH: usize = 12;
 
 fn has_kernel(backend: &dyn Backend, module: &Module, q: Value, v: Value) -> bool {
     let width = |x| usize::try_from(module.ty(x).shape.last()?.constant()?).ok();
-    width(q)
-        .zip(width(v))
-        .is_some_and(|(d, e)| backend.has_attention_kernel(module.ty(v).dtype, d, e))
+    width(q).zip(width(v)).is_some_and(|(d, e)| {
+        backend.has_attention_kernel(backend.precision().in_place_of(module.ty(v).dtype), d, e)
+    })
 }
 
 pub(super) fn decompose(module: &Module, backend: &dyn Backend) -> Result<Module> {

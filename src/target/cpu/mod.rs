@@ -37,6 +37,7 @@ const MOST_THREADS: usize = 1024;
 struct Cpu {
     isa: Isa,
     pool: Arc<Pool>,
+    precision: super::Precision,
 }
 
 pub(super) fn open(options: &CompileOptions) -> Result<Arc<dyn Backend>> {
@@ -47,7 +48,11 @@ pub(super) fn open(options: &CompileOptions) -> Result<Arc<dyn Backend>> {
         return Err(Error::invalid_input(format!("cannot run on {threads} threads"))
             .help(format!("ask for 1 to {MOST_THREADS}")));
     }
-    Ok(Arc::new(Cpu { isa: Isa::choose()?, pool: Arc::new(Pool::new(threads)) }))
+    Ok(Arc::new(Cpu {
+        isa: Isa::choose()?,
+        pool: Arc::new(Pool::new(threads)),
+        precision: options.precision,
+    }))
 }
 
 impl Backend for Cpu {
@@ -58,6 +63,10 @@ impl Backend for Cpu {
             self.isa.name(),
             if threads == 1 { "" } else { "s" }
         )
+    }
+
+    fn precision(&self) -> super::Precision {
+        self.precision
     }
 
     fn compile(&self, module: &Module) -> Result<Arc<dyn Compiled>> {

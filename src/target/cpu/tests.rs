@@ -58,7 +58,7 @@ fn run(
 /// A runner for each instruction set, each with another number of threads.
 fn runners(module: &Module) -> Vec<(Isa, Box<dyn Runner>)> {
     let runner = |(isa, threads)| {
-        let cpu = Cpu { isa, pool: Arc::new(Pool::new(threads)) };
+        let cpu = Cpu { isa, pool: Arc::new(Pool::new(threads)), precision: Default::default() };
         (isa, cpu.compile(module).unwrap().runner().unwrap())
     };
     Isa::available().into_iter().zip([3, 1, 2]).map(runner).collect()

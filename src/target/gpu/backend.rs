@@ -8,7 +8,7 @@ use super::driver::{Device, DeviceBuffer, DeviceFacts, Stream};
 use super::program::Program;
 use super::tuning::Tuning;
 use crate::ir::Module;
-use crate::target::{Backend, CompileOptions, Compiled, DeviceMemory};
+use crate::target::{Backend, CompileOptions, Compiled, DeviceMemory, Precision};
 use crate::{Error, ErrorKind, Result};
 
 pub struct Gpu {
@@ -64,6 +64,10 @@ impl Backend for Gpu {
 
     fn compile(&self, module: &Module) -> Result<Arc<dyn Compiled>> {
         Ok(Arc::new(Program::compile(self, module)?))
+    }
+
+    fn precision(&self) -> Precision {
+        self.options.precision
     }
 
     fn has_device_memory(&self) -> bool {
