@@ -2,5 +2,6 @@
 
 mod cli;
 mod command;
+mod emulator;
 mod real_models;
 mod support;

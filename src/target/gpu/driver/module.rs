@@ -145,7 +145,7 @@ pub struct Launch {
 
 impl Launch {
     /// A one-dimensional launch.
-    pub fn new(blocks: u32, threads: u32) -> Self {
+    pub const fn new(blocks: u32, threads: u32) -> Self {
         Self {
             grid: [blocks, 1, 1],
             block: [threads, 1, 1],
