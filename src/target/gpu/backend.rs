@@ -5,11 +5,12 @@ use std::sync::Arc;
 use super::code::Code;
 use super::compiler::Compiler;
 use super::driver::{Device, DeviceBuffer, DeviceFacts, Stream};
+use super::families;
 use super::program::Program;
 use super::tuning::Tuning;
 use crate::ir::Module;
 use crate::target::{Backend, CompileOptions, Compiled, DeviceMemory, Precision};
-use crate::{Error, ErrorKind, Result};
+use crate::{DType, Error, ErrorKind, Result};
 
 pub struct Gpu {
     pub facts: DeviceFacts,
@@ -68,6 +69,10 @@ impl Backend for Gpu {
 
     fn precision(&self) -> Precision {
         self.options.precision
+    }
+
+    fn has_attention_kernel(&self, dtype: DType, key_width: usize, value_width: usize) -> bool {
+        families::has_attention_kernel(&self.facts, dtype, [key_width, value_width])
     }
 
     fn has_device_memory(&self) -> bool {

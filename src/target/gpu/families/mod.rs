@@ -1,11 +1,14 @@
 //! Kernel families. Each lists its legal candidates for a problem, with estimated times.
 
+mod attention;
 mod contraction;
 mod cost;
 mod hopper;
 mod pointwise;
 mod primitive;
 mod reduce;
+
+pub(super) use attention::has_kernel as has_attention_kernel;
 
 use super::codegen::{Candidate, Printer, Problem, Solution, function};
 use crate::plan::{Expr, ExprId, Region, Work};
@@ -21,7 +24,7 @@ pub fn candidates<'a>(problem: &'a Problem) -> Result<Vec<Candidate<'a>>> {
         }
         Work::Region(region) if has_reduced_loops(region) => reduce::candidates(problem, region)?,
         Work::Region(region) => pointwise::candidates(problem, region),
-        Work::Attention(_) => Vec::new(),
+        Work::Attention(attention) => attention::candidates(problem, attention),
         Work::Primitive(primitive) => primitive::candidates(primitive),
     };
     all.sort_by(|a, b| a.microseconds.total_cmp(&b.microseconds));

@@ -1,0 +1,215 @@
+// What all attention kernels share: the bias, the running softmax and the store.
+//
+// A warp owns 16 queries and walks over the keys a tile at a time. Scores and sums lie as the matrix
+// cores leave them: lane l holds in x[4 j + 2 h + e] row 8 h + l / 4, column 8 j + 2 (l % 4) + e.
+// `Config` is generated.
+
+#define KEEP_LOOP _Pragma("unroll 1")
+#define FOR_HALVES UNROLL for (int h = 0; h < 2; ++h)
+#define FOR_HELD(count) UNROLL for (int i = 0; i < (count); ++i)
+
+constexpr int WARP_ROWS = 16;
+
+DEVICE f32 minus_infinity() { return reinterpret<f32>(0xff800000u); }
+DEVICE int lane_row() { return threadIdx.x % WARP / 4; }
+DEVICE int lane_column() { return threadIdx.x % 4 * 2; }
+DEVICE constexpr int half_of(int held) { return held / 2 % 2; }
+DEVICE constexpr int column_of(int held) { return held / 4 * 8 + held % 2; }
+
+// Combines the values of the four lanes that share a row.
+template <class Combine> DEVICE f32 across_row(f32 x, Combine combine) {
+  x = combine(x, shuffle(x, 1));
+  return combine(x, shuffle(x, 2));
+}
+
+// A tensor's first element and its strides.
+template <class Element> struct View {
+  Element* start;
+  index_t batch, head, row, column;
+};
+
+// Bit s speaks of the keys in span s, for a block of queries. `summarise_bias` writes it.
+struct alignas(8) Summary {
+  u32 needed, biased;
+};
+
+// The keys form at most 32 spans of `1 << span_shift(keys)`.
+DEVICE int span_shift(index_t keys) {
+  int shift = 4;
+  while ((keys - 1) >> shift >= 32) ++shift;
+  return shift;
+}
+
+// A block of queries of one head.
+struct Item {
+  index_t batch, head, first_query;
+  Summary summary;
+};
+
+template <class Stored, class Knobs> struct Attention {
+  typedef Stored Element;
+  typedef Knobs Config;
+
+  index_t batches, heads, queries, keys;
+  f32 scale;
+  View<Element> output;
+  View<const Element> bias;
+  // A row stands for a block of queries.
+  View<const u64> summaries;
+
+  DEVICE uindex_t query_blocks() const { return ceil_div<index_t>(queries, Config::ROWS); }
+  DEVICE uindex_t items() const { return batches * heads * query_blocks(); }
+
+  // Neighbouring items share their keys, and so find them in the cache.
+  DEVICE Item item(uindex_t number) const {
+    const uindex_t block = number % query_blocks(), matrix = number / query_blocks();
+    Item item = {index_t(matrix / heads), index_t(matrix % heads), index_t(block * Config::ROWS), {~0u, ~0u}};
+    if (Config::HAS_SUMMARY && number < items())
+      item.summary = reinterpret<Summary>(summaries.start[item.batch * summaries.batch + block * summaries.row]);
+    return item;
+  }
+
+  // The spans that the tile from `first_key` touches.
+  DEVICE u32 spans(index_t first_key) const {
+    const int shift = span_shift(keys);
+    return (2u << ((least<index_t>(first_key + Config::KEYS, keys) - 1) >> shift)) - (1u << (first_key >> shift));
+  }
+  DEVICE bool is_needed(const Item& item, index_t first_key) const {
+    return !Config::HAS_SUMMARY || (item.summary.needed & spans(first_key)) != 0;
+  }
+  DEVICE bool is_biased(const Item& item, index_t first_key) const {
+    return Config::HAS_BIAS && (!Config::HAS_SUMMARY || (item.summary.biased & spans(first_key)) != 0);
+  }
+};
+
+template <class Element> DEVICE Element* row_at(const View<Element>& view, const Item& item, index_t row) {
+  return view.start + (item.batch * view.batch + item.head * view.head + row * view.row);
+}
+
+// A thread's share of a tile's bias. It is fetched early, so that the product hides the wait.
+template <class Problem> struct Bias {
+  typedef typename Problem::Config Config;
+  typedef typename Problem::Element Element;
+  static constexpr int ROWS = Config::BIAS_HAS_ROWS ? 2 : 1;
+
+  bool is_present;
+  Pack<Element, 2> pairs[ROWS][Config::KEYS / 8];
+
+  DEVICE Bias(const Problem& a, const Item& item, index_t first_row, index_t first_key)
+      : is_present(a.is_biased(item, first_key)) {
+    if (!is_present) return;
+    const index_t first = first_key + lane_column(), step = a.bias.column;
+    const index_t left = a.keys % Config::KEYS == 0 ? Config::KEYS : a.keys - first;
+    UNROLL for (int h = 0; h < ROWS; ++h) {
+      const Element* from = row_at(a.bias, item, least(first_row + 8 * h + lane_row(), a.queries - 1)) + first * step;
+      UNROLL for (int key = 0; key < Config::KEYS; key += 8) {
+        auto& pair = pairs[h][key / 8] = {};
+        if constexpr (Config::BIAS_RUN == 2) {
+          if (key < left) pair = load<2, 2>(from + key);
+        } else {
+          FOR_LANES(2) if (key + lane < left) pair.insert(lane, load<1, 1>(from + (key + lane) * step).bits());
+        }
+      }
+    }
+  }
+
+  DEVICE f32 operator[](int held) const { return pairs[half_of(held) % ROWS][held / 4][held % 2]; }
+};
+
+// The softmax of a thread's two rows over the tiles so far, and the values summed under it.
+template <class Problem> struct Softmax {
+  typedef typename Problem::Config Config;
+  typedef typename Problem::Element Element;
+  static constexpr int SCORES = Config::KEYS / 2, COLUMNS = (Config::VALUE_WIDTH + 15) / 16 * 16, SUMS = COLUMNS / 2;
+
+  f32 top[2] = {minus_infinity(), minus_infinity()};
+  // Over this lane's columns only.
+  f32 total[2] = {};
+  f32 sums[SUMS] = {};
+
+  // Turns a tile's products into weights, and scales what came before to match them.
+  DEVICE void weigh(const Problem& a, f32 (&scores)[SCORES], const Bias<Problem>& bias, index_t first_key, bool is_first) {
+    // What the scores have yet to be multiplied by. It is positive, so that it keeps their order.
+    f32 unit = 1.0f;
+    if (bias.is_present) FOR_HELD(SCORES) scores[i] = fmaf(scores[i], a.scale, bias[i]);
+    else if (a.scale > 0.0f) unit = a.scale;
+    else FOR_HELD(SCORES) scores[i] *= a.scale;
+    if (const int rest = a.keys % Config::KEYS; rest != 0 && first_key + Config::KEYS > a.keys)
+      FOR_HELD(SCORES) if (column_of(i) + lane_column() >= rest) scores[i] = minus_infinity();
+
+    f32 largest[4], bases[2], partial[4];
+    FOR_HELD(SCORES) largest[i % 4] = i < 4 ? scores[i] : fmaxf(largest[i % 4], scores[i]);
+    const auto larger = [](f32 x, f32 y) { return fmaxf(x, y); };
+    FOR_HALVES bases[h] = rounded_product(across_row(larger(largest[2 * h], largest[2 * h + 1]), larger), unit);
+    raise_tops(bases, is_first);
+    // Scaling a huge base would round or overflow, as in a row masked by the lowest finite number.
+    if (fmaxf(fabsf(bases[0]), fabsf(bases[1])) > 4096.0f) {
+      FOR_HELD(SCORES) scores[i] = rounded_product(scores[i], unit) - bases[half_of(i)];
+      unit = 1.0f, bases[0] = bases[1] = 0.0f;
+    }
+    FOR_HELD(SCORES) {
+      scores[i] = approximate_exp2(fmaf(scores[i], unit * LOG2_E, bases[half_of(i)] * -LOG2_E));
+      partial[i % 4] = i < 4 ? scores[i] : partial[i % 4] + scores[i];
+    }
+    FOR_HALVES total[h] += partial[2 * h] + partial[2 * h + 1];
+  }
+
+  // Adds the softmax of the same rows over other keys.
+  DEVICE void merge(const Softmax& other) {
+    f32 bases[2] = {other.top[0], other.top[1]}, factors[2];
+    raise_tops(bases, false);
+    FOR_HALVES {
+      factors[h] = fast_exp(other.top[h] - bases[h]);
+      total[h] = fmaf(other.total[h], factors[h], total[h]);
+    }
+    FOR_HELD(SUMS) sums[i] = fmaf(other.sums[i], factors[half_of(i)], sums[i]);
+  }
+
+  DEVICE void store_rows(const Problem& a, const Item& item, index_t first_row) const {
+    constexpr int WIDTH = Config::VALUE_WIDTH, PAIRS = COLUMNS / 8;
+    Pack<Element, 2> pairs[2][PAIRS];
+    FOR_HALVES {
+      const f32 divisor = across_row(total[h], Sum()), factor = approximate_reciprocal(divisor);
+      const bool is_zero = (Config::ZERO_EMPTY_ROWS && !(divisor > 0.0f)) || a.keys == 0;
+      FOR_HELD(PAIRS) {
+        pairs[h][i] = pack<Element, 2>({sums[4 * i + 2 * h] * factor, sums[4 * i + 2 * h + 1] * factor});
+        if (is_zero) pairs[h][i] = {};
+      }
+    }
+    // Neighbours trade 16-bit pairs, so that the four lanes of a row fill a sector of 32 bytes.
+    constexpr bool TRADES = sizeof(Element) == 2 && WIDTH % 4 == 0;
+    const bool is_odd = threadIdx.x % 2;
+    if constexpr (TRADES) FOR_HALVES FOR_HELD(PAIRS / 2) {
+      u32 &left = pairs[h][2 * i].word[0], &right = pairs[h][2 * i + 1].word[0];
+      const u32 traded = shuffle_word(is_odd ? left : right, 1);
+      left = is_odd ? traded : left, right = is_odd ? right : traded;
+    }
+    const int first = TRADES ? 8 * is_odd + (lane_column() & 4) : lane_column();
+    FOR_HALVES {
+      const index_t row = first_row + 8 * h + lane_row();
+      if (a.queries % Config::ROWS != 0 && row >= a.queries) break;
+      Element* const to = row_at(a.output, item, row) + first;
+      UNROLL for (int j = 0; j < PAIRS; j += 1 + TRADES) {
+        if (WIDTH < COLUMNS && first + 8 * j >= WIDTH) break;
+        if constexpr (TRADES) store<4>(to + 8 * j, Pack<Element, 4>{{pairs[h][j].word[0], pairs[h][j + 1].word[0]}});
+        else if (WIDTH % 2 == 0 || first + 8 * j + 1 < WIDTH) store<2 - WIDTH % 2>(to + 8 * j, pairs[h][j]);
+        else store_one(to + 8 * j, pairs[h][j][0]);
+      }
+    }
+  }
+
+ private:
+  // Replaces new maxima by what to subtract from each row's scores: its top, unless that is minus infinity.
+  DEVICE void raise_tops(f32 (&bases)[2], bool is_first) {
+    f32 factors[2];
+    FOR_HALVES {
+      const f32 old = top[h];
+      top[h] = fmaxf(old, bases[h]);
+      bases[h] = top[h] == minus_infinity() ? 0.0f : top[h];
+      factors[h] = fast_exp(old - bases[h]);
+    }
+    if (is_first) return;
+    FOR_HALVES total[h] *= factors[h];
+    FOR_HELD(SUMS) sums[i] *= factors[half_of(i)];
+  }
+};

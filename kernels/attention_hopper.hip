@@ -1,0 +1,243 @@
+// Attention on Hopper's matrix cores.
+//
+// One thread has the copy engine fill rings in shared memory, of queries and of keys with
+// their values, and runs ahead into the block's next items. `GROUPS` warpgroups take 64 queries each
+// and drift apart, so that one's softmax hides under another's products. When items are too few to
+// fill the device, a block takes only one, and `TEAMS` sets of warpgroups deal out its tiles.
+
+constexpr int GROUP_ROWS = 64, STEP_BYTES = 32;
+
+// A matrix in shared memory, as panels of 128 bytes' width, one after another.
+template <class Element, int ROWS, int COLUMNS> struct Panels {
+  static constexpr int WIDTH = ROW_BYTES / sizeof(Element), COUNT = (COLUMNS + WIDTH - 1) / WIDTH;
+  static constexpr int PANEL_BYTES = ROWS * ROW_BYTES, BYTES = COUNT * PANEL_BYTES;
+  // The instructions that it takes to multiply along a row.
+  static constexpr int STEPS = (COLUMNS * sizeof(Element) + STEP_BYTES - 1) / STEP_BYTES;
+
+  u8 bytes[BYTES];
+
+  DEVICE u32 address() const { return shared_address(bytes); }
+  DEVICE u64 descriptor(int step, int first_row = 0) const {
+    return matrix_descriptor(address() + first_row * ROW_BYTES) + (step / 4 * PANEL_BYTES + step % 4 * STEP_BYTES) / 16;
+  }
+  // The place of a row's chunk of 16 bytes.
+  static DEVICE u32 offset(int row, int chunk) { return chunk / 8 * PANEL_BYTES + swizzled(row, chunk % 8); }
+};
+
+// A tensor for the copy engine, which has no strides of zero: a broadcast axis has one entry.
+struct Mapped {
+  const TensorMap& map;
+  bool has_batches, has_heads;
+
+  template <class Matrix> DEVICE void load(Matrix& to, const Item& item, index_t row, const u64& barrier) const {
+    barrier_expect(shared_address(&barrier), Matrix::BYTES);
+    UNROLL for (int panel = 0; panel < Matrix::COUNT; ++panel)
+      load_tile(to.address() + panel * Matrix::PANEL_BYTES, map, shared_address(&barrier), panel * Matrix::WIDTH,
+                int(row), has_heads ? int(item.head) : 0, has_batches ? int(item.batch) : 0);
+  }
+};
+
+// A place in a ring, and the parity of the lap.
+template <int STAGES> struct Turn {
+  u32 slot = 0, lap = 0;
+
+  DEVICE void advance() {
+    if (++slot == STAGES) slot = 0, lap ^= 1;
+  }
+  DEVICE void await_full(const u64 (&barriers)[STAGES]) const { barrier_wait(shared_address(&barriers[slot]), lap); }
+  DEVICE void await_free(const u64 (&barriers)[STAGES]) const { barrier_wait(shared_address(&barriers[slot]), lap ^ 1); }
+  // For a warp whose products have read the slot.
+  DEVICE void release(const u64 (&barriers)[STAGES]) const {
+    if (threadIdx.x % WARP == 0) barrier_arrive(shared_address(&barriers[slot]));
+  }
+};
+
+// The two products for 16-bit floats, straight from the rings.
+template <class Element, class Config> struct HalfProducts {
+  typedef Panels<Element, Config::ROWS, Config::KEY_WIDTH> Queries;
+  typedef Panels<Element, Config::KEYS, Config::KEY_WIDTH> Keys;
+  typedef Panels<Element, Config::KEYS, Config::VALUE_WIDTH> Values;
+  static constexpr int SCRATCH_BYTES = 0;
+
+  const Queries& queries;
+  const int first_row;
+
+  DEVICE HalfProducts(const Queries& queries, int warp, u8*, int) : queries(queries), first_row(warp / 4 * GROUP_ROWS) {}
+
+  DEVICE void take_queries() {}
+
+  DEVICE void start_scores(f32 (&scores)[Config::KEYS / 2], const Keys& keys) {
+    multiply_begin();
+    UNROLL for (int step = 0; step < Keys::STEPS; ++step)
+      multiply<Element, Config::KEYS>(scores, queries.descriptor(step, first_row), keys.descriptor(step), step > 0);
+    multiply_commit();
+  }
+
+  template <class Await> DEVICE void prepare_values(const Values&, Await) {}
+
+  template <int SUMS, class Await>
+  DEVICE void add_values(f32 (&sums)[SUMS], const f32 (&weights)[Config::KEYS / 2], const Values& values, Await await_values) {
+    constexpr int STEPS = Config::KEYS / 16;
+    u32 words[STEPS][4];
+    FOR_HELD(4 * STEPS) {
+      const f32 pair[2] = {weights[2 * i], weights[2 * i + 1]};
+      words[i / 4][i % 4] = pack<Element>(pair).word[0];
+    }
+    await_values();
+    FOR_HELD(STEPS) pin(words[i]);
+    pin(sums);
+    multiply_begin();
+    const u64 first = matrix_descriptor(values.address(), Values::PANEL_BYTES);
+    FOR_HELD(STEPS) multiply<Element, 2 * SUMS, true>(sums, words[i], first + i * ROW_BYTES, true);
+    multiply_commit();
+    multiply_wait<0>();
+    pin(sums);
+  }
+};
+
+template <class Problem, class Products> struct Rings {
+  typedef typename Problem::Config Config;
+  static constexpr int TEAM_THREADS = Config::GROUPS * WARPGROUP, STATE_WORDS = sizeof(Softmax<Problem>) / 4;
+  static constexpr int HANDED_BYTES = (Config::TEAMS - 1) * TEAM_THREADS * STATE_WORDS * 4;
+
+  typename Products::Queries queries[Config::QUERY_STAGES];
+  typename Products::Keys keys[Config::TEAMS][Config::STAGES];
+  typename Products::Values values[Config::TEAMS][Config::STAGES];
+  // Each team's scratch, then the softmaxes that other teams hand to the first.
+  u8 spare[Config::TEAMS * Products::SCRATCH_BYTES + HANDED_BYTES + 16];
+  u64 queries_full[Config::QUERY_STAGES], queries_free[Config::QUERY_STAGES];
+  struct { u64 keys_full[Config::STAGES], values_full[Config::STAGES], free[Config::STAGES]; } tiles[Config::TEAMS];
+
+  DEVICE void init_barriers() {
+    FOR_HELD(Config::QUERY_STAGES) {
+      barrier_init(shared_address(&queries_full[i]), 1);
+      barrier_init(shared_address(&queries_free[i]), TEAM_THREADS / WARP);
+    }
+    UNROLL for (auto& ring : tiles) FOR_HELD(Config::STAGES) {
+      barrier_init(shared_address(&ring.keys_full[i]), 1);
+      barrier_init(shared_address(&ring.values_full[i]), 1);
+      barrier_init(shared_address(&ring.free[i]), TEAM_THREADS / WARP);
+    }
+    barrier_publish();
+  }
+
+  // In a round each team takes one tile. The first skips none, so that its loads need not wait for the summary.
+  static constexpr int ROUND_KEYS = Config::TEAMS * Config::KEYS;
+
+  template <class Visit> static DEVICE void for_each_item(const Problem& a, Visit visit) {
+    Item item = a.item(blockIdx.x);
+    if constexpr (!Config::IS_PERSISTENT) visit(item);
+    else for (uindex_t number = blockIdx.x; number < a.items();) {
+      const Item next = a.item(number += gridDim.x);
+      visit(item);
+      item = next;
+    }
+  }
+
+  DEVICE void produce(const Problem& a, const Mapped& q, const Mapped& k, const Mapped& v) {
+    Turn<Config::QUERY_STAGES> query_turn;
+    Turn<Config::STAGES> turns[Config::TEAMS];
+    for_each_item(a, [&](const Item& item) {
+      if constexpr (Config::IS_PERSISTENT) query_turn.await_free(queries_free);
+      q.load(queries[query_turn.slot], item, item.first_query, queries_full[query_turn.slot]);
+      query_turn.advance();
+      const auto load_round = [&](index_t start, bool is_first) {
+        UNROLL for (int team = 0; team < Config::TEAMS; ++team) {
+          const index_t first_key = start + team * Config::KEYS;
+          if (first_key >= a.keys || !(is_first || a.is_needed(item, first_key))) continue;
+          const u32 slot = turns[team].slot;
+          if (Config::IS_PERSISTENT || !is_first) turns[team].await_free(tiles[team].free);
+          k.load(keys[team][slot], item, first_key, tiles[team].keys_full[slot]);
+          v.load(values[team][slot], item, first_key, tiles[team].values_full[slot]);
+          turns[team].advance();
+        }
+      };
+      load_round(0, true);
+      KEEP_LOOP for (index_t start = ROUND_KEYS; start < a.keys; start += ROUND_KEYS) load_round(start, false);
+    });
+  }
+
+  // `warp` counts within the team.
+  DEVICE void consume(const Problem& a, int team, int warp) {
+    Turn<Config::QUERY_STAGES> query_turn;
+    Turn<Config::STAGES> turn;
+    for_each_item(a, [&](const Item& item) {
+      const index_t first_row = item.first_query + warp * WARP_ROWS;
+      Softmax<Problem> softmax;
+      Products products(queries[query_turn.slot], warp, spare + team * Products::SCRATCH_BYTES, team);
+      KEEP_LOOP for (index_t start = 0; start < a.keys; start += ROUND_KEYS) {
+        const index_t first_key = start + team * Config::KEYS;
+        if (first_key >= a.keys || !(start == 0 || a.is_needed(item, first_key))) continue;
+        const Bias<Problem> bias(a, item, first_row, first_key);
+        if (start == 0) query_turn.await_full(queries_full), products.take_queries();
+        const auto await_values = [&] { turn.await_full(tiles[team].values_full); };
+        f32 scores[Config::KEYS / 2];
+        turn.await_full(tiles[team].keys_full);
+        products.start_scores(scores, keys[team][turn.slot]);
+        products.prepare_values(values[team][turn.slot], await_values);
+        multiply_wait<0>();
+        pin(scores);
+        softmax.weigh(a, scores, bias, first_key, start == 0);
+        products.add_values(softmax.sums, scores, values[team][turn.slot], await_values);
+        turn.release(tiles[team].free);
+        turn.advance();
+      }
+      // A block must not end, nor a slot be freed, while a copy is on its way.
+      if (a.keys == 0) query_turn.await_full(queries_full);
+      if constexpr (Config::IS_PERSISTENT) query_turn.release(queries_free);
+      query_turn.advance();
+      if constexpr (Config::TEAMS > 1) gather(softmax, team);
+      if (team == 0) softmax.store_rows(a, item, first_row);
+    });
+  }
+
+  // Merges all teams' softmaxes into the first's.
+  DEVICE void gather(Softmax<Problem>& softmax, int team) {
+    constexpr int BARRIER = 15;
+    f32* const handed = reinterpret_cast<f32*>(spare + Config::TEAMS * Products::SCRATCH_BYTES) + threadIdx.x % TEAM_THREADS * 4;
+    const auto place = [&](int from, int word) { return handed + ((from - 1) * STATE_WORDS + word) * TEAM_THREADS; };
+    if (team > 0) {
+      const f32* words = reinterpret_cast<const f32*>(&softmax);
+      UNROLL for (int word = 0; word < STATE_WORDS; word += 4)
+        store<4>(place(team, word), pack<f32, 4>({words[word], words[word + 1], words[word + 2], words[word + 3]}));
+      return named_arrive(BARRIER, Config::TEAMS * TEAM_THREADS);
+    }
+    named_sync(BARRIER, Config::TEAMS * TEAM_THREADS);
+    UNROLL for (int from = 1; from < Config::TEAMS; ++from) {
+      Softmax<Problem> other;
+      UNROLL for (int word = 0; word < STATE_WORDS; word += 4) {
+        const auto four = load<4, 4>(place(from, word));
+        FOR_LANES(4) reinterpret_cast<f32*>(&other)[word + lane] = four[lane];
+      }
+      softmax.merge(other);
+    }
+  }
+};
+
+template <template <class, class> class Products, class Problem>
+DEVICE void hopper_attention(const Problem& a, const Mapped& q, const Mapped& k, const Mapped& v) {
+  typedef typename Problem::Config Config;
+  typedef Rings<Problem, Products<typename Problem::Element, Config>> Shared;
+  constexpr int TEAM_WARPS = 4 * Config::GROUPS, CONSUMERS = Config::TEAMS * TEAM_WARPS;
+  static_assert(sizeof(Shared) <= Config::SHARED_BYTES, "the rings do not fit");
+  static_assert(Config::TEAMS == 1 || !Config::IS_PERSISTENT, "teams hand over only once");
+  launch_dependents();
+  Shared& rings = *reinterpret_cast<Shared*>(dynamic_shared());
+  const int warp = uniform_warp();
+  const bool is_producer = threadIdx.x == CONSUMERS * WARP;
+  if (is_producer) {
+    prefetch_map(q.map), prefetch_map(k.map), prefetch_map(v.map);
+    rings.init_barriers();
+  }
+  __syncthreads();
+  if (warp >= CONSUMERS) {
+    if constexpr (Config::REGISTERS > 0) shrink_registers<32>();
+    wait_for_inputs();
+    if (is_producer) rings.produce(a, q, k, v);
+  } else {
+    if constexpr (Config::REGISTERS > 0) grow_registers<Config::REGISTERS>();
+    wait_for_inputs();
+    if constexpr (Config::TEAMS == 1) rings.consume(a, 0, warp);
+    else rings.consume(a, warp / TEAM_WARPS, warp % TEAM_WARPS);
+  }
+}

@@ -1,0 +1,199 @@
+//! Fused attention: `kernels/attention.hip`, under Hopper's matrix cores or plain multiply-adds.
+
+mod fma;
+mod hopper;
+mod schedule;
+
+use std::fmt::Display;
+
+use crate::DType;
+use crate::ir::Dim;
+use crate::plan::{Attention, BufferId, Strided};
+use crate::target::gpu::codegen::{
+    Candidate, Entry, Problem, Solution, Source, literal, power_of_two_factor, stored_type,
+};
+use crate::target::gpu::driver::{DeviceFacts, Family};
+use crate::tensor::Scalar;
+
+const COMMON: &str = include_str!("../../../../../kernels/attention.hip");
+const SUMMARY: &str = include_str!("../../../../../kernels/attention_summary.hip");
+
+/// The axes of every tensor.
+const BATCH: usize = 0;
+const HEAD: usize = 1;
+const ROW: usize = 2;
+const COLUMN: usize = 3;
+
+/// Whether a fused kernel takes heads of these widths, and beats the two contractions it replaces.
+pub fn has_kernel(device: &DeviceFacts, dtype: DType, widths: [usize; 2]) -> bool {
+    let is_worthwhile = match device.architecture.family() {
+        Family::Hopper => hopper::takes(dtype, widths) || widths.iter().all(|&width| width <= 32),
+        _ => true,
+    };
+    matches!(dtype, DType::F16 | DType::BF16 | DType::F32)
+        && is_worthwhile
+        && fma::takes(device, widths)
+}
+
+pub fn candidates<'a>(problem: &Problem, attention: &'a Attention) -> Vec<Candidate<'a>> {
+    let Some(work) = Workload::new(problem, attention) else { return Vec::new() };
+    let on_matrix_cores = hopper::candidates(problem, attention, work);
+    if on_matrix_cores.is_empty() {
+        fma::candidates(problem, attention, work)
+    } else {
+        on_matrix_cores
+    }
+}
+
+/// What ranking and tiling need to know, at the likely sizes.
+#[derive(Clone, Copy)]
+struct Workload {
+    dtype: DType,
+    key_width: usize,
+    value_width: usize,
+    /// Heads in all batches.
+    matrices: usize,
+    queries: usize,
+    keys: usize,
+    has_fixed_keys: bool,
+    /// How many of a thread's two rows have a bias of their own.
+    bias_rows: usize,
+    /// Whether all heads share the bias, as they do a mask. Only then can a summary of it pay.
+    has_mask: bool,
+    processors: usize,
+}
+
+impl Workload {
+    fn new(problem: &Problem, attention: &Attention) -> Option<Self> {
+        let Attention { q, k, v, bias, .. } = attention;
+        let likely = |dim: &Dim| problem.likely(dim).max(1.0) as usize;
+        let width = |tensor: &Strided| usize::try_from(tensor.shape[COLUMN].constant()?).ok();
+        Some(Self {
+            dtype: problem.buffers[q.buffer].dtype,
+            key_width: width(k)?,
+            value_width: width(v)?,
+            matrices: likely(&(&q.shape[BATCH] * &q.shape[HEAD])),
+            queries: likely(&q.shape[ROW]),
+            keys: likely(&k.shape[ROW]),
+            has_fixed_keys: k.shape[ROW].constant().is_some(),
+            bias_rows: bias.as_ref().map_or(0, |bias| 1 + usize::from(bias.strides[ROW] != 0)),
+            has_mask: bias.as_ref().is_some_and(|bias| bias.strides[HEAD] == 0),
+            processors: problem.device.multiprocessors,
+        })
+    }
+
+    /// The columns of a thread's sums.
+    fn columns(&self) -> usize {
+        self.value_width.next_multiple_of(16)
+    }
+
+    fn items(&self, rows: usize) -> usize {
+        self.matrices * self.queries.div_ceil(rows)
+    }
+
+    fn bytes(&self) -> f64 {
+        let per_matrix = (self.queries + self.keys) * (self.key_width + self.value_width);
+        (self.matrices * per_matrix * self.dtype.size()) as f64
+    }
+}
+
+/// The queries of an item, and the keys that it takes at a time.
+#[derive(Clone, Copy)]
+struct Tile {
+    rows: usize,
+    keys: usize,
+}
+
+impl Tile {
+    fn items(self, attention: &Attention) -> Dim {
+        let shape = &attention.q.shape;
+        &shape[BATCH] * &shape[HEAD] * shape[ROW].ceil_div(self.rows)
+    }
+}
+
+/// Defines `Config`, with a kernel's own `knobs` too, and gives the device's `Attention`.
+fn describe(
+    source: &mut Source,
+    attention: &Attention,
+    work: &Workload,
+    tile: Tile,
+    summaries: Option<&Strided>,
+    knobs: &[(&str, &dyn Display)],
+) -> String {
+    let Attention { q, k, bias, output, scale, zero_empty_rows, .. } = attention;
+    let bias_run = bias.as_ref().map_or(1, |bias| run_length(bias, 2));
+    let common: [(&str, &dyn Display); _] = [
+        ("KEY_WIDTH", &work.key_width),
+        ("VALUE_WIDTH", &work.value_width),
+        ("ROWS", &tile.rows),
+        ("KEYS", &tile.keys),
+        ("HAS_BIAS", &bias.is_some()),
+        ("BIAS_HAS_ROWS", &(work.bias_rows > 1)),
+        ("BIAS_RUN", &bias_run),
+        ("HAS_SUMMARY", &summaries.is_some()),
+        ("ZERO_EMPTY_ROWS", zero_empty_rows),
+    ];
+    source.define_constants("Config", &[&common, knobs].concat());
+    let sizes = [&q.shape[BATCH], &q.shape[HEAD], &q.shape[ROW], &k.shape[ROW]];
+    let sizes = sizes.map(|size| source.size(size)).join(", ");
+    let scale = literal(Scalar::cast(*scale, DType::F32));
+    let output = view(source, output, Source::write);
+    let [bias, summaries] = [bias.as_ref(), summaries]
+        .map(|tensor| tensor.map_or("{}".into(), |tensor| view(source, tensor, Source::read)));
+    let element = stored_type(work.dtype);
+    format!("Attention<{element}, Config>{{{sizes}, {scale}, {output}, {bias}, {summaries}}}")
+}
+
+/// The braces of a device `View`.
+fn view<'a>(
+    source: &mut Source<'a>,
+    tensor: &Strided,
+    pointer: fn(&mut Source<'a>, BufferId) -> String,
+) -> String {
+    let start = format!("{} + {}", pointer(source, tensor.buffer), source.size(&tensor.offset));
+    let strides: Vec<_> = tensor.strides.iter().map(|stride| source.size(stride)).collect();
+    format!("{{{start}, {}}}", strides.join(", "))
+}
+
+/// A whole device `View`, to read from.
+fn input(source: &mut Source, tensor: &Strided) -> String {
+    let element = stored_type(source.problem.buffers[tensor.buffer].dtype);
+    format!("View<const {element}>{}", view(source, tensor, Source::read))
+}
+
+/// How many neighbouring columns, up to `limit`, one aligned load can take.
+fn run_length(tensor: &Strided, limit: usize) -> usize {
+    let steps = tensor.strides[..COLUMN].iter().chain([&tensor.offset, &tensor.shape[COLUMN]]);
+    let limit = if tensor.strides[COLUMN] == 1 { limit } else { 1 };
+    steps.fold(limit, |limit, step| power_of_two_factor(step, limit))
+}
+
+/// Adds the kernel that summarises a mask for items of `rows` queries, and gives its results' place.
+/// The kernel depends on nothing else, so layers with one mask share it.
+fn summarise(solution: &mut Solution, mask: &Strided, rows: usize) -> crate::Result<Strided> {
+    let distinct =
+        |axis: usize| if mask.strides[axis] == 0 { Dim::ONE } else { mask.shape[axis].clone() };
+    let rows = if mask.strides[ROW] == 0 { 1 } else { rows };
+    let shape = [distinct(BATCH), Dim::ONE, distinct(ROW).ceil_div(rows), Dim::ONE];
+    let mut summaries =
+        Strided::row_major(solution.scratch(DType::U64, Dim::product(&shape)), &shape);
+    for axis in (BATCH..COLUMN).filter(|&axis| mask.strides[axis] == 0) {
+        summaries.strides[axis] = Dim::ZERO;
+    }
+    solution.prepare_with(|solution| {
+        let run = run_length(mask, 16 / solution.problem.buffers[mask.buffer].dtype.size());
+        let threads = 32 * rows.min(32);
+        let mut source = Source::new(&solution.problem, &[COMMON, SUMMARY]);
+        let call = format!(
+            "summarise_bias<{rows}, {run}, {threads}>({}, {}, {}, {})",
+            input(&mut source, mask),
+            source.size(&distinct(ROW)),
+            source.size(&mask.shape[COLUMN]),
+            source.write(summaries.buffer),
+        );
+        let kernel = source.finish(Entry::new("mask_summary", call, Dim::product(&shape), threads));
+        solution.kernels.push(kernel);
+        Ok(())
+    })?;
+    Ok(summaries)
+}
