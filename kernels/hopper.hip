@@ -126,6 +126,14 @@ template <int COUNT> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc
 // The warp's position in its block, in a form that the compiler knows to be the same in all lanes.
 DEVICE int uniform_warp() { return __shfl_sync(0xffffffffu, int(threadIdx.x / WARP), 0); }
 
+// True in one lane of the warp, all of which must call it. The compiler then knows that the lane is
+// alone, and issues its copies without a loop over lanes.
+DEVICE bool elect() {
+  u32 elected;
+  asm volatile("{.reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one;}" : "=r"(elected));
+  return elected != 0;
+}
+
 // Comes before a batch of `multiply`s, and after every barrier wait, or ptxas serialises them.
 DEVICE void multiply_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void multiply_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

@@ -72,11 +72,11 @@ template <class Knobs, class Epilogue> struct Schedule {
 // Loads the left operand with the copy engine. One thread does it all.
 template <class Knobs> struct TileLoader {
   typedef Layout<Knobs> Shared;
-  static constexpr int THREADS = 1, ENGINE_BYTES = Shared::LEFT_BYTES, ARRIVALS = 0;
+  static constexpr int ENGINE_BYTES = Shared::LEFT_BYTES, ARRIVALS = 0;
   Tile tile;
 
   static DEVICE void prepare(const Params& p) { prefetch_map(Knobs::left_map(p)); }
-  DEVICE TileLoader(const Params&, Tile tile, int) : tile(tile) {}
+  DEVICE TileLoader(const Params&, Tile tile) : tile(tile) {}
   DEVICE void load(const Params& p, u32 to, u32 barrier, u32 slice) const {
     load_tile(to, Knobs::left_map(p), barrier, slice * Shared::DEPTH, int(tile.row), int(tile.batch));
   }
@@ -85,13 +85,13 @@ template <class Knobs> struct TileLoader {
 // Gathers the left operand 16 bytes at a time, as a convolution needs. A thread keeps to a few rows.
 template <class Knobs, class Left, class Epilogue> struct GatherLoader {
   typedef Layout<Knobs> Shared;
-  static constexpr int THREADS = WARPGROUP, ENGINE_BYTES = 0, ARRIVALS = WARPGROUP;
+  static constexpr int ENGINE_BYTES = 0, ARRIVALS = WARPGROUP;
   static constexpr int ROWS_AT_ONCE = WARPGROUP / 8, OWN_ROWS = Shared::ROWS / ROWS_AT_ONCE;
   typename Left::Row rows[OWN_ROWS];
   int thread;
 
   static DEVICE void prepare(const Params&) {}
-  DEVICE GatherLoader(const Params& p, Tile tile, int thread) : thread(thread) {
+  DEVICE GatherLoader(const Params& p, Tile tile) : thread(threadIdx.x % WARPGROUP) {
     UNROLL for (int i = 0; i < OWN_ROWS; ++i) {
       rows[i] = Left::locate(p, tile.batch, least<index_t>(tile.row + thread / 8 + i * ROWS_AT_ONCE, Epilogue::rows(p) - 1));
     }
@@ -109,8 +109,9 @@ template <class Knobs, class Left, class Epilogue> struct GatherLoader {
 };
 
 template <class Knobs, class Loader, class Epilogue>
-DEVICE void produce(const Params& p, Layout<Knobs> shared, const Schedule<Knobs, Epilogue>& schedule, int thread) {
+DEVICE void produce(const Params& p, Layout<Knobs> shared, const Schedule<Knobs, Epilogue>& schedule, bool leads) {
   typedef Layout<Knobs> Shared;
+  const auto drives_engine = [&] { return !Knobs::GATHER || (leads && elect()); };
   const auto load_right = [&](u32 step, Tile tile, u32 slice) {
     constexpr int SHARE = Knobs::COLUMNS / Knobs::PAIR;
     barrier_expect(shared.filled(step), Loader::ENGINE_BYTES + Shared::PLANES * Shared::PLANE_BYTES);
@@ -126,7 +127,7 @@ DEVICE void produce(const Params& p, Layout<Knobs> shared, const Schedule<Knobs,
   // Weights do not depend on the kernel before, so they are on their way while it still runs.
   const u32 early = Knobs::RIGHT_IS_CONSTANT ? least<u32>(Knobs::STAGES, schedule.slices) : 0;
   Tile tile = schedule[schedule.first];
-  if (thread == 0) {
+  if (drives_engine()) {
     for (u32 step = 0; step < early; ++step) load_right(step, tile, schedule.first_slice + step);
     for (u32 step = early; Knobs::RIGHT_IS_CONSTANT && step < least(schedule.slices, 4 * early); ++step) {
       UNROLL for (int plane = 0; plane < Shared::PLANES; ++plane) {
@@ -135,7 +136,7 @@ DEVICE void produce(const Params& p, Layout<Knobs> shared, const Schedule<Knobs,
       }
     }
   }
-  Loader left(p, tile, thread);
+  Loader left(p, tile);
   wait_for_inputs();
 
   u32 step = 0;
@@ -143,13 +144,13 @@ DEVICE void produce(const Params& p, Layout<Knobs> shared, const Schedule<Knobs,
     _Pragma("unroll 1") for (u32 slice = schedule.first_slice; slice < schedule.first_slice + schedule.slices; ++slice, ++step) {
       if (step >= early) {
         barrier_wait(shared.emptied(step), Shared::parity(step) ^ 1);
-        if (thread == 0) load_right(step, tile, slice);
+        if (drives_engine()) load_right(step, tile, slice);
       }
       left.load(p, shared.left(step), shared.filled(step), slice);
     }
     if (Knobs::ONE_TILE || (number += schedule.stride) >= schedule.count) break;
     tile = schedule[number];
-    left = Loader(p, tile, thread);
+    left = Loader(p, tile);
   }
   if constexpr (Knobs::GATHER) wait_for_copies();
 }
@@ -157,6 +158,7 @@ DEVICE void produce(const Params& p, Layout<Knobs> shared, const Schedule<Knobs,
 // A consumer's end of the ring.
 template <class Knobs> struct Stages {
   typedef Layout<Knobs> Shared;
+  static constexpr bool REUSED = !Knobs::ONE_TILE || Knobs::STAGES * Knobs::SPLIT * Shared::DEPTH < Knobs::DEPTH;
   Shared shared;
   u32 first_row;
 
@@ -165,6 +167,7 @@ template <class Knobs> struct Stages {
     if constexpr (Knobs::GATHER && Shared::PLANES == 1) fence_shared_writes();
   }
   DEVICE void release(u32 step) const {
+    if constexpr (!REUSED) return;
     if constexpr (Knobs::PAIR > 1) {
       if (threadIdx.x % WARP < Knobs::PAIR) barrier_arrive_at(shared.emptied(step), threadIdx.x % WARP);
     } else if (threadIdx.x % WARP == 0) barrier_arrive(shared.emptied(step));
@@ -187,7 +190,7 @@ DEVICE void accumulate_halves(f32 (&sums)[Knobs::SLABS][Knobs::COLUMNS / 2], Sta
       }
     }
     multiply_commit();
-    multiply_wait<1>();
+    if constexpr (Stages<Knobs>::REUSED) multiply_wait<1>();
     if (step > first) stages.release(step - 1);
   }
   issued();
@@ -386,18 +389,20 @@ template <class Knobs, class Loader, class Epilogue> DEVICE void hopper_contract
   const Shared shared = {shared_address(dynamic_shared())};
   const Schedule<Knobs, Epilogue> schedule(p);
   const int warp = uniform_warp();
-  if (threadIdx.x < Knobs::STAGES) {
-    barrier_init(shared.filled(threadIdx.x), 1 + Loader::ARRIVALS);
-    barrier_init(shared.emptied(threadIdx.x), 4 * Shared::SHARING * Knobs::PAIR);
-    if (Knobs::ALTERNATE && threadIdx.x < 2) barrier_init(shared.turn(threadIdx.x), 4);
+  if (warp == 0 && elect()) {
+    UNROLL for (int stage = 0; stage < Knobs::STAGES; ++stage) barrier_init(shared.filled(stage), 1 + Loader::ARRIVALS);
+    barrier_publish();
+  } else if (warp == 1 && elect()) {
+    UNROLL for (int stage = 0; stage < Knobs::STAGES; ++stage) barrier_init(shared.emptied(stage), 4 * Shared::SHARING * Knobs::PAIR);
+    barrier_publish();
+  } else if (warp == 2 && elect()) {
+    if constexpr (Knobs::ALTERNATE) barrier_init(shared.turn(0), 4), barrier_init(shared.turn(1), 4);
     if constexpr (Knobs::SPLIT > 1) {
-      if (threadIdx.x == 0) {
-        barrier_init(shared.partials_arrived(), 1);
-        barrier_expect(shared.partials_arrived(), SplitSums<Knobs, Epilogue>::incoming_bytes(schedule.rank));
-      }
+      barrier_init(shared.partials_arrived(), 1);
+      barrier_expect(shared.partials_arrived(), SplitSums<Knobs, Epilogue>::incoming_bytes(schedule.rank));
     }
     barrier_publish();
-  } else if (threadIdx.x == CONSUMER_WARPS * WARP) {
+  } else if (warp == CONSUMER_WARPS && elect()) {
     prefetch_map(Knobs::right_map(p));
     Loader::prepare(p);
   }
@@ -407,8 +412,8 @@ template <class Knobs, class Loader, class Epilogue> DEVICE void hopper_contract
 
   if (warp >= CONSUMER_WARPS) {
     if constexpr (Knobs::PRODUCER_REGISTERS > 0) shrink_registers<Knobs::PRODUCER_REGISTERS>();
-    const int thread = threadIdx.x - CONSUMER_WARPS * WARP;
-    if (thread < Loader::THREADS) produce<Knobs, Loader>(p, shared, schedule, thread);
+    const bool leads = warp == CONSUMER_WARPS;
+    if (Knobs::GATHER || (leads && elect())) produce<Knobs, Loader>(p, shared, schedule, leads);
     if constexpr (Knobs::SPLIT > 1) cluster_wait();
   } else {
     if constexpr (Knobs::PRODUCER_REGISTERS > 0) grow_registers<Knobs::CONSUMER_REGISTERS>();

@@ -3,6 +3,7 @@
 //! A rule states its identity, then its guards. Each guard that stops one is traced at the `trace`
 //! level, with the instruction.
 
+mod align;
 mod attention;
 mod channels;
 mod dead_code;
@@ -42,6 +43,8 @@ const PASSES: &[(&str, Pass)] = &[
     ("simplify_again", simplify::run),
     ("merge_siblings", siblings::run),
     ("narrow_precision", narrow::run),
+    ("align_channels", align::run),
+    ("fold_aligned_weights", fold::run),
     ("optimize_submodules", submodules::run),
 ];
 

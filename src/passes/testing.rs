@@ -13,7 +13,8 @@ pub use crate::tensor::Scalar;
 pub use crate::{DType, Result, Tensor};
 pub use DType::{F16, F32};
 
-/// A target whose attention kernel takes heads up to 8 wide.
+/// A target whose attention kernel takes heads up to 8 wide, and whose f64 convolutions read 8
+/// channels at once.
 struct Optimizing;
 
 impl Backend for Optimizing {
@@ -27,6 +28,10 @@ impl Backend for Optimizing {
 
     fn has_attention_kernel(&self, _: DType, key_width: usize, _: usize) -> bool {
         key_width <= 8
+    }
+
+    fn channel_multiple(&self, dtype: DType) -> usize {
+        if dtype == DType::F64 { 8 } else { 1 }
     }
 }
 

@@ -29,6 +29,11 @@ pub trait Backend: Send + Sync {
         Precision::Original
     }
 
+    /// How many input channels a convolution reads at once. Passes pad others up to a multiple.
+    fn channel_multiple(&self, _dtype: DType) -> usize {
+        1
+    }
+
     /// Whether it runs programs as they were written, so that it can judge the passes too.
     fn is_oracle(&self) -> bool {
         false

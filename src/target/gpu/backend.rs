@@ -75,6 +75,10 @@ impl Backend for Gpu {
         families::has_attention_kernel(&self.facts, dtype, [key_width, value_width])
     }
 
+    fn channel_multiple(&self, dtype: DType) -> usize {
+        super::families::channel_multiple(&self.facts, dtype)
+    }
+
     fn has_device_memory(&self) -> bool {
         true
     }

@@ -10,7 +10,7 @@ use super::codegen::{Addresses, INDEX_LIMIT, Kernel, Problem};
 use super::driver::{Arguments, Device, DeviceAddress, DeviceBuffer, Function, Launch, Stream};
 use super::linker::Linker;
 use super::runner::GpuRunner;
-use super::tuning::{self, Choice};
+use super::tuning::{self, Choice, Run};
 use super::{buckets, weights};
 use crate::ir::{Dim, Module, Origins, Sizes};
 use crate::plan::{self, BufferId, Plan};
@@ -137,11 +137,13 @@ impl Program {
         let plan = plan::plan(module)?;
         let stand_ins = buckets::stand_ins(module, &gpu.options.expected_sizes);
         let (mut distinct, mut numbers, mut posed) = (Vec::new(), FxHashMap::default(), Vec::new());
+        let mut runs: Vec<_> =
+            stand_ins.iter().map(|sizes| Run { plan: &plan, sizes, steps: Vec::new() }).collect();
         for step in &plan.steps {
             let (problem, originals) = Problem::new(&plan, step, &gpu.facts);
             let counts = problem.counts();
             let mut chosen = Vec::new();
-            for sizes in stand_ins.iter().filter(|_| problem.results() != 0) {
+            for (sizes, run) in stand_ins.iter().zip(&mut runs).filter(|_| problem.results() != 0) {
                 let values: Vec<_> =
                     counts.iter().map(|count| count.evaluate(sizes).ok()).collect();
                 let number = *numbers
@@ -151,11 +153,12 @@ impl Program {
                         distinct.len() - 1
                     });
                 chosen.push(number);
+                run.steps.push((number, originals.clone()));
             }
             chosen.dedup();
             posed.push((problem, originals, chosen));
         }
-        let choices = tuning::choose(gpu, &distinct)?;
+        let choices = tuning::choose(gpu, &distinct, &runs)?;
         choices
             .iter()
             .flat_map(|choice| &choice.solution.kernels)

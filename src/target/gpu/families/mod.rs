@@ -14,6 +14,8 @@ use super::codegen::{Candidate, Printer, Problem, Solution, function};
 use crate::plan::{Expr, ExprId, Region, Work};
 use crate::{Error, Result};
 
+pub use hopper::channel_multiple;
+
 /// Every legal candidate, the likeliest to be fastest first.
 pub fn candidates<'a>(problem: &'a Problem) -> Result<Vec<Candidate<'a>>> {
     let mut all = match &problem.work {

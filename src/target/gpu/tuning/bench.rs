@@ -5,16 +5,17 @@ use std::ops::Range;
 use crate::ir::{Dim, Sizes};
 use crate::plan::{BufferId, Work};
 use crate::target::gpu::code::Code;
-use crate::target::gpu::codegen::{Addresses, Problem, Solution};
+use crate::target::gpu::codegen::{Addresses, Kernel, Operand, Problem, Solution};
 use crate::target::gpu::driver::{Device, DeviceAddress, DeviceBuffer, Event, Stream};
 use crate::target::gpu::program::{ALIGNMENT, Call};
-use crate::{ErrorKind, Result};
+use crate::{DType, ErrorKind, Result, Tensor};
 
 const PATTERN_BYTES: usize = 1 << 20;
 /// A replay repeats the solution for about this long, so that the timer's resolution does not matter.
 const REPLAY_MICROSECONDS: f64 = 100.0;
 const MOST_REPEATS: f64 = 24.0;
-const REPLAYS: usize = 3;
+pub const REPLAYS: usize = 3;
+const SAMPLE_ELEMENTS: usize = 1 << 14;
 
 pub struct Bench<'a> {
     code: &'a Code,
@@ -44,77 +45,136 @@ impl<'a> Bench<'a> {
         })
     }
 
-    /// Nothing if the problem makes no sense at its stand-in sizes, or is too large for the device.
-    pub fn microseconds(&mut self, solution: &Solution, estimate: f64) -> Result<Option<f64>> {
-        let (setup, calls) = match self.bind(solution) {
-            Ok(bound) => bound,
-            Err(error)
-                if matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::OutOfMemory) =>
-            {
-                return Ok(None);
-            }
-            Err(error) => return Err(error),
+    /// A solution's time, and samples of its results. Nothing if the problem makes no sense at its
+    /// stand-in sizes, or is too large for the device.
+    pub fn measure(
+        &mut self,
+        solution: &Solution,
+        estimate: f64,
+    ) -> Result<Option<(f64, Vec<Tensor>)>> {
+        let Some(starts) = unless_impossible(self.place(&solution.problem))? else {
+            return Ok(None);
         };
+        let bind = |at_load| {
+            let kernels = solution.kernels.iter().filter(|kernel| kernel.runs_at_load == at_load);
+            unless_impossible(self.bind(&solution.problem, kernels, &starts))
+        };
+        let (Some(setup), Some(calls)) = (bind(true)?, bind(false)?) else { return Ok(None) };
+        self.enqueue(&setup)?;
         let repeats = (REPLAY_MICROSECONDS / estimate).clamp(2.0, MOST_REPEATS) as usize;
-        let (stream, [start, end]) = (&self.stream, &self.events);
-        // SAFETY: the calls use only `self`'s memory, and the stream is idle when this returns.
-        let enqueue =
-            |calls: &[Call]| calls.iter().try_for_each(|call| unsafe { call.enqueue(stream) });
-        enqueue(&setup)?;
-        let repeat = || (0..repeats).try_for_each(|_| enqueue(&calls));
-        let graph = stream.capture(repeat).ok();
-        let mut best = f64::INFINITY;
-        for _ in 0..REPLAYS {
-            stream.record(start)?;
-            // SAFETY: as above.
-            graph.as_ref().map_or_else(repeat, |graph| unsafe { stream.replay(graph) })?;
-            stream.record(end)?;
-            best = best.min(end.elapsed_since(start)?.as_secs_f64() * 1e6 / repeats as f64);
-        }
-        Ok(Some(best))
+        let time = self.time(std::iter::repeat_n(&calls, repeats).flatten())? / repeats as f64;
+        Ok(Some((time, self.samples(&solution.problem, &starts)?)))
     }
 
-    /// Places and fills the buffers. Gives the calls that run at load time, and the others.
-    fn bind(&mut self, solution: &Solution) -> Result<(Vec<Call>, Vec<Call>)> {
-        let (problem, device) = (&solution.problem, &self.stream.device().clone());
+    /// The least time of a few replays of these calls, which must be bound to this bench's memory.
+    pub fn time<'c>(&self, calls: impl Iterator<Item = &'c Call> + Clone) -> Result<f64> {
+        let (stream, [start, end]) = (&self.stream, &self.events);
+        let enqueue = || self.enqueue(calls.clone());
+        let graph = stream.capture(enqueue).ok();
+        // SAFETY: as in `enqueue`.
+        let run = || graph.as_ref().map_or_else(enqueue, |graph| unsafe { stream.replay(graph) });
+        let mut best = f64::INFINITY;
+        for _ in 0..REPLAYS {
+            // The first keeps the device busy while the second is launched.
+            run()?;
+            stream.record(start)?;
+            run()?;
+            stream.record(end)?;
+            best = best.min(end.elapsed_since(start)?.as_secs_f64() * 1e6);
+        }
+        Ok(best)
+    }
+
+    fn enqueue<'c>(&self, calls: impl IntoIterator<Item = &'c Call>) -> Result<()> {
+        // SAFETY: the calls use only `self`'s memory, and freeing that waits for the device.
+        calls.into_iter().try_for_each(|call| unsafe { call.enqueue(&self.stream) })
+    }
+
+    /// The calls of kernels whose problem's buffers start at `starts`.
+    pub fn bind<'k>(
+        &self,
+        problem: &Problem,
+        kernels: impl Iterator<Item = &'k Kernel>,
+        starts: &[DeviceAddress],
+    ) -> Result<Vec<Call>> {
+        let at = Addresses {
+            buffer: &|buffer| starts[buffer],
+            fault: &|_| [self.status.address(), 1],
+            stamps: 0,
+        };
+        let kernels = kernels.filter(|_| problem.likely(&problem.results()) > 0.0);
+        let call = |kernel| {
+            Call::new(
+                kernel,
+                &self.code.function(kernel)?,
+                self.stream.device(),
+                &problem.sizes,
+                &at,
+            )
+        };
+        kernels.filter_map(|kernel| call(kernel).transpose()).collect()
+    }
+
+    /// Gives the addresses of buffers of these types and byte lengths, freshly filled. Calls that
+    /// were bound before must not run again.
+    pub fn allot(&mut self, buffers: &[(DType, usize)]) -> Result<Vec<DeviceAddress>> {
+        let length = |bytes: usize| bytes.min(1 << 48).next_multiple_of(ALIGNMENT);
+        let total =
+            buffers.iter().fold(0_usize, |sum, &(_, bytes)| sum.saturating_add(length(bytes)));
+        if total > self.memory.bytes() {
+            let device = self.stream.device();
+            self.memory = device.allocate(0)?;
+            self.memory = device.allocate(total)?;
+        }
+        self.fill_with_pattern(self.memory.address(), total)?;
+        let (mut starts, mut next) = (Vec::new(), self.memory.address());
+        for &(dtype, bytes) in buffers {
+            if !dtype.is_float() {
+                // Zero is a valid index.
+                self.stream.fill(next, 0, bytes)?;
+            }
+            starts.push(next);
+            next += length(bytes) as u64;
+        }
+        Ok(starts)
+    }
+
+    fn place(&mut self, problem: &Problem) -> Result<Vec<DeviceAddress>> {
         problem
             .counts()
             .iter()
             .try_for_each(|count| count.evaluate_extent(&problem.sizes).map(drop))?;
-        let (mut spans, mut starts, mut end) = (Vec::new(), Vec::new(), 0usize);
+        let (mut buffers, mut margins) = (Vec::new(), Vec::new());
         for (operand, reach) in problem.buffers.iter().zip(reaches(problem)?) {
             let bytes = |elements: i64| {
-                let bytes = (elements.unsigned_abs() as usize).saturating_mul(operand.dtype.size());
-                bytes.min(1 << 48).next_multiple_of(ALIGNMENT)
+                (elements.unsigned_abs().min(1 << 44) as usize * operand.dtype.size())
+                    .next_multiple_of(ALIGNMENT)
             };
-            starts.push(end + bytes(reach.start));
-            spans.push(end..end + bytes(reach.start) + bytes(reach.end));
-            end = spans[spans.len() - 1].end;
+            margins.push(bytes(reach.start) as u64);
+            buffers.push((operand.dtype, bytes(reach.start) + bytes(reach.end)));
         }
-        if end > self.memory.bytes() {
-            self.memory = device.allocate(0)?;
-            self.memory = device.allocate(end)?;
-        }
-        let base = self.memory.address();
-        for (operand, span) in problem.buffers.iter().zip(spans) {
-            // Zero is a valid index.
-            match operand.dtype.is_float() {
-                true => self.fill_with_pattern(base + span.start as u64, span.len())?,
-                false => self.stream.fill(base + span.start as u64, 0, span.len())?,
+        Ok(self
+            .allot(&buffers)?
+            .into_iter()
+            .zip(margins)
+            .map(|(start, margin)| start + margin)
+            .collect())
+    }
+
+    /// Both ends of each buffer that the problem writes: ragged tiles are at the far one.
+    fn samples(&self, problem: &Problem, starts: &[DeviceAddress]) -> Result<Vec<Tensor>> {
+        let mut samples = Vec::new();
+        for buffer in problem.work.writes() {
+            let Operand { dtype, elements, .. } = &problem.buffers[buffer];
+            let elements = elements.evaluate_extent(&problem.sizes)?;
+            let mut sample = Tensor::zeros(*dtype, &[elements.min(SAMPLE_ELEMENTS)])?;
+            for first in [0, elements - sample.len()] {
+                self.stream
+                    .download(sample.bytes_mut(), starts[buffer] + (first * dtype.size()) as u64)?;
+                samples.push(sample.clone());
             }
         }
-        let at = Addresses {
-            buffer: &|buffer| base + starts[buffer] as u64,
-            fault: &|_| [self.status.address(), 1],
-            stamps: 0,
-        };
-        let (mut setup, mut calls) = (Vec::new(), Vec::new());
-        for kernel in solution.kernels.iter().filter(|_| problem.likely(&problem.results()) > 0.0) {
-            let call =
-                Call::new(kernel, &self.code.function(kernel)?, device, &problem.sizes, &at)?;
-            if kernel.runs_at_load { &mut setup } else { &mut calls }.extend(call);
-        }
-        Ok((setup, calls))
+        Ok(samples)
     }
 
     fn fill_with_pattern(&self, to: DeviceAddress, bytes: usize) -> Result<()> {
@@ -128,9 +188,31 @@ impl<'a> Bench<'a> {
     }
 }
 
+/// Whether two solutions' samples differ by no more than another order of summing explains.
+pub fn agree(expected: &[Tensor], found: &[Tensor]) -> bool {
+    let is_close = |(expected, found): (&Tensor, &Tensor)| {
+        let pairs = expected.scalars().zip(found.scalars()).map(|(a, b)| (a.to_f64(), b.to_f64()));
+        let (error, norm) = pairs
+            .filter(|(a, b)| (a - b).is_finite())
+            .fold((0.0, 0.0), |(error, norm), (a, b)| (error + (a - b).powi(2), norm + a * a));
+        error <= 1e-3 * norm
+    };
+    expected.iter().zip(found).all(|pair| pair.0 == pair.1 || is_close(pair))
+}
+
+/// Nothing for sizes that are not valid for the model, or too large for the device.
+pub fn unless_impossible<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(error) if matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::OutOfMemory) => {
+            Ok(None)
+        }
+        other => other.map(Some),
+    }
+}
+
 /// The elements of each buffer that kernels may touch. Stand-in sizes need not be valid for the
 /// model, so these can lie outside the buffer: a sequence may outrun its table of positions.
-fn reaches(problem: &Problem) -> Result<Vec<Range<i64>>> {
+pub fn reaches(problem: &Problem) -> Result<Vec<Range<i64>>> {
     let sizes = &problem.sizes;
     let mut all: Vec<_> = problem
         .buffers

@@ -1,19 +1,24 @@
 //! Chooses a solution for each problem: from the database, or by timing the cost model's best few.
 
 mod bench;
+mod chain;
 mod database;
 
 use rayon::prelude::*;
 use xxhash_rust::xxh3::xxh3_128;
 
 use self::bench::Bench;
+pub use self::chain::Run;
 use self::database::Database;
 use super::backend::Gpu;
 use super::codegen::{Candidate, Problem, Solution};
 use super::families;
-use crate::{Error, Result};
+use crate::plan::Step;
+use crate::{Error, Result, Tensor};
 
 const VARIABLE: &str = "HIPWRIGHT_TUNING";
+/// How many candidates one core compiles in the few seconds that a default compile may take.
+const KERNELS_PER_CORE: usize = 12;
 
 /// How hard to look for the fastest kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,11 +49,11 @@ impl Tuning {
         }
     }
 
-    /// Keeps, of the ranked candidates, those to try.
-    fn shortlist(self, candidates: &mut Vec<Candidate>, description: &str) {
+    /// Keeps, of the ranked candidates, those to try: by default `share` at most.
+    fn shortlist(self, candidates: &mut Vec<Candidate>, description: &str, share: usize) {
         let (most, slack) = match self {
             Self::Off => (1, f64::INFINITY),
-            Self::Quick => (4, 1.5),
+            Self::Quick => (share, 1.6),
             Self::Exhaustive => (32, 4.0),
             Self::Any(seed) => {
                 let drawn =
@@ -68,7 +73,8 @@ impl Tuning {
 pub struct Choice<'a> {
     pub name: String,
     pub solution: Solution<'a>,
-    pub estimate: f64,
+    /// The cost model's guess until it has been timed alone.
+    pub microseconds: f64,
 }
 
 /// The choices that remain for a problem, and its keys in the database and the artifacts.
@@ -79,31 +85,31 @@ struct Contest<'a> {
 }
 
 /// One choice for each problem, with its kernels compiled.
-pub fn choose<'a>(gpu: &Gpu, problems: &[Problem<'a>]) -> Result<Vec<Choice<'a>>> {
+pub fn choose<'a>(gpu: &Gpu, problems: &[Problem<'a>], runs: &[Run]) -> Result<Vec<Choice<'a>>> {
     let tuning = match gpu.tuning {
         Tuning::Quick | Tuning::Exhaustive if gpu.device.is_none() => Tuning::Off,
         tuning => tuning,
     };
     let mut database = Database::open(&gpu.facts);
+    let share =
+        (KERNELS_PER_CORE * rayon::current_num_threads() / problems.len().max(1)).clamp(3, 16);
     let mut contests: Vec<_> = problems
         .par_iter()
-        .map(|problem| Contest::new(problem, tuning, &database, gpu))
+        .map(|problem| Contest::new(problem, tuning, share, &database, gpu))
         .collect::<Result<_>>()?;
     let choices = contests.iter().flat_map(|contest| &contest.choices);
     gpu.code.compile(choices.flat_map(|choice| &choice.solution.kernels))?;
 
-    let mut open: Vec<_> = contests
-        .iter_mut()
-        .zip(problems)
-        .filter(|(contest, _)| contest.choices.len() > 1)
-        .collect();
+    let open: Vec<_> = (0..contests.len()).filter(|&at| contests[at].choices.len() > 1).collect();
     if let Some(device) = gpu.device.as_ref().filter(|_| !open.is_empty()) {
-        let (mut bench, total) = (Bench::new(device, &gpu.code)?, open.len());
-        for (done, (contest, problem)) in open.iter_mut().enumerate() {
-            contest.decide(problem, &mut bench)?;
-            database.insert(&contest.key, &contest.choices[0].name);
-            gpu.options.report("timing kernels", done + 1, total);
+        let mut bench = Bench::new(device, &gpu.code)?;
+        for (done, &at) in open.iter().enumerate() {
+            contests[at].time_alone(&mut bench)?;
+            gpu.options.report("timing kernels", done + 1, open.len());
         }
+        runs.iter().try_for_each(|run| chain::refine(&mut bench, run, &mut contests))?;
+        open.iter()
+            .for_each(|&at| database.insert(&contests[at].key, &contests[at].choices[0].name));
         database.save();
     }
     for Contest { artifact, choices, .. } in &contests {
@@ -113,7 +119,13 @@ pub fn choose<'a>(gpu: &Gpu, problems: &[Problem<'a>]) -> Result<Vec<Choice<'a>>
 }
 
 impl<'a> Contest<'a> {
-    fn new(problem: &Problem<'a>, tuning: Tuning, database: &Database, gpu: &Gpu) -> Result<Self> {
+    fn new(
+        problem: &Problem<'a>,
+        tuning: Tuning,
+        share: usize,
+        database: &Database,
+        gpu: &Gpu,
+    ) -> Result<Self> {
         let mut candidates = families::candidates(problem)?;
         let counts: Vec<_> = problem.counts().iter().map(|count| problem.likely(count)).collect();
         let description = format!("{:?} {:?} {counts:?}", problem.work, problem.buffers);
@@ -126,36 +138,48 @@ impl<'a> Contest<'a> {
         {
             candidates = vec![candidates.swap_remove(at)];
         }
-        tuning.shortlist(&mut candidates, &description);
-        // A result holds only for the same contestants.
+        // A result holds only among the same candidates, and after as thorough a search.
         let names: Vec<_> = candidates.iter().map(|candidate| candidate.name.as_str()).collect();
-        let key = format!("{:032x}", xxh3_128(format!("{description} {names:?}").as_bytes()));
-        if let Some(winner) = database.get(&key).filter(|winner| names.contains(winner)) {
-            candidates.retain(|candidate| candidate.name == winner);
-            candidates.truncate(1);
+        let key =
+            format!("{:032x}", xxh3_128(format!("{description} {tuning:?} {names:?}").as_bytes()));
+        if let Some(at) = names.iter().position(|&name| Some(name) == database.get(&key)) {
+            candidates = vec![candidates.swap_remove(at)];
         }
+        tuning.shortlist(&mut candidates, &description, share);
+        tracing::debug!(
+            "{}: {}",
+            &key[..8],
+            Step { work: problem.work.clone(), origins: Default::default() }
+        );
         let choices = candidates.iter().map(|candidate| {
-            let (name, estimate) = (candidate.name.clone(), candidate.microseconds);
-            Ok(Choice { name, solution: candidate.solve(problem)?, estimate })
+            let (name, microseconds) = (candidate.name.clone(), candidate.microseconds);
+            Ok(Choice { name, solution: candidate.solve(problem)?, microseconds })
         });
         Ok(Self { key, artifact, choices: choices.collect::<Result<_>>()? })
     }
 
-    /// Moves the fastest choice to the front.
-    fn decide(&mut self, problem: &Problem, bench: &mut Bench) -> Result<()> {
-        let mut best = (0, f64::INFINITY);
-        for (position, Choice { name, solution, estimate }) in self.choices.iter().enumerate() {
-            let Some(time) = bench.microseconds(solution, *estimate)? else { continue };
-            let results = problem.likely(&problem.results());
+    /// Sorts the choices by their time alone. One whose results differ from most others' cannot win.
+    fn time_alone(&mut self, bench: &mut Bench) -> Result<()> {
+        let mut factions: Vec<(Vec<Tensor>, Vec<usize>)> = Vec::new();
+        for (at, Choice { name, solution, microseconds }) in self.choices.iter_mut().enumerate() {
+            let estimate = std::mem::replace(microseconds, f64::INFINITY);
+            let Some((time, samples)) = bench.measure(solution, estimate)? else { continue };
             tracing::debug!(
-                "{} ({results} results): {name}: {time:.2} us, estimated {estimate:.2}",
+                "{}: {name}: {time:.2} us alone, estimated {estimate:.2}",
                 &self.key[..8]
             );
-            if time < best.1 {
-                best = (position, time);
+            *microseconds = time;
+            match factions.iter_mut().find(|(results, _)| bench::agree(results, &samples)) {
+                Some((_, members)) => members.push(at),
+                None => factions.push((samples, vec![at])),
             }
         }
-        self.choices.swap(0, best.0);
+        factions.sort_by_key(|(_, members)| std::cmp::Reverse(members.len()));
+        for &at in factions.iter().skip(1).flat_map(|(_, members)| members) {
+            tracing::debug!("{}: {}: its results differ", &self.key[..8], self.choices[at].name);
+            self.choices[at].microseconds = f64::INFINITY;
+        }
+        self.choices.sort_by(|a, b| a.microseconds.total_cmp(&b.microseconds));
         Ok(())
     }
 }

@@ -15,7 +15,7 @@ use crate::target::gpu::codegen::{
     Candidate, Entry, Lanes, Problem, Solution, Source, define_epilogue, epilogue_lanes, function,
     stored_type,
 };
-use crate::target::gpu::driver::Family;
+use crate::target::gpu::driver::{DeviceFacts, Family};
 use crate::{DType, Result};
 
 pub(super) const HEADER: &str = include_str!("../../../../../kernels/hopper.hip");
@@ -23,14 +23,24 @@ const SKELETON: &str = include_str!("../../../../../kernels/hopper_contraction.h
 /// The matrix cores give each thread its columns in pairs.
 const LEAST_RUN: usize = 2;
 
+fn is_supported(device: &DeviceFacts, dtype: DType) -> bool {
+    device.architecture.family() == Family::Hopper
+        && matches!(dtype, DType::F16 | DType::BF16 | DType::F32)
+}
+
+/// A convolution is gathered without packing if its channels come in whole chunks.
+pub fn channel_multiple(device: &DeviceFacts, dtype: DType) -> usize {
+    if is_supported(device, dtype) { operands::CHUNK_BYTES / dtype.size() } else { 1 }
+}
+
 pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Vec<Candidate<'a>> {
     let Some(contraction) = &region.contraction else { return Vec::new() };
     let dtype = problem.buffers[contraction.left.access.buffer].dtype;
     let depth =
         region.extent(Role::Reduced).constant().filter(|depth| (1..1 << 30).contains(depth));
-    let is_supported = problem.device.architecture.family() == Family::Hopper
-        && matches!(dtype, DType::F16 | DType::BF16 | DType::F32);
-    let (true, Some(depth)) = (is_supported, depth) else { return Vec::new() };
+    let (true, Some(depth)) = (is_supported(problem.device, dtype), depth) else {
+        return Vec::new();
+    };
 
     let left = Operand { region, load: &contraction.left, lines: Role::Row, dtype };
     let right = Operand { load: &contraction.right, lines: Role::Column, ..left };

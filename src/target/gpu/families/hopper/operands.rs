@@ -13,7 +13,7 @@ use crate::{DType, Result};
 const PACK: &str = include_str!("../../../../../kernels/hopper_pack.hip");
 const PACK_THREADS: usize = 256;
 /// The unit of all copies to shared memory.
-const CHUNK_BYTES: usize = 16;
+pub const CHUNK_BYTES: usize = 16;
 
 /// One side of a contraction. Its lines are the rows of the left or the columns of the right.
 #[derive(Clone, Copy)]

@@ -1,0 +1,141 @@
+//! Gives a convolution the multiple of input channels that its target reads at once.
+//!
+//! Padding an image's 3 channels to 8 would waste most of the arithmetic. So a stride first moves
+//! into the channels: a 7x7 window with stride 2 over 3 channels becomes 4x4 over 2 * 2 * 4. Taps
+//! that this adds have zero weights, so only an infinite or NaN pixel can tell the difference.
+
+use super::query::Query;
+use super::rewrite::{Outcome, Patch, Rewrite, Skip, require};
+use crate::Result;
+use crate::ir::{Builder, Dim, Module, NodeId, Op, Range, Shape, Sliding, Value};
+use crate::target::Backend;
+use crate::tensor::Scalar;
+
+pub(super) fn run(module: &Module, backend: &dyn Backend) -> Result<Module> {
+    Rewrite::new(module)?.sweep(&|rewrite, node| align(rewrite, node, backend))
+}
+
+fn align(rewrite: &Rewrite, node: NodeId, backend: &dyn Backend) -> Outcome<Patch> {
+    let (old, b) = (rewrite.old, &rewrite.b);
+    let (Op::Convolution { sliding, groups }, &[_, weights]) =
+        (&old[node].op, &old[node].inputs[..])
+    else {
+        return Err(Skip::Unrelated);
+    };
+    let multiple = backend.channel_multiple(old.ty(weights).dtype);
+    let shape = old.ty(weights).static_shape().ok_or(Skip::Unrelated)?;
+    let (channels, window) = (shape[1], &shape[2..]);
+    if channels.is_multiple_of(multiple) {
+        return Err(Skip::Unrelated);
+    }
+    require(*groups == 1, "the channels are in groups")?;
+    require(old.is_constant(weights), "the weights vary")?;
+    require(window.iter().any(|&taps| taps > 1), "the window is one element")?;
+
+    let (mut blocks, mut taps, mut moved) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut margins, mut lengths) = (Vec::new(), Shape::new());
+    for ((axis, &size), positions) in sliding.iter().zip(window).zip(&old[node].types[0].shape[2..])
+    {
+        let block = if axis.dilation == 1 && axis.stride <= size { axis.stride } else { 1 };
+        let (count, stride) = (size.div_ceil(block), axis.stride / block);
+        margins.push((axis.before.clone(), &axis.after + (count * block - size)));
+        lengths.push((positions - 1) * stride + (count - 1) * axis.dilation + 1);
+        moved.push(Sliding {
+            stride,
+            dilation: axis.dilation,
+            before: Dim::ZERO,
+            after: Dim::ZERO,
+        });
+        blocks.push(block);
+        taps.push(count);
+    }
+    let volume: usize = blocks.iter().product();
+    let added = (0..multiple)
+        .find(|added| ((channels + added) * volume).is_multiple_of(multiple))
+        .unwrap_or_default();
+    let [image, weights] = [0, 1].map(|position| rewrite.inputs(node)[position]);
+    let image = into_channels(b, image, added, margins, &lengths, &blocks)?;
+    let margins = blocks.iter().map(|&block| (Dim::ZERO, Dim::from(block - 1))).collect();
+    let weights = into_channels(b, weights, added, margins, &crate::ir::shape(taps), &blocks)?;
+    Ok(vec![(
+        node,
+        b.instruction(Op::Convolution { sliding: moved, groups: 1 }, &[image, weights])?,
+    )])
+}
+
+/// Pads `[n, c, spatial..]`, keeps `lengths` blocks along each spatial axis, and gives
+/// `[n, (block.., c + added), lengths..]`.
+fn into_channels(
+    b: &Builder,
+    x: Value,
+    added: usize,
+    margins: Vec<(Dim, Dim)>,
+    lengths: &[Dim],
+    blocks: &[usize],
+) -> Result<Value> {
+    let amounts = [vec![(Dim::ZERO, Dim::ZERO), (Dim::ZERO, added.into())], margins].concat();
+    let padded = b.pad(x, amounts, Scalar::from_i128(b.dtype(x), 0))?;
+    let leading = &b.shape(padded)[..2];
+    let spatial = || lengths.iter().zip(blocks);
+    let kept = leading.iter().cloned().chain(spatial().map(|(length, &block)| length * block));
+    let kept = b.slice(padded, kept.map(|length| Range::new(0, length)).collect());
+    let split: Shape = leading
+        .iter()
+        .cloned()
+        .chain(spatial().flat_map(|(length, &block)| [length.clone(), block.into()]))
+        .collect();
+    let (within, across) = ((3..split.len()).step_by(2), (2..split.len()).step_by(2));
+    let order: Vec<_> = [0].into_iter().chain(within).chain([1]).chain(across).collect();
+    let channels = &leading[1] * blocks.iter().product::<usize>();
+    b.reshape(
+        b.permute(b.reshape(kept, &split), &order),
+        &[&[leading[0].clone(), channels], lengths].concat(),
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::testing::*;
+    use crate::ir::Sliding;
+
+    /// The shape of the weights after the passes.
+    fn aligned(
+        image: &[usize],
+        weights: &[usize],
+        stride: usize,
+        dilation: usize,
+        groups: usize,
+    ) -> Vec<usize> {
+        let g = Graph::new();
+        let sliding =
+            vec![Sliding { stride, dilation, before: 3.into(), after: 1.into() }; image.len() - 2];
+        let inputs = [g.input(DType::F64, image).unwrap(), g.weights(DType::F64, weights).unwrap()];
+        let y = g.instruction(Op::Convolution { sliding, groups }, &inputs).unwrap();
+        let module = g.checked(vec![y]);
+        let (_, convolution) = module
+            .instructions()
+            .find(|(_, found)| matches!(found.op, Op::Convolution { .. }))
+            .unwrap();
+        module.ty(convolution.inputs[1]).static_shape().unwrap()
+    }
+
+    #[test]
+    fn strides_move_into_the_channels() {
+        assert_eq!(aligned(&[2, 3, 13, 12], &[4, 3, 7, 7], 2, 1, 1), [4, 16, 4, 4]);
+        assert_eq!(aligned(&[1, 3, 9, 9], &[4, 3, 4, 4], 4, 1, 1), [4, 48, 1, 1]);
+        assert_eq!(aligned(&[1, 1, 40], &[4, 1, 10], 5, 1, 1), [4, 40, 2]);
+    }
+
+    #[test]
+    fn other_windows_only_gain_channels() {
+        assert_eq!(aligned(&[1, 3, 9, 9], &[4, 3, 3, 3], 2, 2, 1), [4, 8, 3, 3]);
+        assert_eq!(aligned(&[1, 3, 9, 9], &[4, 3, 2, 2], 3, 1, 1), [4, 8, 2, 2]);
+    }
+
+    #[test]
+    fn aligned_grouped_and_pointwise_convolutions_stay() {
+        assert_eq!(aligned(&[1, 8, 9, 9], &[4, 8, 3, 3], 2, 1, 1), [4, 8, 3, 3]);
+        assert_eq!(aligned(&[1, 6, 9, 9], &[4, 3, 3, 3], 2, 1, 2), [4, 3, 3, 3]);
+        assert_eq!(aligned(&[1, 3, 9, 9], &[4, 3, 1, 1], 2, 1, 1), [4, 3, 1, 1]);
+    }
+}
