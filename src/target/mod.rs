@@ -113,6 +113,8 @@ pub struct CompileOptions {
     pub device: usize,
     /// Time many more GPU kernels than the cost model's best few.
     pub exhaustive_tune: bool,
+    /// Where there are GPU kernels whose name in listings holds this text, choose among those only.
+    pub preferred_kernels: Option<String>,
     /// Compile for this GPU architecture, such as `gfx942`, without opening a device.
     pub arch: Option<String>,
     /// A folder in which to keep each kernel's source and code object.

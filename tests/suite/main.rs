@@ -4,5 +4,6 @@ mod attention;
 mod cli;
 mod command;
 mod emulator;
+mod gpu_kernels;
 mod real_models;
 mod support;

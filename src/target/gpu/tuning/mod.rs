@@ -127,6 +127,11 @@ impl<'a> Contest<'a> {
         gpu: &Gpu,
     ) -> Result<Self> {
         let mut candidates = families::candidates(problem)?;
+        if let Some(text) = &gpu.options.preferred_kernels
+            && candidates.iter().any(|candidate| candidate.name.contains(text))
+        {
+            candidates.retain(|candidate| candidate.name.contains(text));
+        }
         let counts: Vec<_> = problem.counts().iter().map(|count| problem.likely(count)).collect();
         let description = format!("{:?} {:?} {counts:?}", problem.work, problem.buffers);
         // A saved program holds the code of its own choice only, so that choice stands.

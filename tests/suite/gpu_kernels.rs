@@ -1,0 +1,440 @@
+//! The portable GPU kernel families against the reference, on emulated GPUs.
+
+use hipwright::DType::{self, *};
+use hipwright::check::{Tolerance, require_close};
+use hipwright::exec::{Context, Executable};
+use hipwright::ir::{
+    Builder, Dim, Op, Program, Range, ReduceKind, ScalarOp, Sizes, Sliding, Symbol, Type, Value,
+};
+use hipwright::target::{Argument, CompileOptions, Target};
+use hipwright::tensor::{Scalar, f16};
+use hipwright::{ErrorKind, Result, Tensor};
+
+use crate::emulator::on_each;
+
+/// Waves of 64 with builtins, and dependent launch with assembly.
+const BOTH: &[&str] = &["gfx942", "sm_90a"];
+const AMD: &[&str] = &["gfx942"];
+const NVIDIA: &[&str] = &["sm_90a"];
+const SPECIALS: [f64; 8] = [f64::NAN, f64::INFINITY, f64::NEG_INFINITY, 3e9, -3e9, -0.0, 0.0, -1.0];
+
+fn tensor(dtype: DType, shape: &[usize], mut element: impl FnMut(usize) -> Scalar) -> Tensor {
+    let bytes: Vec<_> =
+        (0..shape.iter().product()).flat_map(|at| element(at).bytes().to_vec()).collect();
+    Tensor::from_bytes(dtype, shape, &bytes).unwrap()
+}
+
+/// Floats are eighths, whose sums are exact in any order. Integers lie in `-limit..limit`.
+fn sample(dtype: DType, shape: &[usize], limit: i128, random: &mut fastrand::Rng) -> Tensor {
+    tensor(dtype, shape, |_| match dtype.is_float() {
+        true => Scalar::from_f64(dtype, f64::from(random.i8(-12..13)) / 8.0),
+        false => Scalar::from_i128(
+            dtype,
+            random.i128(-limit..limit) % if dtype == Bool { 2 } else { i128::MAX },
+        ),
+    })
+}
+
+/// A program under construction, and how to check it.
+struct Case {
+    b: Builder,
+    /// The values of the symbol `n` to run, from one compile.
+    lengths: &'static [i64],
+    integer_limit: i128,
+    has_specials: bool,
+}
+
+impl Case {
+    fn new() -> Self {
+        Self { b: Builder::new(), lengths: &[0], integer_limit: 100, has_specials: false }
+    }
+
+    fn input<T: Into<Dim>>(&self, dtype: DType, shape: impl IntoIterator<Item = T>) -> Value {
+        let name = format!("x{}", self.b.module().len());
+        self.b.parameter(&name, Type::new(dtype, shape)).unwrap()
+    }
+
+    fn weight(&self, dtype: DType, shape: &[usize]) -> Value {
+        let seed = self.b.module().len() as u64;
+        self.b.literal(sample(dtype, shape, 100, &mut fastrand::Rng::with_seed(seed))).unwrap()
+    }
+
+    /// An image whose channels are contiguous.
+    fn image(&self, dtype: DType, [batch, channels, height, width]: [usize; 4]) -> Value {
+        self.b.permute(self.input(dtype, [batch, height, width, channels]), &[0, 3, 1, 2]).unwrap()
+    }
+
+    /// Compares with the reference once for each kind of kernel, which must then be among those chosen.
+    #[track_caller]
+    fn check(self, kinds: &[&str], outputs: Vec<Result<Value>>) {
+        let program =
+            Program::from(self.b.finish(outputs.into_iter().map(Result::unwrap).collect()));
+        let mut oracle = compile(&program, Target::Ref, "").context().unwrap();
+        let mut random = fastrand::Rng::with_seed(1);
+        let runs = self.lengths.iter().map(|&length| {
+            let sizes = Sizes::from([(Symbol::new("n"), length)]);
+            let inputs = program.main.parameters().enumerate().map(|(number, (_, name, ty))| {
+                let mut input = sample(
+                    ty.dtype,
+                    &ty.evaluate(&sizes).unwrap(),
+                    self.integer_limit,
+                    &mut random,
+                );
+                // Each input has them at another spacing, so that they meet in many pairs.
+                let slots = input
+                    .bytes_mut()
+                    .chunks_mut(ty.dtype.size())
+                    .take(64 * usize::from(self.has_specials));
+                for (at, slot) in slots.enumerate() {
+                    let special = SPECIALS[if number % 2 == 0 { at % 8 } else { at / 8 }];
+                    slot.copy_from_slice(Scalar::from_f64(ty.dtype, special).bytes());
+                }
+                (name, input)
+            });
+            let inputs: Vec<_> = inputs.collect();
+            (run(&mut oracle, &inputs).unwrap(), inputs)
+        });
+        let runs: Vec<_> = runs.collect();
+        for kind in kinds {
+            let executable = compile(&program, Target::Gpu, kind);
+            assert!(executable.to_string().contains(kind), "no `{kind}` in\n{executable}");
+            let mut context = executable.context().unwrap();
+            for (expected, inputs) in &runs {
+                for (number, (expected, found)) in
+                    expected.iter().zip(run(&mut context, inputs).unwrap()).enumerate()
+                {
+                    if let Err(difference) =
+                        require_close(expected, &found, tolerance(found.dtype()))
+                    {
+                        let producer = &program.main[program.main.outputs()[number].node].op;
+                        panic!(
+                            "output {number} ({producer:?}) of {inputs:?}: {difference}\n{executable}"
+                        );
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// A few units in the last place.
+fn tolerance(dtype: DType) -> Tolerance {
+    let unit = match dtype {
+        F16 => 2e-3,
+        BF16 => 1.6e-2,
+        F32 => 2e-6,
+        F64 => 1e-14,
+        _ => 0.0,
+    };
+    Tolerance { rtol: unit, atol: unit }
+}
+
+fn compile(program: &Program, target: Target, kind: &str) -> Executable {
+    let options = CompileOptions {
+        offload_copy: true,
+        preferred_kernels: Some(kind.into()),
+        ..Default::default()
+    };
+    Executable::compile(program, target, &options).unwrap_or_else(|error| panic!("{error}"))
+}
+
+fn run(context: &mut Context, inputs: &[(&str, Tensor)]) -> Result<Vec<Tensor>> {
+    let arguments =
+        inputs.iter().map(|(name, input)| (name.to_string(), input.clone().into())).collect();
+    context.run(&arguments)?.iter().map(Argument::to_host).collect()
+}
+
+fn sliding(stride: usize, dilation: usize, padding: usize) -> Vec<Sliding> {
+    vec![Sliding { stride, dilation, before: padding.into(), after: padding.into() }; 2]
+}
+
+fn layer_norm(b: &Builder, x: Value, axes: &[usize]) -> Result<Value> {
+    let wide = b.widen(x)?;
+    let centred = b.sub(wide, b.mean(wide, axes)?)?;
+    let deviation = b.sqrt(b.add(b.mean(b.mul(centred, centred), axes)?, 1e-12)?)?;
+    b.cast(b.div(centred, deviation), b.dtype(x))
+}
+
+#[test]
+fn scalar_operations_on_special_values() {
+    use ScalarOp::*;
+    let unary =
+        [Neg, Abs, Not, Floor, Ceil, Round, Sqrt, Exp, Expm1, Log, Log1p, Sin, Cos, Tan, Asin];
+    let more = [Acos, Atan, Sinh, Cosh, Tanh, Asinh, Acosh, Atanh, Erf, Sigmoid, Gelu];
+    let binary = [
+        Add, Sub, Mul, Div, Rem, Pow, Min, Max, And, Or, Xor, ShiftLeft, ShiftRight, Equal, Less,
+        LessEqual,
+    ];
+    let casts = [Bool, I8, U16, I32, U64, F16, BF16, F32, F64].map(Cast);
+    on_each(BOTH, || {
+        for dtype in [Bool, I8, U16, I32, I64, U64, F16, BF16, F32, F64] {
+            let case = Case { has_specials: true, integer_limit: 9, ..Case::new() };
+            let (b, operands) = (&case.b, [case.input(dtype, [256]), case.input(dtype, [256])]);
+            let ops = [&unary[..], &more, &binary, &casts]
+                .concat()
+                .into_iter()
+                .filter(|op| op.accepts(dtype));
+            let outputs =
+                ops.map(|op| b.instruction(Op::Pointwise(op), &operands[..op.arity()])).collect();
+            case.check(&["pointwise"], outputs);
+        }
+    });
+}
+
+#[test]
+fn fast_functions_are_within_one_step_for_every_f16() {
+    on_each(BOTH, || {
+        let b = Builder::new();
+        let x = b.parameter("x", Type::new(F16, [1 << 16])).unwrap();
+        let ops =
+            [ScalarOp::Gelu, ScalarOp::Tanh, ScalarOp::Sigmoid, ScalarOp::Exp, ScalarOp::Sqrt];
+        let outputs = ops.map(|op| b.instruction(Op::Pointwise(op), &[x]).unwrap());
+        let program = Program::from(b.finish(outputs.to_vec()));
+        let inputs =
+            [("x", Tensor::from_fn(&[1 << 16], |bits| f16::from_bits(bits as u16)).unwrap())];
+        let [expected, found] = [Target::Ref, Target::Gpu].map(|target| {
+            run(&mut compile(&program, target, "").context().unwrap(), &inputs).unwrap()
+        });
+        let one_step = Tolerance { rtol: 2f64.powi(-10), atol: 2f64.powi(-24) };
+        for (op, (expected, found)) in ops.iter().zip(expected.iter().zip(&found)) {
+            require_close(expected, found, one_step)
+                .unwrap_or_else(|difference| panic!("{op:?}: {difference}"));
+        }
+    });
+}
+
+#[test]
+fn approximations_do_not_reach_a_floor() {
+    on_each(NVIDIA, || {
+        let case = Case::new();
+        let (b, x, y) = (&case.b, case.input(F16, [4096]), case.input(F16, [4096]));
+        let outputs = vec![b.floor(b.div(x, y)), b.floor(b.div(x, 0.375))];
+        case.check(&["pointwise"], outputs);
+    });
+}
+
+#[test]
+fn views_pads_and_lookups_at_symbolic_sizes() {
+    on_each(BOTH, || {
+        let case = Case { lengths: &[3, 0, 1, 70], integer_limit: 5, ..Case::new() };
+        let (b, n) = (&case.b, Dim::symbol("n"));
+        let x = case.input(F16, [Dim::from(5), n.clone(), 24.into()]);
+        let margins = |before: i64| {
+            vec![(1.into(), Dim::ZERO), (2.into(), n.clone()), (before.into(), 8.into())]
+        };
+        let backwards = Range { start: 23.into(), step: -3, length: 8.into() };
+        let outputs = vec![
+            b.pad(x, margins(8), Scalar::from_f64(F16, 2.5)),
+            b.pad(x, margins(4), Scalar::from_f64(F16, -1.0)),
+            b.slice_axis(x, 2, backwards),
+            b.concat(&[x, b.neg(x).unwrap()], 1),
+            b.gather(x, 0, &[case.input(I64, [n.clone()])]),
+            b.gather(x, 2, &[case.input(I32, [8])]),
+            b.add(b.iota(&[n.clone(), n.clone()], 1).unwrap(), b.size(&(&n * 3)).unwrap()),
+        ];
+        case.check(&["items=1", "items=2"], outputs);
+    });
+}
+
+#[test]
+fn transposes_through_a_tile() {
+    on_each(AMD, || {
+        let case = Case { lengths: &[37, 1], ..Case::new() };
+        let b = &case.b;
+        let x = case.input(F16, [Dim::from(2), Dim::symbol("n"), 7.into(), 7.into()]);
+        let bytes = case.input(U8, [3, 5, 67]);
+        let outputs = vec![
+            b.permute(b.add(x, case.weight(F16, &[7, 7])), &[0, 2, 3, 1]),
+            b.permute(bytes, &[2, 1, 0]),
+        ];
+        case.check(&["transpose"], outputs);
+    });
+}
+
+#[test]
+fn rows_of_several_passes() {
+    on_each(BOTH, || {
+        let case = Case::new();
+        let (b, x) = (&case.b, case.input(F16, [9, 520]));
+        let outputs =
+            vec![b.mul(layer_norm(b, x, &[1]).unwrap(), case.weight(F16, &[520])), b.mean(x, &[1])];
+        case.check(&["parts=8 ", "parts=32 ", "parts=128 ", "parts=1 "], outputs);
+
+        let case = Case { lengths: &[50, 1, 0, 700], has_specials: true, ..Case::new() };
+        let (b, x) = (&case.b, case.input(F32, [Dim::from(12), Dim::symbol("n")]));
+        let outputs = vec![b.softmax(b.mul(x, 0.3), &[1]), b.reduce(ReduceKind::Min, x, &[1])];
+        case.check(&["along", "across"], outputs);
+    });
+}
+
+#[test]
+fn a_constant_row_normalises_to_zeros() {
+    on_each(NVIDIA, || {
+        let case = Case::new();
+        let b = &case.b;
+        let rows = b.broadcast(case.input(F16, [64, 1]), &[64.into(), 328.into()]).unwrap();
+        let same = b.add(rows, b.mul(case.input(F16, [64, 328]), 0.0).unwrap()).unwrap();
+        let outputs = vec![layer_norm(b, same, &[1])];
+        case.check(&["reduce"], outputs);
+    });
+}
+
+#[test]
+fn columns_and_long_rows_are_split() {
+    on_each(BOTH, || {
+        let case = Case::new();
+        let (b, x) = (&case.b, case.input(F16, [3, 49, 40]));
+        let outputs = vec![
+            b.mean(x, &[1]),
+            b.softmax(x, &[1]),
+            b.reduce(ReduceKind::Max, case.input(Bool, [70, 4]), &[0]),
+        ];
+        case.check(
+            &["across lanes=8 threads=256 parts=64", "across lanes=4 threads=128 parts=2"],
+            outputs,
+        );
+
+        let case = Case::new();
+        let (b, x) = (&case.b, case.input(F32, [2, 40_001]));
+        let outputs =
+            vec![b.softmax(x, &[1]), b.reduce(ReduceKind::Sum, case.input(I64, [30_000, 2]), &[0])];
+        case.check(&["slices", "parts=1024"], outputs);
+    });
+}
+
+#[test]
+fn depthwise_convolutions_and_pooling() {
+    on_each(NVIDIA, || {
+        for (side, stride, dilation) in [(3, 1, 1), (5, 2, 1), (3, 1, 2)] {
+            let case = Case::new();
+            let (b, x) = (&case.b, case.image(F16, [2, 16, 9, 12]));
+            let sliding = sliding(stride, dilation, dilation * (side / 2));
+            let filters = case.weight(F16, &[16, 1, side, side]);
+            let filtered = b.instruction(
+                Op::Convolution { sliding: sliding.clone(), groups: 16 },
+                &[x, filters],
+            );
+            let pooled = b.instruction(
+                Op::Window { kind: ReduceKind::Max, window: vec![side; 2], sliding },
+                &[x],
+            );
+            let outputs = vec![
+                b.max(b.add(filtered.unwrap(), case.weight(F16, &[16, 1, 1])).unwrap(), 0.0),
+                pooled,
+            ];
+            case.check(&["across lanes=8", "jam=3", "along"], outputs);
+        }
+    });
+}
+
+#[test]
+fn contractions_on_multiply_adds() {
+    on_each(&["gfx1030"], || {
+        for dtype in [F32, F16, I8, F64] {
+            let case = Case { lengths: &[70, 0, 5], ..Case::new() };
+            let (b, n) = (&case.b, Dim::symbol("n"));
+            let (x, y) = (
+                case.input(dtype, [Dim::from(2), n.clone(), 40.into()]),
+                case.input(dtype, [n, 9.into()]),
+            );
+            let wide = b.matmul(x, case.weight(dtype, &[40, 36])).unwrap();
+            let outputs =
+                vec![b.add(wide, case.weight(b.dtype(wide), &[36])), b.matmul(b.transpose(x), y)];
+            case.check(
+                if dtype == F32 { &["fma 128x128", "fma 32x64", "reduce"] } else { &["fma 32x32"] },
+                outputs,
+            );
+        }
+        let case = Case::new();
+        let inputs = [case.image(F32, [2, 8, 11, 8]), case.weight(F32, &[12, 4, 3, 3])];
+        let outputs = vec![
+            case.b.instruction(Op::Convolution { sliding: sliding(2, 1, 1), groups: 2 }, &inputs),
+        ];
+        case.check(&["fma 128x32", "fma 64x64", "jam=2"], outputs);
+    });
+}
+
+#[test]
+fn primitives() {
+    on_each(BOTH, || {
+        let case = Case { lengths: &[5, 0, 2049, 9000], integer_limit: 3, ..Case::new() };
+        let (b, n) = (&case.b, Dim::symbol("n"));
+        let (x, short) = (case.input(F32, [n.clone(), 2.into()]), case.input(I8, [70, 5]));
+        let places = [case.input(I64, [n.clone()]), case.input(I64, [n.clone()])];
+        let scatter = |combine| {
+            let (data, updates) =
+                (case.input(F32, [2, 3, 4, 2]), case.input(F32, [2.into(), n.clone(), 2.into()]));
+            b.instruction(Op::Scatter { axis: 1, combine }, &[data, updates, places[0], places[1]])
+        };
+        let mut outputs = vec![
+            b.instruction(Op::Scan { kind: ReduceKind::Sum, axis: 0 }, &[x]),
+            b.instruction(Op::Scan { kind: ReduceKind::Max, axis: 1 }, &[short]),
+            b.instruction(Op::Random { shape: vec![n.clone()], seed: u64::MAX - 5 }, &[]),
+            scatter(None),
+            scatter(Some(ReduceKind::Sum)),
+        ];
+        for (input, axis, descending) in [(x, 0, true), (short, 1, false)] {
+            outputs.extend(
+                b.instruction_results(Op::Sort { axis, descending }, &[input])
+                    .unwrap()
+                    .into_iter()
+                    .map(Ok),
+            );
+        }
+        case.check(&["sort"], outputs);
+
+        let case = Case { has_specials: true, ..Case::new() };
+        let sorted = case.b.instruction_results(
+            Op::Sort { axis: 1, descending: false },
+            &[case.input(F16, [3, 50])],
+        );
+        case.check(&["sort"], sorted.unwrap().into_iter().map(Ok).collect());
+    });
+}
+
+#[test]
+fn a_bad_index_names_its_node_and_spoils_no_later_run() {
+    on_each(BOTH, || {
+        let case = Case::new();
+        let (b, table) = (&case.b, case.weight(F32, &[4, 8]));
+        let ids = b.parameter("ids", Type::new(I64, [2])).unwrap();
+        b.set_origins(["embedding".into()].into());
+        let rows = b.gather(table, 0, &[ids]).unwrap();
+        let program = Program::from(case.b.finish(vec![rows]));
+        let mut context = compile(&program, Target::Gpu, "").context().unwrap();
+        let mut look_up =
+            |id: i64| run(&mut context, &[("ids", Tensor::from_slice(&[2], &[0, id]).unwrap())]);
+        for id in [4, -5, 1 << 32, i64::MIN] {
+            let error = look_up(id).unwrap_err();
+            assert!(
+                error.kind() == ErrorKind::InvalidInput && error.to_string().contains("embedding"),
+                "{error}"
+            );
+            look_up(-4).unwrap();
+        }
+    });
+}
+
+#[test]
+fn offload_copies_larger_than_the_staging_memory() {
+    on_each(AMD, || {
+        let b = Builder::new();
+        let x = b.parameter("x", Type::new(U64, [Dim::symbol("n")])).unwrap();
+        let inverted = b.not(x).unwrap();
+        let mut context =
+            compile(&b.finish(vec![inverted]).into(), Target::Gpu, "").context().unwrap();
+        for length in [3, 2_500_001, 3] {
+            let found =
+                run(&mut context, &[("x", Tensor::from_fn(&[length], |at| at as u64).unwrap())])
+                    .unwrap();
+            assert!(
+                found[0]
+                    .as_slice::<u64>()
+                    .unwrap()
+                    .iter()
+                    .zip(0u64..)
+                    .all(|(&found, at)| found == !at)
+            );
+        }
+    });
+}
