@@ -1,6 +1,7 @@
 //! hipwright compiles an ONNX model into fused, tuned kernels and runs it.
 
 pub mod check;
+pub mod cli;
 pub mod error;
 pub mod exec;
 pub mod file;
@@ -15,3 +16,8 @@ pub mod tensor;
 
 pub use error::{Error, ErrorKind, Result};
 pub use tensor::{DType, Tensor};
+
+/// The README's example runs as a documentation test.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

@@ -1,6 +1,6 @@
-mod cli;
+use std::process::ExitCode;
 
-fn main() -> std::process::ExitCode {
+fn main() -> ExitCode {
     hipwright::target::gpu::compiler::serve_if_worker();
-    cli::main()
+    hipwright::cli::main(std::env::args_os().collect()).into()
 }

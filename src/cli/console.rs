@@ -7,10 +7,11 @@ use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use hipwright::target::{Progress, ProgressCallback};
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::fmt::writer::{BoxMakeWriter, MakeWriterExt};
+
+use crate::target::{Progress, ProgressCallback};
 
 /// Draws only when stderr is a terminal.
 static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
@@ -76,7 +77,7 @@ impl LogFlags {
             None => BoxMakeWriter::new(|| Stderr),
             Some(path) => {
                 let file = File::options().create(true).append(true).open(path);
-                let file = file.map_err(|cause| hipwright::Error::io(path, cause))?;
+                let file = file.map_err(|cause| crate::Error::io(path, cause))?;
                 BoxMakeWriter::new((|| Stderr).and(file))
             }
         };

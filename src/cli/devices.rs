@@ -3,9 +3,10 @@
 use std::io::Write;
 
 use anyhow::Result;
-use hipwright::target::gpu::compiler::Compiler;
-use hipwright::target::gpu::driver::{Device, DeviceFacts};
-use hipwright::target::{CompileOptions, Target};
+
+use crate::target::gpu::compiler::Compiler;
+use crate::target::gpu::driver::{Device, DeviceFacts};
+use crate::target::{CompileOptions, Target};
 
 pub fn list(out: &mut dyn Write) -> Result<()> {
     let devices = Device::all();

@@ -4,9 +4,6 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use hipwright::ir::{Module, Program};
-use hipwright::target::{CompileOptions, Target};
-use hipwright::{file, passes};
 use serde_json::json;
 
 use super::inputs::InputFlags;
@@ -14,6 +11,9 @@ use super::load::ModelFlags;
 use super::render;
 use super::target::{self, TargetFlags};
 use super::usage::Misuse;
+use crate::ir::{Module, Program};
+use crate::target::{CompileOptions, Target};
+use crate::{file, passes};
 
 #[derive(clap::Args)]
 struct OutputFlags {

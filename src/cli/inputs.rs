@@ -4,13 +4,13 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use hipwright::inputs::{self, Generator};
-use hipwright::ir::{Program, Sizes};
-use hipwright::tensor::npy;
-use hipwright::{Error, Tensor, check, onnx};
 
 use super::load::Model;
 use super::usage::Misuse;
+use crate::inputs::{self, Generator};
+use crate::ir::{Program, Sizes};
+use crate::tensor::npy;
+use crate::{Error, Tensor, check, onnx};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Inputs (those not given are generated)")]
@@ -100,7 +100,7 @@ impl InputFlags {
     }
 }
 
-fn read_file(path: &Path) -> hipwright::Result<Tensor> {
+fn read_file(path: &Path) -> crate::Result<Tensor> {
     match path.extension().and_then(|extension| extension.to_str()) {
         Some("npy") => npy::read(path),
         Some("pb") => onnx::read_tensor(path),

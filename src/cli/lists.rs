@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use hipwright::ir::SizeRange;
-use hipwright::onnx::Extent;
 use serde::Deserialize;
 
 use super::usage::Misuse;
+use crate::ir::SizeRange;
+use crate::onnx::Extent;
 
 /// Splits `@x 1 3 @y 8` at the names, and parses the words that follow each.
 pub fn named<T>(

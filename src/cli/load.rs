@@ -3,13 +3,13 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use hipwright::ir::{Builder, Program, Sizes, Type};
-use hipwright::saved::SavedProgram;
-use hipwright::target::{CompileOptions, Target};
-use hipwright::{DType, check, onnx};
 
 use super::sizes::SizeFlags;
 use super::usage::Misuse;
+use crate::ir::{Builder, Program, Sizes, Type};
+use crate::saved::SavedProgram;
+use crate::target::{CompileOptions, Target};
+use crate::{DType, check, onnx};
 
 #[derive(clap::Args)]
 pub struct ModelFlags {

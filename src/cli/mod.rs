@@ -1,4 +1,4 @@
-//! The command line. It uses only the library's public interface.
+//! The command line, which the binary and the Python package share.
 
 mod console;
 mod devices;
@@ -17,9 +17,9 @@ mod timeline;
 mod usage;
 mod verify;
 
+use std::ffi::OsString;
 use std::io::Write;
 use std::panic::{self, AssertUnwindSafe};
-use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
@@ -85,7 +85,7 @@ impl Command {
                 }
             }
             Self::Devices => devices::list(out)?,
-            Self::Onnx { list: _ } => writeln!(out, "{}", hipwright::onnx::operators().join("\n"))?,
+            Self::Onnx { list: _ } => writeln!(out, "{}", crate::onnx::operators().join("\n"))?,
             Self::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Cli::command(), "hipwright", &mut script);
@@ -96,17 +96,19 @@ impl Command {
     }
 }
 
-pub fn main() -> ExitCode {
-    let cli = Cli::try_parse().unwrap_or_else(|error| usage::with_advice(error).exit());
+/// Serves as a process's `main`: it sets the logger and the panic hook, and gives the exit status.
+pub fn main(arguments: Vec<OsString>) -> u8 {
+    let cli =
+        Cli::try_parse_from(arguments).unwrap_or_else(|error| usage::with_advice(error).exit());
     panic::set_hook(Box::new(|fault| tracing::error!("{fault}")));
     let outcome = cli.log.start().and_then(|()| contain_panic(|| cli.command.execute(&mut Stdout)));
-    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    let Err(error) = outcome else { return 0 };
     console::report(&error);
-    ExitCode::from(if error.is::<usage::Misuse>() { 2 } else { 1 })
+    if error.is::<usage::Misuse>() { 2 } else { 1 }
 }
 
 /// Turns a fault of ours into an error, so that the exit status stays within the contract.
 fn contain_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     panic::catch_unwind(AssertUnwindSafe(work))
-        .unwrap_or_else(|_| Err(hipwright::Error::internal("stopped by an internal fault").into()))
+        .unwrap_or_else(|_| Err(crate::Error::internal("stopped by an internal fault").into()))
 }

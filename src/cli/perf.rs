@@ -8,12 +8,12 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use hipwright::exec::StepProfile;
-use hipwright::target::StepInfo;
 
 use super::figures::{Samples, milliseconds, significant};
 use super::run::{RunFlags, warm_up};
 use super::timeline;
+use crate::exec::StepProfile;
+use crate::target::StepInfo;
 
 #[derive(clap::Args)]
 pub struct Perf {

@@ -1,8 +1,9 @@
 //! Programs as JSON and as Graphviz graphs.
 
-use hipwright::ir::{Dim, Module, Origins, Program, Type, Value};
-use hipwright::target::StepInfo;
 use serde_json::{Value as Json, json};
+
+use crate::ir::{Dim, Module, Origins, Program, Type, Value};
+use crate::target::StepInfo;
 
 pub fn program_json(program: &Program) -> Json {
     let metadata = &program.metadata;

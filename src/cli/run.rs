@@ -7,14 +7,14 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::Result;
-use hipwright::exec::{Context, Executable, ParameterMap, fill_param_map};
-use hipwright::tensor::{Scalar, npy};
-use hipwright::{Error, Tensor, onnx};
 
 use super::figures::{milliseconds, significant};
 use super::inputs::InputFlags;
 use super::load::ModelFlags;
 use super::target::{self, TargetFlags};
+use crate::exec::{Context, Executable, ParameterMap, fill_param_map};
+use crate::tensor::{Scalar, npy};
+use crate::{Error, Tensor, onnx};
 
 /// The flags of every command that runs one model.
 #[derive(clap::Args)]

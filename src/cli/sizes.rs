@@ -1,11 +1,10 @@
 //! The flags that fix or bound a model's unknown sizes.
 
-use hipwright::inputs::{Generator, unknown_sizes};
-use hipwright::ir::{Dim, Program, Sizes, Symbol};
-use hipwright::onnx::{Extent, ImportOptions};
-
 use super::lists;
 use super::usage::Misuse;
+use crate::inputs::{Generator, unknown_sizes};
+use crate::ir::{Dim, Program, Sizes, Symbol};
+use crate::onnx::{Extent, ImportOptions};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Sizes (those left unknown stay symbolic)")]

@@ -4,12 +4,12 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use hipwright::exec::Executable;
-use hipwright::ir::{Program, Sizes};
-use hipwright::target::{CompileOptions, Precision, Target};
 
 use super::console;
 use super::load::Model;
+use crate::exec::Executable;
+use crate::ir::{Program, Sizes};
+use crate::target::{CompileOptions, Precision, Target};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Target (by default the best one present)")]

@@ -8,10 +8,10 @@ use std::sync::mpsc;
 use std::thread;
 
 use anyhow::{Result, ensure};
-use hipwright::check::{self, TestCase};
-use hipwright::target::{CompileOptions, Target};
 
 use super::target::TargetFlags;
+use crate::check::{self, TestCase};
+use crate::target::{CompileOptions, Target};
 
 #[derive(clap::Args)]
 pub struct Test {

@@ -3,10 +3,11 @@
 use std::path::Path;
 
 use anyhow::Result;
-use hipwright::exec::StepProfile;
-use hipwright::file;
-use hipwright::target::StepInfo;
 use serde_json::json;
+
+use crate::exec::StepProfile;
+use crate::file;
+use crate::target::StepInfo;
 
 pub fn write(path: &Path, steps: &[StepInfo], run: &[StepProfile]) -> Result<()> {
     let slice = |execution: &StepProfile| {

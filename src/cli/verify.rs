@@ -4,16 +4,16 @@ use std::collections::HashSet;
 use std::io::Write;
 
 use anyhow::{Context, Result, ensure};
-use hipwright::check::{self, Comparison, Tolerance};
-use hipwright::exec::{ParameterMap, fill_param_map};
-use hipwright::inputs::{self, Generator};
-use hipwright::ir::{Module, Program};
-use hipwright::target::{CompileOptions, Precision, Target};
-use hipwright::{DType, Tensor};
 
 use super::inputs::Inputs;
 use super::run::RunFlags;
 use super::target;
+use crate::check::{self, Comparison, Tolerance};
+use crate::exec::{ParameterMap, fill_param_map};
+use crate::inputs::{self, Generator};
+use crate::ir::{Module, Program};
+use crate::target::{CompileOptions, Precision, Target};
+use crate::{DType, Tensor};
 
 #[derive(clap::Args)]
 pub struct Verify {

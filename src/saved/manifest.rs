@@ -53,14 +53,13 @@ impl Manifest {
     }
 
     pub fn target(&self) -> Result<Target> {
-        self.named(&self.target, [Target::Ref, Target::Cpu, Target::Gpu])
+        self.named(&self.target, Target::ALL)
     }
 
     pub fn compile_options(&self) -> Result<CompileOptions> {
-        let precisions = [Precision::Original, Precision::F16, Precision::BF16];
         let sizes = self.expected_sizes.iter();
         Ok(CompileOptions {
-            precision: self.named(&self.precision, precisions)?,
+            precision: self.named(&self.precision, Precision::ALL)?,
             offload_copy: self.offload_copy,
             expected_sizes: sizes.map(|(name, &size)| (Symbol::new(name), size)).collect(),
             ..CompileOptions::default()

@@ -53,7 +53,12 @@ impl SavedProgram {
         let mut start = [0; container::MAGIC.len()];
         path.is_file()
             && File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok()
-            && start == *container::MAGIC
+            && Self::is_in(&start)
+    }
+
+    /// Whether these bytes start as a saved program does.
+    pub fn is_in(bytes: &[u8]) -> bool {
+        bytes.starts_with(container::MAGIC)
     }
 
     pub fn load(path: &Path) -> Result<Self> {

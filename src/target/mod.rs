@@ -27,6 +27,8 @@ pub enum Target {
 }
 
 impl Target {
+    pub const ALL: [Self; 3] = [Self::Gpu, Self::Cpu, Self::Ref];
+
     /// The fastest target that works on this machine.
     pub fn best() -> Self {
         match Self::Gpu.open(&CompileOptions::default()) {
@@ -71,6 +73,8 @@ pub enum Precision {
 }
 
 impl Precision {
+    pub const ALL: [Self; 3] = [Self::Original, Self::F16, Self::BF16];
+
     /// The type in which a product of this type is done.
     pub fn in_place_of(self, dtype: DType) -> DType {
         match (self, dtype) {

@@ -93,7 +93,11 @@ fn prefixes() -> Vec<PathBuf> {
     let variables =
         ["ROCM_PATH", "HIP_PATH", "CUDA_PATH", "CUDA_HOME", "VIRTUAL_ENV", "CONDA_PREFIX"];
     let named = variables.into_iter().flat_map(paths_in);
-    let on_path = paths_in("PATH").into_iter().filter_map(|bin| bin.parent().map(Path::to_owned));
+    // A virtual environment's Python may be started by its path, without being activated.
+    let program = env::args_os().next().map(PathBuf::from).filter(|path| path.is_absolute());
+    let bins =
+        program.iter().filter_map(|path| Some(path.parent()?.into())).chain(paths_in("PATH"));
+    let on_path = bins.filter_map(|bin: PathBuf| bin.parent().map(Path::to_owned));
     let usual = ["/opt/rocm", "/usr/local/cuda", "/opt/cuda", "/usr/local", "/usr"];
     named
         .chain(on_path)

@@ -1,0 +1,64 @@
+"""MIGraphX's interface."""
+
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import hipwright as migraphx
+
+
+def test_the_usual_script_runs(example: Path) -> None:
+    model = migraphx.parse_onnx(example, map_input_dims={"image": [2, 3, 64, 64]})
+    model.compile(migraphx.get_target("ref"))
+    shapes = model.get_parameter_shapes()
+    assert str(shapes["image"]) == "float_type, {2, 3, 64, 64}, {12288, 4096, 64, 1}"
+    (result,) = model.run({name: migraphx.generate_argument(s) for name, s in shapes.items()})
+    assert [result.get_shape()] == model.get_output_shapes() == [migraphx.shape(lens=[2, 10])]
+    assert sum(result.tolist()) == pytest.approx(2)
+
+
+def test_sizes_can_be_fixed_bounded_or_left(example: Path) -> None:
+    def image(model: migraphx.program) -> tuple[int, bool]:
+        shape = model.get_parameter_shapes()["image"]
+        return shape.lens()[0], shape.dynamic()
+
+    some = migraphx.shape.dynamic_dimension(1, 8, {4})
+    assert image(migraphx.parse_onnx(example)) == (1, True)
+    assert image(migraphx.parse_onnx(example, dim_params={"batch": some})) == (1, True)
+    assert image(migraphx.parse_onnx_buffer(example.read_bytes(), default_dim_value=5)) == (
+        5,
+        False,
+    )
+
+
+def test_precision_survives_saving_and_pickling(
+    example: Path, images: np.ndarray, expected: np.ndarray, tmp_path: Path
+) -> None:
+    model = migraphx.parse_onnx(example)
+    migraphx.quantize_bf16(model)
+    assert not pickle.loads(pickle.dumps(model)).is_compiled()
+    model.compile(migraphx.get_target("cpu"))
+    (narrow,) = model.run({"image": migraphx.argument(images)})
+    assert_allclose(narrow, expected, rtol=3e-2)
+    assert not np.allclose(narrow, expected, rtol=1e-5)
+
+    migraphx.save(model, tmp_path / "model.mxr")
+    loaded = migraphx.load(tmp_path / "model.mxr")
+    (tmp_path / "model.mxr").write_bytes(b"")
+    for copy in (
+        pickle.loads(pickle.dumps(loaded)),
+        migraphx.load_buffer(migraphx.save_buffer(model)),
+    ):
+        assert_array_equal(copy.run({"image": images})[0], narrow)
+
+
+def test_steps_out_of_order_are_refused(example: Path, images: np.ndarray) -> None:
+    model = migraphx.parse_onnx(example)
+    with pytest.raises(RuntimeError, match="not compiled"):
+        model.run({"image": images})
+    model.compile(migraphx.get_target("cpu"))
+    with pytest.raises(RuntimeError, match="quantise it first"):
+        migraphx.quantize_fp16(model)

@@ -1,0 +1,90 @@
+"""ONNX Runtime's interface, against ONNX Runtime."""
+
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import hipwright
+from hipwright import backend
+
+
+def test_it_describes_a_model_as_onnx_runtime_does(example: Path) -> None:
+    def describe(session: hipwright.InferenceSession) -> object:
+        arguments = session.get_inputs() + session.get_outputs()
+        return [(a.name, a.type, a.shape) for a in arguments], session.get_modelmeta().graph_name
+
+    ours = hipwright.InferenceSession(example.read_bytes())
+    assert describe(ours) == describe(onnxruntime.InferenceSession(example))
+
+
+def test_any_strides_go_in(example: Path, images: np.ndarray, expected: np.ndarray) -> None:
+    session = hipwright.InferenceSession(example)
+    backwards = np.asfortranarray(images)[::-1]
+    (found,) = session.run(["probabilities"], {"image": backwards})
+    assert_allclose(found, expected[::-1], rtol=1e-4)
+
+
+def test_threads_share_a_session_and_keep_their_results(
+    example: Path, images: np.ndarray, expected: np.ndarray
+) -> None:
+    session = hipwright.InferenceSession(example, hipwright.SessionOptions(intra_op_num_threads=2))
+    rows = [[run % 3] * (1 + run % 2) for run in range(24)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda row: session.run(None, {"image": images[row]})[0], rows))
+    assert_allclose(np.concatenate(results), expected[np.concatenate(rows)], rtol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(), (0, 2), (2, 3)])
+@pytest.mark.parametrize("name", ["bool", "int8", "uint64", "float16", "bfloat16", "double"])
+def test_types_and_shapes_survive(name: str, shape: tuple[int, ...]) -> None:
+    ty = f"{name}{list(shape) if shape else ''}"
+    text = f'<ir_version: 8, opset_import: ["" : 17]> g ({ty} x) => ({ty} y) {{ y = Identity(x) }}'
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.DataType.Value(name.upper()))
+    x = np.arange(np.prod(shape)).reshape(shape).astype(dtype)
+    (y,) = backend.prepare(onnx.parser.parse_model(text)).run([x])
+    assert_array_equal(y, x, strict=True)
+    assert y.flags.writeable
+
+
+def test_mistakes_are_named(example: Path, images: np.ndarray) -> None:
+    session = hipwright.InferenceSession(example)
+    for wrong in images[0], images.astype(np.float64), images.astype(">f4"), np.array(["a"]):
+        with pytest.raises(ValueError, match="`image`"):
+            session.run(None, {"image": wrong})
+    with pytest.raises(ValueError, match="image"):
+        session.run(None, {})
+    with pytest.raises(ValueError, match="no outputs.*logits"):
+        session.run(["logits"], {"image": images})
+    with pytest.raises(OSError, match="absent.onnx"):
+        hipwright.InferenceSession("absent.onnx")
+    with pytest.raises(hipwright.HipwrightError, match="not an ONNX model"):
+        hipwright.InferenceSession(b"<html>")
+
+
+def test_providers_are_tried_in_order(example: Path) -> None:
+    providers = ["CoreMLExecutionProvider", "CUDAExecutionProvider", "CPUExecutionProvider"]
+    available = [name for name in providers if name in hipwright.get_available_providers()]
+    assert hipwright.InferenceSession(example, providers=providers).get_providers() == available[:1]
+
+
+def test_the_command_line_is_installed(example: Path) -> None:
+    command = Path(sys.executable).with_name("hipwright")
+    assert b"[2, 10]" in subprocess.check_output([command, "run", example, "--batch", "2"])
+    assert subprocess.run([command, "run", "absent.onnx"], capture_output=True).returncode == 1
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+def test_the_documented_examples_run(page: str, pytestconfig: pytest.Config) -> None:
+    root = pytestconfig.rootpath
+    examples = re.findall(r"```python\n(.*?)```", (root / page).read_text(), re.DOTALL)
+    assert examples
+    for code in examples:
+        subprocess.run([sys.executable, "-c", code], cwd=root, check=True)
