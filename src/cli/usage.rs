@@ -22,6 +22,8 @@ const LEFT_OUT: &[(&[&str], &str)] = &[
         "programs are printed as --text, --json or --graphviz; Netron opens the ONNX file itself",
     ),
     (&["--load-arg"], "give the input as `--input NAME=FILE`, in a .npy or .pb file"),
+    (&["-c", "--compiled-model"], "a saved program holds its model: run `verify FILE`"),
+    (&["--ref-use-double"], "the reference sums in f64 already"),
     (&["roctx"], "`perf --trace FILE` writes a timeline of the kernels"),
     (&["op"], "`read` prints a model's primitives, and `onnx --list` the operators"),
     (&["--skip-unknown-operators"], "an unknown operator is an error: see `onnx --list`"),

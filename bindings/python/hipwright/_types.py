@@ -5,7 +5,11 @@ import numpy as np
 
 _BFLOAT16: np.dtype = np.dtype(ml_dtypes.bfloat16)
 
-_SHARED: dict[np.dtype, str] = {np.dtype(np.float32): "float", np.dtype(np.float64): "double", np.dtype(bool): "bool"}
+_SHARED: dict[np.dtype, str] = {
+    np.dtype(np.float32): "float",
+    np.dtype(np.float64): "double",
+    np.dtype(bool): "bool",
+}
 _SHARED |= {
     np.dtype(f"{u}int{bits}"): f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)
 }

@@ -7,6 +7,7 @@ use hipwright::target::gpu::compiler::Compiler;
 use tempfile::tempdir;
 
 use crate::command::{assert_holds, hipwright};
+use crate::emulator;
 use crate::support::or_skip;
 
 #[test]
@@ -58,6 +59,20 @@ fn saved_kernels_need_no_compiler() {
     assert_eq!(bare("compile --arch sm_90a").stdout(), fresh);
     bare("compile --arch sm_80").refuses(1, &["NVRTC"]);
     assert_holds(&bare("run").exits(0).stderr, &["compiling it again for cpu"]);
+}
+
+#[test]
+fn a_program_compiled_without_a_gpu_runs_on_one_without_a_compiler() {
+    if !emulator::is_available() {
+        return;
+    }
+    let scratch = tempdir().unwrap();
+    let (path, cache) = (scratch.path().join("model.hwp"), scratch.path().join("cache"));
+    let model = "tests/cases/attention_with_unusual_scales/model.onnx";
+    emulator::hipwright("gfx942", &format!("compile {model} --arch gfx942 -o")).arg(&path).stdout();
+    let verify = emulator::hipwright("gfx942", "verify --gpu").arg(&path);
+    verify.env("HIPWRIGHT_CACHE_DIR", &cache).stdout();
+    assert!(!cache.join("kernels").exists(), "a kernel was compiled");
 }
 
 #[test]
