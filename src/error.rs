@@ -96,6 +96,11 @@ impl Error {
         }
     }
 
+    /// The cause, without the fix.
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+
     pub fn kind(&self) -> ErrorKind {
         self.kind
     }

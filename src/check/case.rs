@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::{Tolerance, require_close};
 use crate::exec::{Context, Executable, ParameterMap, fill_param_map};
+use crate::ir::Port;
 use crate::onnx::{self, ImportOptions};
 use crate::target::{CompileOptions, Target};
 use crate::{Error, ErrorKind, Result, Tensor};
@@ -59,23 +60,34 @@ impl TestCase {
         executable: &Executable,
         context: &mut Context,
     ) -> Result<()> {
-        let (inputs, expected) = (read_numbered(data, "input")?, read_numbered(data, "output")?);
-        let (parameters, outputs) = (executable.parameters(), executable.output_names());
-        for (side, files, needed) in
-            [("input", inputs.len(), parameters.len()), ("output", expected.len(), outputs.len())]
-        {
+        let ports = executable.ports();
+        let inputs = read_numbered(data, "input", &ports.inputs)?;
+        let expected = read_numbered(data, "output", &ports.outputs)?;
+        for (side, files, needed) in [
+            ("input", inputs.len(), ports.inputs.len()),
+            ("output", expected.len(), ports.outputs.len()),
+        ] {
             if files != needed {
                 let message = format!("{files} {side}_N.pb files for {needed} {side}s");
                 return Err(Error::invalid_input(message));
             }
         }
-        let names = parameters.iter().map(|(name, _)| name.clone());
-        let mut map: ParameterMap = names.zip(inputs.into_iter().map(Into::into)).collect();
+        let mut map: ParameterMap =
+            inputs.into_iter().flatten().map(|(name, tensor)| (name, tensor.into())).collect();
         fill_param_map(&mut map, executable)?;
-        for ((name, expected), found) in outputs.iter().zip(&expected).zip(context.run(&map)?) {
-            require_close(expected, &found.to_host()?, self.tolerance).map_err(|why| {
+        let mut results = context.run(&map)?.into_iter();
+        for (port, expected) in context.executable().ports().outputs.iter().zip(expected) {
+            let mismatch = |name: &str, why| {
                 Error::new(ErrorKind::Mismatch, format!("output {name:?}: {why}"))
-            })?;
+            };
+            if port.tensors != expected.len() {
+                let why = format!("expected {} tensors, found {}", expected.len(), port.tensors);
+                return Err(mismatch(&port.name, why));
+            }
+            for ((name, expected), found) in expected.iter().zip(&mut results) {
+                require_close(expected, &found.to_host()?, self.tolerance)
+                    .map_err(|why| mismatch(name, why))?;
+            }
         }
         Ok(())
     }
@@ -96,15 +108,23 @@ pub fn find_cases(folder: &Path) -> Vec<PathBuf> {
     if inside.is_empty() || is_case(folder) { vec![folder.into()] } else { inside }
 }
 
-/// Reads `PREFIX_0.pb`, `PREFIX_1.pb` and so on. A gap in the numbers is an error.
-pub fn read_numbered(folder: &Path, prefix: &str) -> Result<Vec<Tensor>> {
-    let files = numbered(&entries(folder)?, prefix, ".pb").into_iter().enumerate();
-    files
-        .map(|(position, (number, path))| match position == number {
-            true => onnx::read_tensor(&path),
-            false => Err(Error::io(folder, format!("{prefix}_{position}.pb is missing"))),
-        })
-        .collect()
+/// Reads `PREFIX_0.pb`, `PREFIX_1.pb` and so on, as the named tensors of one port each. A gap in
+/// the numbers, or a file past the last port, is an error.
+pub fn read_numbered(
+    folder: &Path,
+    prefix: &str,
+    ports: &[Port],
+) -> Result<Vec<Vec<(String, Tensor)>>> {
+    let files = numbered(&entries(folder)?, prefix, ".pb");
+    if files.len() > ports.len() {
+        let counts = format!("{} {prefix}_N.pb files for {} {prefix}s", files.len(), ports.len());
+        return Err(Error::io(folder, counts));
+    }
+    let read = |(position, (number, path)): (usize, (usize, PathBuf))| match position == number {
+        true => onnx::read_port(&path, &ports[position]),
+        false => Err(Error::io(folder, format!("{prefix}_{position}.pb is missing"))),
+    };
+    files.into_iter().enumerate().map(read).collect()
 }
 
 /// `model.onnx`, or else the only ONNX file, as in the ONNX model zoo's archives.

@@ -75,13 +75,13 @@ impl InputFlags {
         let names = || program.main.parameters().map(|(_, name, _)| name);
         let mut tensors = HashMap::new();
         if let Some(folder) = &self.inputs {
-            let found = check::read_numbered(folder, "input")?;
-            if found.len() > names().len() || (found.is_empty() && names().len() > 0) {
-                let counts =
-                    format!("{} input_N.pb files for {} inputs", found.len(), names().len());
+            let ports = &program.ports.inputs;
+            let found = check::read_numbered(folder, "input", ports)?;
+            if found.is_empty() && !ports.is_empty() {
+                let counts = format!("0 input_N.pb files for {} inputs", ports.len());
                 return Err(Error::io(folder, counts).into());
             }
-            tensors.extend(names().map(String::from).zip(found));
+            tensors.extend(found.into_iter().flatten());
         }
         for word in &self.input {
             // A name and a path may both hold `=`, so the model's names decide where to split.

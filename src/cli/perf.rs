@@ -53,7 +53,7 @@ impl Perf {
             profiles.push(context.profile(&inputs)?);
         }
 
-        let steps = executable.steps();
+        let steps = context.executable().steps();
         let costs = typical_costs(steps.len(), &profiles);
         let in_steps = costs.iter().map(|cost| cost.time).sum();
         writeln!(

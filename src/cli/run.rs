@@ -64,22 +64,31 @@ enum OutputFormat {
 impl Run {
     pub fn execute(&self, out: &mut dyn Write) -> Result<()> {
         let (executable, inputs) = self.flags.prepare()?;
-        let results = executable.context()?.run(&inputs)?;
-        if let Some(folder) = &self.outputs {
-            fs::create_dir_all(folder).map_err(|cause| Error::io(folder, cause))?;
-        }
-        for (position, (name, result)) in executable.output_names().iter().zip(results).enumerate()
-        {
-            let tensor = result.to_host()?;
-            let path =
-                self.outputs.as_ref().map(|folder| folder.join(format!("output_{position}")));
-            match (path, self.output_format) {
-                (None, _) => writeln!(out, "{}: {}", name.escape_debug(), summary(&tensor))?,
-                (Some(path), OutputFormat::Npy) => {
-                    npy::write(&path.with_extension("npy"), &tensor)?
+        let mut context = executable.context()?;
+        let mut results = context.run(&inputs)?.into_iter().map(|result| result.to_host());
+        for (position, port) in context.executable().ports().outputs.iter().enumerate() {
+            let tensors = results.by_ref().take(port.tensors).collect::<Result<Vec<_>, _>>()?;
+            let Some(folder) = &self.outputs else {
+                for (element, tensor) in tensors.iter().enumerate() {
+                    writeln!(
+                        out,
+                        "{}: {}",
+                        port.tensor_name(element).escape_debug(),
+                        summary(tensor)
+                    )?;
                 }
-                (Some(path), OutputFormat::Pb) => {
-                    onnx::write_tensor(&path.with_extension("pb"), name, &tensor)?
+                continue;
+            };
+            fs::create_dir_all(folder).map_err(|cause| Error::io(folder, cause))?;
+            let path = |ending: &str| folder.join(format!("output_{position}{ending}"));
+            match self.output_format {
+                OutputFormat::Pb => onnx::write_port(&path(".pb"), port, &tensors)?,
+                OutputFormat::Npy => {
+                    for (element, tensor) in tensors.iter().enumerate() {
+                        let suffix =
+                            if port.is_sequence { format!("_{element}") } else { String::new() };
+                        npy::write(&path(&format!("{suffix}.npy")), tensor)?;
+                    }
                 }
             }
         }

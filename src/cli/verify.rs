@@ -11,7 +11,7 @@ use super::target;
 use crate::check::{self, Comparison, Tolerance};
 use crate::exec::{ParameterMap, fill_param_map};
 use crate::inputs::{self, Generator};
-use crate::ir::{Module, Program};
+use crate::ir::{Module, Pending, Program};
 use crate::target::{CompileOptions, Precision, Target};
 use crate::{DType, Tensor};
 
@@ -176,7 +176,14 @@ impl Verifier<'_> {
         let expected = expected.context(ReferenceFailed)?;
         self.compared += 1;
         let found = run(program, self.target, self.options.clone(), inputs)?;
-        let outputs = program.output_names.iter().zip(expected.iter().zip(&found));
+        ensure!(expected.len() == found.len(), "the targets differ in their number of outputs");
+        // A sequence that is known only at run time has more tensors than names.
+        let names = program
+            .output_names
+            .iter()
+            .map(String::as_str)
+            .chain(std::iter::repeat("a later output"));
+        let outputs = names.zip(expected.iter().zip(&found));
         Ok(outputs.map(|(name, (expected, found))| self.judge(name, expected, found)).collect())
     }
 
@@ -192,7 +199,9 @@ impl Verifier<'_> {
             let tensor = given.map_or_else(|| generator.generate(&sizes), Ok)?;
             Ok((generator.name().to_owned(), tensor.into()))
         };
-        generators.iter().map(entry).collect()
+        let open = self.inputs.tensors.iter().filter(|_| program.pending == Some(Pending::Inputs));
+        let open = open.map(|(name, tensor)| Ok((name.clone(), tensor.clone().into())));
+        generators.iter().map(entry).chain(open).collect()
     }
 
     fn judge(&self, name: &str, expected: &Tensor, found: &Tensor) -> Verdict {

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::ParameterMap;
 use crate::ir::{Dim, SYMBOL_LIMIT, Sizes, Type};
 use crate::target::Argument;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// A run's arguments in the order of the parameters, each in the memory where it is due.
 pub(super) fn arguments(
@@ -93,9 +93,14 @@ fn mismatch(ty: &Type, argument: &Argument, sizes: &Sizes) -> Error {
     let value = |symbol| Some(format!(" with {symbol} = {}", sizes.get(symbol)?));
     let values: Vec<_> = symbols.iter().filter_map(value).collect();
     let (dtype, shape) = (argument.dtype(), argument.shape());
-    Error::invalid_input(format!(
-        "expected {}{}, found {dtype} {shape:?}",
-        describe(ty),
-        values.join(" and")
-    ))
+    // Models often give one name to sizes that need not be equal.
+    let fits =
+        |(dim, &size): (&Dim, &usize)| dim.constant().is_none_or(|fixed| fixed == size as i64);
+    let only_symbols =
+        (ty.dtype, ty.rank()) == (dtype, shape.len()) && ty.shape.iter().zip(shape).all(fits);
+    let kind = if only_symbols { ErrorKind::SizeMismatch } else { ErrorKind::InvalidInput };
+    Error::new(
+        kind,
+        format!("expected {}{}, found {dtype} {shape:?}", describe(ty), values.join(" and")),
+    )
 }

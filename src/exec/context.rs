@@ -10,10 +10,8 @@ use crate::ir::{Dim, Sizes, Type};
 use crate::target::{Argument, Runner, StepTime};
 use crate::{Error, Result, Tensor};
 
-/// One caller's memory, stream and replays for an [`super::Executable`].
-///
-/// Results stay valid for as long as they are held. Once dropped, their memory serves a later run.
-pub struct Context {
+/// One caller's memory, stream and replays for one compiled variant of a program.
+pub(super) struct Instance {
     shared: Arc<Shared>,
     state: State,
 }
@@ -30,7 +28,7 @@ pub struct StepProfile {
     pub bytes: u64,
 }
 
-impl Context {
+impl Instance {
     pub(super) fn new(shared: Arc<Shared>) -> Result<Self> {
         let mut state = State::default();
         for stage in &shared.schedule.stages {
@@ -49,14 +47,6 @@ impl Context {
         Ok(Self { shared, state })
     }
 
-    /// Runs the program, waits for it, and gives its results in order.
-    pub fn run(&mut self, arguments: &ParameterMap) -> Result<Vec<Argument>> {
-        let results = self.enqueue(arguments)?;
-        self.wait().map(|()| results)
-    }
-
-    /// Queues a run behind this context's earlier ones. Results on a device may be passed to this
-    /// context again at once, but hold their values for anyone else only after [`Self::wait`].
     pub fn enqueue(&mut self, arguments: &ParameterMap) -> Result<Vec<Argument>> {
         let (shared, state) = (&*self.shared, &mut self.state);
         let (main, on_device) = (&shared.schedule.main, shared.takes_device_buffers());
@@ -72,18 +62,16 @@ impl Context {
         Ok(results)
     }
 
-    /// Waits for the queued runs, and reports an index that was out of range in one of them.
     pub fn wait(&mut self) -> Result<()> {
         self.state.wait()
     }
 
-    /// Runs the program once, timing each step. A step in a loop appears once for each iteration.
     pub fn profile(&mut self, arguments: &ParameterMap) -> Result<Vec<StepProfile>> {
         self.wait()?;
         self.state.profile = Some(Profile::default());
-        let outcome = self.run(arguments);
+        let outcome = self.enqueue(arguments).and_then(|_| self.wait());
         let profile = self.state.profile.take().unwrap_or_default();
-        outcome.map(|_| profile.steps)
+        outcome.map(|()| profile.steps)
     }
 }
 

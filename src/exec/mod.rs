@@ -14,18 +14,21 @@ mod requirement;
 mod schedule;
 #[cfg(test)]
 mod tests;
+mod variants;
 
 use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
-pub use context::{Context, StepProfile};
+pub use context::StepProfile;
 use listing::Listing;
 pub use params::{create_param_map, fill_param_map};
 use schedule::Schedule;
+pub use variants::Context;
+use variants::Variants;
 
 use crate::inputs::Generator;
-use crate::ir::{Program, Type};
+use crate::ir::{Pending, Ports, Program, Type};
 use crate::target::{Argument, Backend, CompileOptions, StepInfo, Target};
 use crate::{Error, Result, Tensor, passes};
 
@@ -64,6 +67,9 @@ struct Shared {
     generators: Vec<Generator>,
     schedule: Schedule,
     listing: Listing,
+    ports: Ports,
+    pending: Option<Pending>,
+    variants: Option<Variants>,
 }
 
 impl Executable {
@@ -91,12 +97,20 @@ impl Executable {
             generators: Generator::for_parameters(&program.main),
             listing: Listing::new(&schedule),
             schedule,
+            ports: program.ports.clone(),
+            pending: program.pending,
+            variants: program.source.clone().map(Variants::new),
         })))
+    }
+
+    /// Compiles another program as this one was.
+    fn compile_alike(&self, program: &Program) -> Result<Self> {
+        Self::compile_with(program, self.0.target, self.0.backend.clone(), self.0.offload_copy)
     }
 
     /// A new caller's memory and stream. Keep it for many runs.
     pub fn context(&self) -> Result<Context> {
-        Context::new(self.0.clone())
+        Context::new(self.clone())
     }
 
     pub fn target(&self) -> Target {
@@ -119,6 +133,11 @@ impl Executable {
 
     pub fn output_names(&self) -> &[String] {
         &self.0.output_names
+    }
+
+    /// The model's inputs and outputs. [`Context::executable`] has those of the last run.
+    pub fn ports(&self) -> &Ports {
+        &self.0.ports
     }
 
     pub fn output_types(&self) -> &[Type] {
@@ -145,7 +164,10 @@ impl fmt::Display for Executable {
             writeln!(f, "{0} = @param:{0} -> {ty}", name.escape_debug())?;
         }
         self.0.listing.steps.iter().try_for_each(|step| writeln!(f, "{}", step.text))?;
-        writeln!(f, "@return({})", self.output_names().join(",").escape_debug())
+        match self.0.pending {
+            Some(pending) => writeln!(f, "{pending}"),
+            None => writeln!(f, "@return({})", self.output_names().join(",").escape_debug()),
+        }
     }
 }
 

@@ -31,14 +31,14 @@ pub fn fill_param_map(map: &mut ParameterMap, executable: &Executable) -> Result
     let mut sizes = sizes_from_shapes(generators, |name| Some(map.get(name)?.shape()));
     sizes.extend(unknown_sizes(generators, &sizes).into_iter().map(|symbol| (symbol, 1)));
     for generator in generators {
-        let mut argument = match map.get(generator.name()) {
-            Some(given) => given.clone(),
-            None => generator.generate(&sizes)?.into(),
-        };
-        if let (Argument::Host(tensor), true) = (&argument, executable.0.takes_device_buffers()) {
-            argument = executable.backend().upload(tensor)?;
+        if !map.contains_key(generator.name()) {
+            map.insert(generator.name().into(), generator.generate(&sizes)?.into());
         }
-        map.insert(generator.name().into(), argument);
+    }
+    for argument in map.values_mut().filter(|_| executable.0.takes_device_buffers()) {
+        if let Argument::Host(tensor) = argument {
+            *argument = executable.backend().upload(tensor)?;
+        }
     }
     Ok(())
 }

@@ -8,14 +8,14 @@ mod infer;
 mod module;
 mod op;
 mod print;
+mod program;
 mod types;
 
 pub use builder::Builder;
 pub use dim::{Atom, Dim, SYMBOL_LIMIT, Sizes, Symbol, Term};
 pub use formulas::{IntoValue, Operand, broadcast_shapes};
 pub use infer::infer;
-pub use module::{
-    Assumption, Instruction, Metadata, Module, NodeId, Origins, Program, SizeRange, Value,
-};
+pub use module::{Assumption, Instruction, Module, NodeId, Origins, Value};
 pub use op::{Op, Range, ReduceKind, ScalarOp, Sliding, Submodule};
+pub use program::{Findings, Metadata, Pending, Port, Ports, Program, SizeRange, Source};
 pub use types::{Shape, Type, row_major_strides, shape};

@@ -1,12 +1,11 @@
 //! The program graph.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use petgraph::Direction;
 use petgraph::graph::{DiGraph, NodeIndex};
 
-use super::{Dim, Op, Sizes, Symbol, Type, infer};
+use super::{Dim, Op, Sizes, Type, infer};
 use crate::{Error, Result, Tensor};
 
 /// Names an instruction of one module. Ids ascend in an order in which the module can run.
@@ -146,41 +145,4 @@ impl std::ops::Index<NodeId> for Module {
     fn index(&self, node: NodeId) -> &Instruction {
         &self.graph[node]
     }
-}
-
-/// A main module with what a model file says about it.
-#[derive(Clone, Debug, Default)]
-pub struct Program {
-    pub main: Module,
-    /// One for each output of the main module.
-    pub output_names: Vec<String>,
-    pub metadata: Metadata,
-    /// What the user said about the values of some symbols.
-    pub ranges: BTreeMap<Symbol, SizeRange>,
-}
-
-/// The values that a symbolic size may take, and those that matter most.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct SizeRange {
-    pub min: usize,
-    pub max: usize,
-    pub optimals: Vec<usize>,
-}
-
-impl From<Module> for Program {
-    fn from(main: Module) -> Self {
-        let output_names =
-            (0..main.outputs.len()).map(|position| format!("output_{position}")).collect();
-        Self { main, output_names, ..Self::default() }
-    }
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Metadata {
-    pub producer: String,
-    pub graph_name: String,
-    pub domain: String,
-    pub description: String,
-    pub version: i64,
-    pub properties: BTreeMap<String, String>,
 }

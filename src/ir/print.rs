@@ -169,6 +169,7 @@ impl fmt::Display for Module {
 impl fmt::Display for Program {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "module: \"main\"")?;
-        fmt::Display::fmt(&self.main, f)
+        fmt::Display::fmt(&self.main, f)?;
+        self.pending.map_or(Ok(()), |pending| writeln!(f, "{pending}"))
     }
 }

@@ -7,48 +7,80 @@ use super::graph::{Frame, lower_graph};
 use super::item::{Item, Names};
 use super::model::Model;
 use super::options::{Extent, ImportOptions};
-use super::proto::{DimensionProto, ValueInfoProto};
+use super::proto::{DimensionProto, TensorTypeProto, TypeProto, ValueInfoProto};
 use super::scope::{Import, Scope};
-use crate::ir::{Dim, Program, Shape, SizeRange, Symbol, Type};
+use crate::error::require;
+use crate::ir::{Dim, Findings, Pending, Port, Program, Shape, SizeRange, Symbol, Type};
 use crate::{Error, Result};
 
-pub fn import(model: &Model, options: &ImportOptions) -> Result<Program> {
+pub fn import(model: &Model, options: &ImportOptions, findings: &Findings) -> Result<Program> {
     let graph = &model.graph;
     let stored: BTreeSet<_> = graph.initializer_names().collect();
     let inputs: Vec<_> =
         graph.input.iter().filter(|input| !stored.contains(&*input.name)).collect();
     check_names(&inputs, options)?;
+    require!(!graph.output.is_empty(), "the graph has no outputs");
 
-    let import = Import::new(model, &[], false);
+    let import = Import::new(model, &findings.answers, findings.shapes.is_some());
     let scope = Scope::main(&import);
-    let mut sizes = InputSizes { options, ranges: BTreeMap::new() };
+    let mut parameters = Parameters { options, findings, ranges: BTreeMap::new(), open: false };
+    let mut program = Program { metadata: model.metadata.clone(), ..Program::default() };
     let mut names = Names::default();
     for input in inputs {
-        let item = parameter(&scope, input, &mut sizes);
-        let item = item.map_err(|error| error.at(format!("input {:?}", input.name)))?;
-        if names.insert(input.name.clone(), item).is_some() {
-            return Err(Error::invalid_model(format!(
-                "the input {:?} is listed twice",
-                input.name
-            )));
-        }
+        let declared = parameters.declare(&scope, input);
+        let (port, item) = declared.map_err(|error| error.at(format!("input {:?}", input.name)))?;
+        program.ports.inputs.push(port);
+        require!(
+            names.insert(input.name.clone(), item).is_none(),
+            "the input {:?} is listed twice",
+            input.name
+        );
     }
-    let outputs = lower_graph(&scope, &Frame::new(&model.opsets), graph, names)?;
-    Ok(Program {
-        main: scope.builder.finish(outputs.iter().map(Item::value).collect::<Result<_>>()?),
-        output_names: graph.output.iter().map(|output| output.name.clone()).collect(),
-        metadata: model.metadata.clone(),
-        ranges: sizes.ranges,
-    })
+    program.ports.outputs = graph.output.iter().map(|output| port(output).0).collect();
+    program.output_names = graph.output.iter().map(|output| output.name.clone()).collect();
+    program.ranges = parameters.ranges;
+
+    let lowered =
+        (!parameters.open).then(|| lower_graph(&scope, &Frame::new(&model.opsets), graph, names));
+    let outputs = match (lowered, scope.question()) {
+        (None, _) => {
+            program.pending = Some(Pending::Inputs);
+            Vec::new()
+        }
+        (Some(_), Some(question)) => {
+            program.pending = Some(Pending::Answer);
+            vec![question]
+        }
+        (Some(outputs), None) => {
+            let outputs = outputs?;
+            describe_outputs(&mut program, &outputs);
+            Item::Sequence(outputs).values()
+        }
+    };
+    Ok(Program { main: scope.builder.finish(outputs), ..program })
 }
 
-fn parameter(scope: &Scope, input: &ValueInfoProto, sizes: &mut InputSizes) -> Result<Item> {
-    let ty = input.r#type.tensor_type.as_ref();
-    let ty = ty.ok_or_else(|| Error::unsupported("only tensors can be inputs"))?;
-    let element = ElementType::from_code(ty.elem_type)?;
-    let shape = sizes.shape(&input.name, ty.shape.as_ref().map(|shape| &shape.dim[..]))?;
-    let value = scope.builder.parameter(&input.name, Type { dtype: element.storage(), shape })?;
-    Ok(Item::Tensor(value, element.narrow()))
+fn describe_outputs(program: &mut Program, outputs: &[Item]) {
+    program.output_names.clear();
+    for (port, item) in program.ports.outputs.iter_mut().zip(outputs) {
+        port.tensors = item.values().len();
+        port.is_sequence |= matches!(item, Item::Sequence(_));
+        port.is_optional |= *item == Item::Absent;
+        port.narrow = item.clone().into_list().first().and_then(|first| first.tensor().ok()?.1);
+        program.output_names.extend((0..port.tensors).map(|position| port.tensor_name(position)));
+    }
+}
+
+/// An input or output as it is declared, and the type of the tensors in it.
+fn port(info: &ValueInfoProto) -> (Port, Option<&TensorTypeProto>) {
+    let ty: &TypeProto = &info.r#type;
+    let present = ty.optional_type.as_ref().map_or(ty, |optional| &optional.elem_type);
+    let element = present.sequence_type.as_ref().map_or(present, |sequence| &sequence.elem_type);
+    let (is_optional, is_sequence) = (ty.optional_type.is_some(), present.sequence_type.is_some());
+    (
+        Port { name: info.name.clone(), is_optional, is_sequence, ..Port::default() },
+        element.tensor_type.as_ref(),
+    )
 }
 
 /// A misspelt name in an option would otherwise be ignored.
@@ -68,19 +100,51 @@ fn check_names(inputs: &[&ValueInfoProto], options: &ImportOptions) -> Result<()
     check("input dimension", options.dim_params.keys().collect(), params)
 }
 
-/// Applies the options to the shapes that a model declares.
-struct InputSizes<'a> {
+/// Makes parameters from what the model declares, the options, and what a run has found.
+struct Parameters<'a> {
     options: &'a ImportOptions,
+    findings: &'a Findings,
     ranges: BTreeMap<Symbol, SizeRange>,
+    /// Whether only a run can tell the structure of some input.
+    open: bool,
 }
 
-impl InputSizes<'_> {
-    fn shape(&mut self, input: &str, declared: Option<&[DimensionProto]>) -> Result<Shape> {
-        let given = self.options.input_dims.get(input);
-        let rank = given.map(Vec::len).or(declared.map(<[_]>::len)).ok_or_else(|| {
-            Error::unsupported("the model does not say how many axes it has")
-                .help(format!("give its shape with `--input-dim @{input} ...`"))
+impl Parameters<'_> {
+    fn declare(&mut self, scope: &Scope, input: &ValueInfoProto) -> Result<(Port, Item)> {
+        let (mut port, ty) = port(input);
+        let ty = ty.ok_or_else(|| {
+            Error::unsupported("it is not a tensor, nor a sequence or an optional of tensors")
         })?;
+        let element = ElementType::from_code(ty.elem_type)?;
+        let shapes = self.findings.shapes.as_ref();
+        let is_given = |position: &usize| {
+            shapes.is_some_and(|shapes| shapes.contains_key(&port.tensor_name(*position)))
+        };
+        port.tensors = match (port.is_sequence, port.is_optional) {
+            (true, _) => (0..).take_while(is_given).count(),
+            (false, is_optional) => usize::from(!is_optional || is_given(&0)),
+        };
+        port.narrow = element.narrow();
+        self.open |= (port.is_sequence || port.is_optional) && shapes.is_none();
+        let declared = ty.shape.as_ref().filter(|_| !port.is_sequence).map(|shape| &shape.dim[..]);
+        let mut items = Vec::new();
+        for name in (0..port.tensors).map(|position| port.tensor_name(position)) {
+            let ty = Type { dtype: element.storage(), shape: self.shape(&name, declared) };
+            items.push(Item::Tensor(scope.builder.parameter(&name, ty)?, port.narrow));
+        }
+        let is_list = port.is_sequence && !(port.is_optional && items.is_empty());
+        Ok((
+            port,
+            if is_list { Item::Sequence(items) } else { items.pop().unwrap_or(Item::Absent) },
+        ))
+    }
+
+    fn shape(&mut self, input: &str, declared: Option<&[DimensionProto]>) -> Shape {
+        let given = self.options.input_dims.get(input);
+        let found = self.findings.shapes.as_ref().and_then(|shapes| shapes.get(input));
+        let rank = given.map(Vec::len).or(declared.map(<[_]>::len)).or(found.map(Vec::len));
+        self.open |= rank.is_none() && self.findings.shapes.is_none();
+        let rank = rank.unwrap_or(0);
         let declared = declared.filter(|declared| declared.len() == rank);
         let size = |axis: usize| {
             let dim = declared.map(|declared| declared[axis].clone()).unwrap_or_default();
@@ -101,6 +165,10 @@ impl InputSizes<'_> {
                 None => fixed.map_or_else(|| symbol.into(), Dim::from),
             }
         };
-        Ok((0..rank).map(size).collect())
+        let actual = |(axis, size): (usize, Dim)| match found.and_then(|found| found.get(axis)) {
+            Some(&found) if size.constant().is_none() => found.into(),
+            _ => size,
+        };
+        (0..rank).map(size).enumerate().map(actual).collect()
     }
 }

@@ -57,6 +57,22 @@ impl Item {
         })
     }
 
+    /// The same structure around `values`, which are as many as its own.
+    pub fn with_values(&self, values: Vec<Value>) -> Result<Self> {
+        let mut values = values.into_iter();
+        self.map(&mut |_| {
+            values.next().ok_or_else(|| Error::internal("too few values for a structure"))
+        })
+    }
+
+    /// The elements of a sequence, or else the item alone.
+    pub fn into_list(self) -> Vec<Self> {
+        match self {
+            Self::Sequence(items) => items,
+            other => vec![other],
+        }
+    }
+
     /// Whether both are the same structure around tensors of the same formats.
     pub fn is_like(&self, other: &Self) -> bool {
         match (self, other) {

@@ -9,13 +9,16 @@ mod inline;
 mod interface;
 mod item;
 mod model;
+mod nested;
 mod node;
 mod ops;
 mod options;
 mod order;
+mod ports;
 mod proto;
 mod scope;
 mod size_arithmetic;
+mod source;
 mod tensor;
 
 use std::path::Path;
@@ -24,20 +27,20 @@ pub use bytes::Bytes;
 pub use inline::self_contained;
 pub use ops::operators;
 pub use options::{Extent, ImportOptions};
+pub use ports::{read_port, write_port};
 pub use tensor::{read_tensor, write_tensor};
 
 use crate::Result;
 use crate::ir::Program;
-use model::Model;
+use source::ModelSource;
 
 /// Imports a model file, with any external data beside it.
 pub fn load(path: &Path, options: &ImportOptions) -> Result<Program> {
-    let model = Model::decode(file::read(path)?, Some(path.into()));
-    let program = model.and_then(|model| interface::import(&model, options));
+    let program = ModelSource::first_import(file::read(path)?, Some(path), options);
     program.map_err(|error| error.at(path.display()))
 }
 
 /// Imports a model in memory, which cannot have external data.
 pub fn parse(bytes: impl Into<Bytes>, options: &ImportOptions) -> Result<Program> {
-    interface::import(&Model::decode(bytes.into(), None)?, options)
+    ModelSource::first_import(bytes.into(), None, options)
 }

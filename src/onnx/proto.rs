@@ -207,6 +207,20 @@ pub struct DimensionProto {
     pub dim_param: String,
 }
 
+/// `SequenceProto` and `OptionalProto`, whose fields agree. An optional has at most one element.
+#[derive(Clone, PartialEq, Message)]
+pub struct ContainerProto {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    /// 1 for tensors, and 3 for sequences.
+    #[prost(int32, tag = "2")]
+    pub elem_type: i32,
+    #[prost(message, repeated, tag = "3")]
+    pub tensors: Vec<TensorProto>,
+    #[prost(message, repeated, tag = "5")]
+    pub sequences: Vec<ContainerProto>,
+}
+
 impl NodeProto {
     /// The graphs among the attributes.
     pub fn subgraphs(&self) -> impl Iterator<Item = &GraphProto> {

@@ -6,6 +6,8 @@
 
 use std::cell::{Cell, RefCell};
 
+use rustc_hash::FxHashMap;
+
 use super::facts::{Elements, Facts};
 use super::item::Item;
 use super::model::Model;
@@ -19,23 +21,34 @@ pub struct Import<'a> {
     answers: RefCell<std::slice::Iter<'a, Tensor>>,
     /// Whether sizes are demanded too, so that the main module has no symbol and assumes nothing.
     pub exact: bool,
-    serial: Cell<u64>,
+    /// The symbols made so far, each with its place in that order.
+    symbols: RefCell<FxHashMap<Symbol, usize>>,
     pub lowered_nodes: Cell<usize>,
 }
 
 impl<'a> Import<'a> {
     pub fn new(model: &'a Model, answers: &'a [Tensor], exact: bool) -> Self {
         let answers = RefCell::new(answers.iter());
-        Self { model, answers, exact, serial: Cell::new(0), lowered_nodes: Cell::new(0) }
+        Self { model, answers, exact, symbols: RefCell::default(), lowered_nodes: Cell::new(0) }
     }
 
-    /// A number that no earlier call gave.
-    pub fn serial(&self) -> u64 {
-        self.serial.replace(self.serial.get() + 1)
+    pub fn symbol_count(&self) -> usize {
+        self.symbols.borrow().len()
     }
 
     pub fn fresh_symbol(&self) -> Symbol {
-        Symbol::new(&format!("size#{}", self.serial()))
+        let place = self.symbol_count();
+        let symbol = Symbol::new(&format!("#{place}"));
+        self.symbols.borrow_mut().insert(symbol.clone(), place);
+        symbol
+    }
+
+    /// Whether a size uses a symbol that was made after the first `count`.
+    pub fn is_newer(&self, size: &Dim, count: usize) -> bool {
+        let mut used = std::collections::BTreeSet::new();
+        size.collect_symbols(&mut used);
+        used.iter()
+            .any(|symbol| self.symbols.borrow().get(symbol).is_some_and(|&place| place >= count))
     }
 }
 
@@ -118,7 +131,7 @@ impl<'a, 'm> Scope<'a, 'm> {
     pub fn sizes(&self, value: Value) -> Result<Vec<Dim>> {
         let b = &self.builder;
         let sizes = match self.elements(value) {
-            Some(elements) if !self.import.exact || !self.is_main => {
+            Some(elements) if !self.import.exact => {
                 let flat = b.reshape(b.cast(value, DType::I64), &[elements.len().into()])?;
                 let (mut symbols, mut parts) = (Vec::new(), Vec::new());
                 let mut sizes = Vec::new();

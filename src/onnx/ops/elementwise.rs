@@ -83,7 +83,7 @@ fn second_operand(b: &Builder, node: &Node) -> Result<Value> {
     }
 }
 
-fn fold(b: &Builder, operands: Vec<Value>, op: ScalarOp) -> Result<Value> {
+pub fn fold(b: &Builder, operands: Vec<Value>, op: ScalarOp) -> Result<Value> {
     operands[1..].iter().try_fold(operands[0], |x, &y| b.pointwise(op, vec![x.into(), y.into()]))
 }
 

@@ -1,14 +1,21 @@
 //! Matrix products.
 
-use super::activation::{plus, scaled};
+use super::activation::{plus, scaled, tanh_gelu};
 use super::{Lowering::One, Node, Table};
 use crate::Result;
-use crate::ir::{Builder, Value};
+use crate::ir::{Builder, Dim, ReduceKind, Value};
+use crate::onnx::scope::Scope;
 
 pub const OPERATORS: Table = &[
+    ("Det", One(determinant)),
     ("Gemm", One(gemm)),
+    ("GroupedMatMul", One(grouped_matmul)),
     ("MatMul", One(matmul)),
     ("com.microsoft.FusedMatMul", One(fused_matmul)),
+    (
+        "com.microsoft.GemmFastGelu",
+        One(|b, node| tanh_gelu(b, plus(b, matmul(b, node), node.optional(2))?)),
+    ),
     ("com.microsoft.TransposeMatMul", One(fused_matmul)),
 ];
 
@@ -43,4 +50,45 @@ fn fused_matmul(b: &Builder, node: &Node) -> Result<Value> {
         oriented(b, node, &format!("trans{side}"), x)
     };
     scaled(b, b.matmul(operand(0, "A"), operand(1, "B")), node.float("alpha", 1.0))
+}
+
+fn grouped_matmul(b: &Builder, node: &Node) -> Result<Value> {
+    let [x, weights, groups] = node.first()?;
+    let chosen = b.gather(oriented(b, node, "transB", weights), 0, &[groups]);
+    let y = b.squeeze(b.matmul(b.regroup(x, 1..1, &[Dim::ONE, Dim::ONE]), chosen), &[2]);
+    let bias = node.optional(3).map(|bias| b.gather(bias, 0, &[groups]));
+    b.cast(plus(b, y, bias.transpose()?), b.dtype(x))
+}
+
+/// By Gaussian elimination with partial pivoting, on all matrices at once.
+fn determinant(b: &Builder, node: &Node) -> Result<Value> {
+    let x = node.input(0)?;
+    let rows = node.axis(-2, x)?;
+    let size = b.length(x, rows)?;
+    let matrices = b.conform(
+        b.merge(b.widen(x), 0..rows),
+        &[Dim::product(&b.shape(x)[..rows]), size.clone(), size.clone()],
+    )?;
+    let one =
+        b.broadcast(b.number(&Dim::ONE, b.dtype(matrices)), &[b.length(matrices, 0)?, Dim::ONE])?;
+    let eliminate = |scope: &Scope, step: Value, state: &[Value], _: &[Value]| {
+        let (b, matrices) = (&scope.builder, state[0]);
+        let shape = &b.shape(matrices)[..2];
+        let row = b.iota(shape, 1)?;
+        let candidates = b.select(b.less(row, step), -1, b.abs(scope.pick(matrices, 2, step)))?;
+        let best = super::reduction::position_of(b, ReduceKind::Max, candidates, 1, false)?;
+        let source = b.select(b.equal(row, step), best, b.select(b.equal(row, best), step, row))?;
+        let swapped = b.gather(matrices, 0, &[b.iota(shape, 0)?, source])?;
+        let column = scope.pick(swapped, 2, step)?;
+        let pivot = b.unsqueeze(scope.pick(column, 1, step), 1)?;
+        let factor =
+            b.select(b.or(b.less_equal(row, step), b.equal(pivot, 0)), 0, b.div(column, pivot));
+        let multiples = b.mul(b.unsqueeze(factor, 2), b.unsqueeze(scope.pick(swapped, 1, step), 1));
+        Ok(vec![
+            b.sub(swapped, multiples)?,
+            b.mul(state[1], b.select(b.equal(best, step), pivot, b.neg(pivot)))?,
+        ])
+    };
+    let product = node.scope.steps(&size, &[matrices, one], &[], 0, &eliminate)?[1];
+    b.cast(b.reshape(product, &b.shape(x)[..rows]), b.dtype(x))
 }

@@ -1,19 +1,38 @@
 //! The operators, by family. Each family's table is its part of the registry.
 
 mod activation;
+mod attention;
 mod constant;
+mod contrib_attention;
+mod control;
 mod conv_transpose;
 mod convert;
 mod convolution;
+mod detection;
+mod einsum;
 mod elementwise;
+mod gguf;
 mod indexing;
+mod loss;
 mod matrix;
 mod normalization;
+mod packing;
 mod pad;
 mod pooling;
+mod quantize;
+mod quantized_products;
+mod quantized_wrappers;
+mod random;
+mod recurrent;
 mod reduction;
 mod reshape;
+mod resize;
+mod sampling;
+mod sequence;
+mod signal;
 mod slice;
+mod sorting;
+mod state_space;
 mod window;
 
 use std::sync::LazyLock;
@@ -41,19 +60,38 @@ type Table = &'static [(&'static str, Lowering)];
 
 const FAMILIES: &[Table] = &[
     activation::OPERATORS,
+    attention::OPERATORS,
     constant::OPERATORS,
+    contrib_attention::OPERATORS,
+    control::OPERATORS,
     conv_transpose::OPERATORS,
     convert::OPERATORS,
     convolution::OPERATORS,
+    detection::OPERATORS,
+    einsum::OPERATORS,
     elementwise::OPERATORS,
+    gguf::OPERATORS,
     indexing::OPERATORS,
+    loss::OPERATORS,
     matrix::OPERATORS,
     normalization::OPERATORS,
+    packing::OPERATORS,
     pad::OPERATORS,
     pooling::OPERATORS,
+    quantize::OPERATORS,
+    quantized_products::OPERATORS,
+    quantized_wrappers::OPERATORS,
+    random::OPERATORS,
+    recurrent::OPERATORS,
     reduction::OPERATORS,
     reshape::OPERATORS,
+    resize::OPERATORS,
+    sampling::OPERATORS,
+    sequence::OPERATORS,
+    signal::OPERATORS,
     slice::OPERATORS,
+    sorting::OPERATORS,
+    state_space::OPERATORS,
 ];
 
 static REGISTRY: LazyLock<FxHashMap<&str, Lowering>> =

@@ -36,7 +36,20 @@ fn pad(b: &Builder, node: &Node) -> Result<Value> {
     let Some(fill) = node.optional(2).filter(|&fill| b.ty(fill).elements() != 0) else {
         return b.pad(x, amounts, Scalar::new(node.float("value", 0.0)));
     };
-    let fill = b.reshape(fill, &[])?;
+    pad_with(b, node, x, amounts, b.reshape(fill, &[])?)
+}
+
+/// Pads with a scalar that need not be constant.
+pub fn pad_with(
+    b: &Builder,
+    node: &Node,
+    x: Value,
+    amounts: Amounts,
+    fill: Value,
+) -> Result<Value> {
+    if amounts.iter().all(|(before, after)| *before == 0 && *after == 0) {
+        return Ok(x);
+    }
     if let Some(fill) = node.scope.constant(fill)? {
         return b.pad(x, amounts, fill.get(0));
     }

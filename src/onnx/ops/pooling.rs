@@ -3,9 +3,8 @@
 use super::Lowering::{Many, One};
 use super::window::{sliding, span, spatial};
 use super::{Node, Table};
-use crate::error::require;
 use crate::ir::{
-    Builder, Dim, IntoValue, Op, Range, ReduceKind, Sliding, Value, row_major_strides, shape,
+    Builder, Dim, IntoValue, Op, ReduceKind, Sliding, Value, row_major_strides, shape,
 };
 use crate::tensor::Scalar;
 use crate::{DType, Result};
@@ -161,17 +160,7 @@ fn max_unpool(b: &Builder, node: &Node) -> Result<Value> {
     for ((size, axis), window) in shape[2..].iter_mut().zip(sliding).zip(window) {
         *size = (&*size - 1) * axis.stride + window - axis.before - axis.after;
     }
+    let shape = node.optional(2).map_or(Ok(shape), |requested| node.scope.sizes(requested))?;
     let empty = b.zeros(b.dtype(x), &[Dim::product(&shape)])?;
-    let filled = super::indexing::scatter(b, empty, 0, &[indices], x, None);
-    let filled = b.reshape(filled, &shape)?;
-    let Some(requested) = node.optional(2) else { return Ok(filled) };
-    let requested = node.scope.sizes(requested)?;
-    require!(
-        requested.len() == shape.len(),
-        "the output shape {requested:?} does not fit {shape:?}"
-    );
-    let amounts =
-        requested.iter().zip(&shape).map(|(to, from)| (Dim::ZERO, (to - from).greatest(0)));
-    let padded = b.pad(filled, amounts.collect(), Scalar::new(0i64));
-    b.slice(padded, requested.iter().map(|size| Range::new(0, size)).collect())
+    b.reshape(super::indexing::scatter(b, empty, 0, &[indices], x, None), &shape)
 }

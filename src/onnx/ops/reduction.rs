@@ -2,17 +2,19 @@
 
 use super::elementwise::real;
 use super::{Lowering::One, Node, Table};
-use crate::Result;
 use crate::error::require;
 use crate::ir::ReduceKind::{self, Max, Min, Product, Sum};
-use crate::ir::{Builder, Dim, IntoValue, Op, Range, Value};
+use crate::ir::{Builder, Dim, IntoValue, Op, Range, SYMBOL_LIMIT, Value};
 use crate::onnx::node;
+use crate::onnx::scope::Scope;
+use crate::{DType, Result};
 
 pub const OPERATORS: Table = &[
     ("ArgMax", One(|b, node| arg_extreme(b, node, Max))),
     ("ArgMin", One(|b, node| arg_extreme(b, node, Min))),
     ("CumProd", One(|b, node| cumulative(b, node, Product))),
     ("CumSum", One(|b, node| cumulative(b, node, Sum))),
+    ("LogCumSumExp", One(log_cumulative_sum_exp)),
     ("ReduceL1", One(|b, node| reduce(b, node, |b, x, axes| b.reduce(Sum, b.abs(x), axes)))),
     (
         "ReduceL2",
@@ -101,6 +103,27 @@ fn cumulative(b: &Builder, node: &Node, kind: ReduceKind) -> Result<Value> {
         terms = shifted(b, terms, axis, 1, kind.identity(b.dtype(x)))?;
     }
     oriented(b.instruction(Op::Scan { kind, axis }, &[terms])?)
+}
+
+/// Each round doubles the stretch that a position has summed. One common shift would underflow.
+fn log_cumulative_sum_exp(b: &Builder, node: &Node) -> Result<Value> {
+    let x = node.input(0)?;
+    let axis = node.axis(0, x)?;
+    let length = b.length(x, axis)?;
+    let bits = (0..SYMBOL_LIMIT.ilog2()).map(|bit| b.less(1i64 << bit, b.size(&length)));
+    let rounds = bits.fold(b.size(&Dim::ZERO), |sum, more| b.add(sum, b.cast(more, DType::I64)))?;
+    let round = |scope: &Scope, index: Value, state: &[Value], _: &[Value]| {
+        let (b, sums) = (&scope.builder, state[0]);
+        let source = b.sub(b.positions(&length, 0, 1), b.shift_left(1, index))?;
+        let earlier = b.gather(sums, axis, &[b.max(source, 0)?])?;
+        let (high, low) = (b.max(sums, earlier)?, b.min(sums, earlier)?);
+        let joined = b.add(high, b.log1p(b.exp(b.select(b.equal(low, high), 0, b.sub(low, high)))));
+        Ok(vec![b.select(b.along(b.less(source, 0), axis, b.rank(sums)), sums, joined)?])
+    };
+    b.cast(
+        node.scope.steps(&node.scope.size(rounds)?, &[b.widen(x)?], &[], 0, &round)?[0],
+        b.dtype(x),
+    )
 }
 
 /// Moves the elements of an axis later by `distance`, and fills the start.

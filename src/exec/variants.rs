@@ -1,0 +1,188 @@
+//! The escape hatch: where one program cannot serve a run, the model is imported again.
+//!
+//! A program may end early, with a value that the model's structure depends on, or it may assume
+//! something about sizes that a run proves wrong. What the run has found out then selects a
+//! variant, which is compiled once and kept in a bounded cache.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use super::context::{Instance, StepProfile};
+use super::{Executable, ParameterMap};
+use crate::ir::{Findings, Pending, Source};
+use crate::target::Argument;
+use crate::{Error, ErrorKind, Result};
+
+/// How many whole variants are kept. Each has its own packed weights and working memory.
+const KEPT_VARIANTS: usize = 8;
+
+/// How many of the programs that only answer a question, which are mostly tiny, take the place of one.
+const ANSWERS_PER_VARIANT: usize = 16;
+
+/// The variants that were used last, the latest first, each with something that belongs to it.
+struct Recent<T>(VecDeque<(Findings, Executable, T)>);
+
+impl<T> Recent<T> {
+    /// Moves the entry for `findings` to the front, making it if there is none.
+    fn select(
+        &mut self,
+        findings: &Findings,
+        make: impl FnOnce() -> Result<(Executable, T)>,
+    ) -> Result<&mut (Findings, Executable, T)> {
+        let kept = self
+            .0
+            .iter()
+            .position(|entry| entry.0 == *findings)
+            .and_then(|place| self.0.remove(place));
+        let entry = match kept {
+            Some(entry) => entry,
+            None => make().map(|(executable, own)| (findings.clone(), executable, own))?,
+        };
+        self.0.push_front(entry);
+        let mut room = KEPT_VARIANTS * ANSWERS_PER_VARIANT;
+        self.0.retain(|(_, executable, _)| {
+            let size = if executable.0.pending.is_some() { 1 } else { ANSWERS_PER_VARIANT };
+            room.checked_sub(size).map(|left| room = left).is_some()
+        });
+        Ok(&mut self.0[0])
+    }
+}
+
+/// The variants of one program, which all its contexts share.
+pub(super) struct Variants {
+    source: Arc<dyn Source>,
+    compiled: Mutex<Recent<()>>,
+}
+
+impl Variants {
+    pub fn new(source: Arc<dyn Source>) -> Self {
+        Self { source, compiled: Mutex::new(Recent(VecDeque::new())) }
+    }
+}
+
+impl Executable {
+    fn variant(&self, findings: &Findings) -> Result<Self> {
+        let variants = self.0.variants.as_ref();
+        let variants =
+            variants.ok_or_else(|| Error::internal("an unfinished program has no source"))?;
+        let compile = || {
+            tracing::debug!("compiling a variant for {findings:?}");
+            Ok((self.compile_alike(&variants.source.import(findings)?)?, ()))
+        };
+        let mut compiled = variants.compiled.lock().unwrap_or_else(PoisonError::into_inner);
+        Ok(compiled.select(findings, compile)?.1.clone())
+    }
+}
+
+/// One caller's memory, stream and replays for an [`Executable`].
+///
+/// Results stay valid for as long as they are held. Once dropped, their memory serves a later run.
+pub struct Context {
+    executable: Executable,
+    own: Instance,
+    variants: Recent<Instance>,
+    /// Whether the latest of `variants` ran last. Only the instance that did has work in flight.
+    is_in_variant: bool,
+}
+
+impl Context {
+    pub(super) fn new(executable: Executable) -> Result<Self> {
+        let own = Instance::new(executable.0.clone())?;
+        Ok(Self { executable, own, variants: Recent(VecDeque::new()), is_in_variant: false })
+    }
+
+    /// Runs the program, waits for it, and gives its results in order.
+    pub fn run(&mut self, arguments: &ParameterMap) -> Result<Vec<Argument>> {
+        let results = self.enqueue(arguments)?;
+        self.wait().map(|()| results)
+    }
+
+    /// Queues a run behind this context's earlier ones. Results on a device may be passed to this
+    /// context again at once, but hold their values for anyone else only after [`Self::wait`].
+    pub fn enqueue(&mut self, arguments: &ParameterMap) -> Result<Vec<Argument>> {
+        let exact = || {
+            let shapes = arguments.iter().map(|(name, given)| (name.clone(), given.shape().into()));
+            Findings { shapes: Some(shapes.collect()), answers: Vec::new() }
+        };
+        if self.executable.0.pending == Some(Pending::Inputs) {
+            return self.follow(exact(), arguments);
+        }
+        match self.follow(Findings::default(), arguments) {
+            Err(first)
+                if first.kind() == ErrorKind::SizeMismatch
+                    && self.executable.0.variants.is_some() =>
+            {
+                self.follow(exact(), arguments).map_err(|second| match second.kind() {
+                    ErrorKind::InvalidModel => Error::new(
+                        ErrorKind::SizeMismatch,
+                        format!("{}, so {}", first.message(), second.message()),
+                    )
+                    .help("check that the inputs' shapes suit the model and each other"),
+                    _ => second,
+                })
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Waits for the queued runs, and reports an index that was out of range in one of them.
+    pub fn wait(&mut self) -> Result<()> {
+        self.current().wait()
+    }
+
+    /// Runs the program, timing each step of [`Self::executable`]. A step in a loop appears once
+    /// for each iteration.
+    pub fn profile(&mut self, arguments: &ParameterMap) -> Result<Vec<StepProfile>> {
+        if !self.is_in_variant && self.executable.0.pending.is_none() {
+            match self.own.profile(arguments) {
+                Err(error) if error.kind() == ErrorKind::SizeMismatch => {}
+                outcome => return outcome,
+            }
+        }
+        self.run(arguments)?;
+        self.current().profile(arguments)
+    }
+
+    /// The program that gave the last run's results: the context's own, or a variant of it.
+    pub fn executable(&self) -> &Executable {
+        if self.is_in_variant { &self.variants.0[0].1 } else { &self.executable }
+    }
+
+    fn current(&mut self) -> &mut Instance {
+        if self.is_in_variant { &mut self.variants.0[0].2 } else { &mut self.own }
+    }
+
+    /// Runs one program after another, until one gives the outputs and not an answer.
+    fn follow(
+        &mut self,
+        mut findings: Findings,
+        arguments: &ParameterMap,
+    ) -> Result<Vec<Argument>> {
+        loop {
+            self.switch_to(&findings)?;
+            let results = self.current().enqueue(arguments)?;
+            let (Some(Pending::Answer), [answer]) = (self.executable().0.pending, &results[..])
+            else {
+                return Ok(results);
+            };
+            self.wait()?;
+            findings.answers.push(answer.to_host()?);
+        }
+    }
+
+    fn switch_to(&mut self, findings: &Findings) -> Result<()> {
+        let wants_variant = *findings != Findings::default();
+        if self.is_in_variant || wants_variant {
+            self.wait()?;
+        }
+        self.is_in_variant = false;
+        if wants_variant {
+            self.variants.select(findings, || {
+                let variant = self.executable.variant(findings)?;
+                Instance::new(variant.0.clone()).map(|instance| (variant, instance))
+            })?;
+            self.is_in_variant = true;
+        }
+        Ok(())
+    }
+}
