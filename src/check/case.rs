@@ -8,7 +8,7 @@ use crate::exec::{Context, Executable, ParameterMap, fill_param_map};
 use crate::ir::Port;
 use crate::onnx::{self, ImportOptions};
 use crate::target::{CompileOptions, Target};
-use crate::{Error, ErrorKind, Result, Tensor};
+use crate::{DType, Error, ErrorKind, Result, Tensor};
 
 pub struct TestCase {
     pub model: PathBuf,
@@ -54,6 +54,12 @@ impl TestCase {
         })
     }
 
+    /// As in ONNX's own runner, bfloat16 gets two units in its last place: 1e-3 is less than one.
+    fn tolerance_for(&self, expected: &Tensor) -> Tolerance {
+        let least = if expected.dtype() == DType::BF16 { 2f64.powi(-6) } else { 0.0 };
+        Tolerance { rtol: self.tolerance.rtol.max(least), ..self.tolerance }
+    }
+
     fn check_data_set(
         &self,
         data: &Path,
@@ -85,7 +91,7 @@ impl TestCase {
                 return Err(mismatch(&port.name, why));
             }
             for ((name, expected), found) in expected.iter().zip(&mut results) {
-                require_close(expected, &found.to_host()?, self.tolerance)
+                require_close(expected, &found.to_host()?, self.tolerance_for(expected))
                     .map_err(|why| mismatch(name, why))?;
             }
         }

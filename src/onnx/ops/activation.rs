@@ -4,7 +4,7 @@ use std::f64::consts::FRAC_2_PI;
 
 use super::{Lowering::One, Node, Table};
 use crate::Result;
-use crate::ir::{Builder, IntoValue, Operand, ReduceKind, Value};
+use crate::ir::{Builder, Instruction, IntoValue, Op, Operand, ReduceKind, ScalarOp, Value};
 
 pub const OPERATORS: Table = &[
     ("Celu", One(celu)),
@@ -158,8 +158,41 @@ fn softmax_axes(b: &Builder, node: &Node) -> Result<Vec<usize>> {
 pub fn log_softmax(b: &Builder, input: Value, axes: &[usize]) -> Result<Value> {
     let x = b.widen(input)?;
     let shifted = b.sub(x, b.reduce(ReduceKind::Max, x, axes))?;
-    let total = b.reduce(ReduceKind::Sum, b.exp(shifted), axes);
-    b.cast(b.sub(shifted, b.log(total)), b.dtype(input))
+    b.cast(b.sub(shifted, log_sum_exp_of_shifted(b, shifted, axes)), b.dtype(input))
+}
+
+/// `log(sum(exp(x)))` where the greatest `x` is 0. Summing its 1 apart keeps tiny terms from vanishing.
+fn log_sum_exp_of_shifted(b: &Builder, x: Value, axes: &[usize]) -> Result<Value> {
+    let is_greatest = b.equal(x, 0)?;
+    let ones = b.reduce(ReduceKind::Sum, b.cast(is_greatest, b.dtype(x)), axes);
+    let rest = b.reduce(ReduceKind::Sum, b.select(is_greatest, 0, b.exp(x)), axes);
+    b.log1p(b.add(b.sub(ones, 1), rest))
+}
+
+/// The logarithm. A log-softmax that is written in pieces gets the accuracy of the whole operator.
+pub fn log(b: &Builder, x: Value) -> Result<Value> {
+    let operands = |value, op: Op| {
+        Some(b.producer(value)).filter(|found| found.op == op).map(|found| found.inputs)
+    };
+    let in_pieces = || {
+        let Instruction { op: Op::Reduce { kind: ReduceKind::Sum, axes }, inputs, .. } =
+            b.producer(x)
+        else {
+            return None;
+        };
+        let shifted = operands(inputs[0], Op::Pointwise(ScalarOp::Exp))?[0];
+        let sides = operands(shifted, Op::Pointwise(ScalarOp::Sub))?;
+        let greatest = operands(sides[1], Op::Broadcast(b.shape(shifted)))?[0];
+        let whole =
+            operands(greatest, Op::Reduce { kind: ReduceKind::Max, axes: axes.clone() })?[0];
+        (whole == sides[0]).then_some((shifted, axes))
+    };
+    match in_pieces() {
+        Some((shifted, axes)) => {
+            b.cast(log_sum_exp_of_shifted(b, b.widen(shifted)?, &axes), b.dtype(x))
+        }
+        None => b.log(x),
+    }
 }
 
 fn hardmax(b: &Builder, node: &Node) -> Result<Value> {

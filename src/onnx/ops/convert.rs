@@ -64,9 +64,19 @@ pub fn encoded(b: &Builder, node: &Node, x: Value, to: ElementType) -> Result<It
             minifloat_code(b, b.cast(x, DType::F32)?, format, to.bits(), saturate)?
         }
         (Some(Narrow::Float8E8M0), _) => exponent_code(b, node, b.cast(x, DType::F32)?, saturate)?,
-        (Some(_), _) => low_bits(b, b.cast(b.cast(x, DType::I32), to.storage())?, to.bits())?,
+        (Some(_), _) => small_integer(b, x, to)?,
     };
     Ok(Item::Tensor(value, to.narrow()))
+}
+
+/// Integers wrap. ONNX leaves floats out of range undefined, and its own cases make them zero.
+fn small_integer(b: &Builder, x: Value, to: ElementType) -> Result<Value> {
+    let whole = b.cast(x, DType::I32)?;
+    let wrapped = low_bits(b, b.cast(whole, to.storage())?, to.bits())?;
+    match b.dtype(x).is_float() {
+        true => b.select(b.equal(b.cast(wrapped, DType::I32), whole), wrapped, 0),
+        false => Ok(wrapped),
+    }
 }
 
 /// Rounds f32 to the nearest value of a small float format, halves to even.
@@ -113,5 +123,6 @@ fn exponent_code(b: &Builder, node: &Node, x: Value, saturate: bool) -> Result<V
         _ => return Err(node.unknown("round_mode")),
     };
     let code = b.min(b.shift_right(b.add(magnitude, carry), 23), if saturate { 254 } else { 255 });
-    b.cast(b.select(b.is_nan(x), 255, code), DType::U8)
+    let is_too_small = b.less(b.abs(x), if saturate { 0.0 } else { 2f64.powi(-127) });
+    b.cast(b.select(b.or(b.is_nan(x), is_too_small), 255, code), DType::U8)
 }

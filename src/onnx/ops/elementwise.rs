@@ -35,7 +35,7 @@ pub const OPERATORS: Table = &[
     ("IsNaN", One(|b, node| b.is_nan(super::convert::decoded(b, node.item(0))))),
     ("Less", One(|b, node| binary(b, node, ScalarOp::Less))),
     ("LessOrEqual", One(|b, node| binary(b, node, ScalarOp::LessEqual))),
-    ("Log", One(|b, node| b.log(node.input(0)))),
+    ("Log", One(|b, node| super::activation::log(b, node.input(0)?))),
     ("Log1p", One(|b, node| b.log1p(node.input(0)))),
     ("Max", One(|b, node| fold(b, node.all()?, ScalarOp::Max))),
     ("Mean", One(mean)),

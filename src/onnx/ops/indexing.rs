@@ -99,25 +99,53 @@ pub fn scatter(
     b.instruction(Op::Scatter { axis, combine }, &inputs.concat())
 }
 
-fn reduction(node: &Node) -> Result<Option<ReduceKind>> {
-    Ok(Some(match node.text("reduction", "none") {
-        "none" => return Ok(None),
-        "add" => ReduceKind::Sum,
-        "mul" => ReduceKind::Product,
-        "max" => ReduceKind::Max,
-        "min" => ReduceKind::Min,
+/// Scatters from the first axis on, as the node's `reduction` says.
+fn scatter_reduced(
+    b: &Builder,
+    node: &Node,
+    x: Value,
+    indices: &[Value],
+    updates: Value,
+) -> Result<Value> {
+    let combine = match node.text("reduction", "none") {
+        "none" => None,
+        "add" => Some(ReduceKind::Sum),
+        "mul" => Some(ReduceKind::Product),
+        "max" => Some(ReduceKind::Max),
+        "min" => Some(ReduceKind::Min),
+        "mean" => return scatter_mean(b, x, indices, updates),
         _ => return Err(node.unknown("reduction")),
-    }))
+    };
+    scatter(b, x, 0, indices, updates, combine)
+}
+
+fn scatter_mean(b: &Builder, x: Value, indices: &[Value], updates: Value) -> Result<Value> {
+    let dtype = b.dtype(x);
+    let wide = if dtype.size() < 8 && !dtype.is_float() { DType::I64 } else { dtype.arithmetic() };
+    let sum = |x, updates| scatter(b, x, 0, indices, updates, Some(ReduceKind::Sum));
+    let ones = |like| b.broadcast(b.number(&Dim::ONE, wide), &b.shape(like));
+    let (mut total, count) =
+        (sum(b.cast(x, wide)?, b.cast(updates, wide)?)?, sum(ones(x)?, ones(updates)?)?);
+    if !dtype.is_float() {
+        total = b.sub(total, super::elementwise::floored_remainder(b, total, count))?;
+    }
+    b.cast(b.div(total, count), dtype)
 }
 
 fn scatter_elements(b: &Builder, node: &Node) -> Result<Value> {
     let [x, indices, updates] = node.first()?;
-    scatter(b, x, 0, &coordinates(b, x, node.axis(0, x)?, indices)?, updates, reduction(node)?)
+    scatter_reduced(b, node, x, &coordinates(b, x, node.axis(0, x)?, indices)?, updates)
 }
 
 fn scatter_nd(b: &Builder, node: &Node) -> Result<Value> {
     let [x, indices, updates] = node.first()?;
-    scatter(b, x, 0, &index_columns(b, node, indices)?, updates, reduction(node)?)
+    let columns = index_columns(b, node, indices)?;
+    if !columns.is_empty() {
+        return scatter_reduced(b, node, x, &columns, updates);
+    }
+    // An empty index stands for the whole tensor.
+    let whole = b.zeros(DType::I64, &b.shape(indices)[..b.rank(indices) - 1])?;
+    b.squeeze(scatter_reduced(b, node, b.unsqueeze(x, 0)?, &[whole], updates), &[0])
 }
 
 fn tensor_scatter(b: &Builder, node: &Node) -> Result<Value> {

@@ -31,7 +31,7 @@ pub fn oriented(b: &Builder, node: &Node, flag: &str, x: Value) -> Result<Value>
 pub fn gemm(b: &Builder, node: &Node) -> Result<Value> {
     let [x, y] = node.first()?;
     let (alpha, beta) = (node.float("alpha", 1.0), node.float("beta", 1.0));
-    let _: ([_; 2], [_; 2]) = (node.dims(x)?, node.dims(y)?);
+    let _: [_; 2] = node.dims(y)?;
     let product = b.matmul(oriented(b, node, "transA", x), oriented(b, node, "transB", y))?;
     // Integers meet fractional factors as real numbers.
     let lifted =

@@ -11,6 +11,7 @@ mod convolution;
 mod detection;
 mod einsum;
 mod elementwise;
+mod features;
 mod gguf;
 mod indexing;
 mod loss;
@@ -70,6 +71,7 @@ const FAMILIES: &[Table] = &[
     detection::OPERATORS,
     einsum::OPERATORS,
     elementwise::OPERATORS,
+    features::OPERATORS,
     gguf::OPERATORS,
     indexing::OPERATORS,
     loss::OPERATORS,

@@ -23,20 +23,19 @@ fn pad(b: &Builder, node: &Node) -> Result<Value> {
         amounts[axis] = (pads[position].clone(), pads[position + padded.len()].clone());
     }
     // An amount worked out from other sizes is far more likely to pad than to crop.
-    let (x, amounts) = match node.scope.known(listed) {
-        Some(_) if pads.iter().all(|pad| is_negative(b, pad) == Some(false)) => (x, amounts),
-        _ => cropped(b, x, &amounts)?,
-    };
+    let only_pads = node.scope.known(listed).is_some()
+        && pads.iter().all(|pad| is_negative(b, pad) == Some(false));
+    let (crops, amounts) = if only_pads { (Vec::new(), amounts) } else { by_sign(&amounts) };
     if node.text("mode", "constant") != "constant" {
-        return amounts
-            .iter()
-            .enumerate()
-            .try_fold(x, |x, (axis, ends)| repeat_edges(b, node, x, axis, ends));
+        let mut axes = amounts.iter().enumerate();
+        return axes
+            .try_fold(crop(b, x, &crops)?, |x, (axis, ends)| repeat_edges(b, node, x, axis, ends));
     }
-    let Some(fill) = node.optional(2).filter(|&fill| b.ty(fill).elements() != 0) else {
-        return b.pad(x, amounts, Scalar::new(node.float("value", 0.0)));
+    let padded = match node.optional(2).filter(|&fill| b.ty(fill).elements() != 0) {
+        Some(fill) => pad_with(b, node, x, amounts, b.reshape(fill, &[])?)?,
+        None => b.pad(x, amounts, Scalar::new(node.float("value", 0.0)))?,
     };
-    pad_with(b, node, x, amounts, b.reshape(fill, &[])?)
+    crop(b, padded, &crops)
 }
 
 /// Pads with a scalar that need not be constant.
@@ -63,13 +62,21 @@ pub fn listed_axes(listed: Option<&[i64]>, rank: usize) -> Result<Vec<usize>> {
     listed.map_or_else(|| Ok((0..rank).collect()), |listed| axes(listed, rank))
 }
 
-/// Applies the negative amounts, and returns what is left to pad.
-pub fn cropped(b: &Builder, x: Value, amounts: &[(Dim, Dim)]) -> Result<(Value, Amounts)> {
-    let kept = |(size, (before, after)): (&Dim, &(Dim, Dim))| {
-        Range::new(-&before.least(0), size + before.least(0) + after.least(0))
+/// What to crop, and what to pad.
+fn by_sign(amounts: &[(Dim, Dim)]) -> (Amounts, Amounts) {
+    let part = |sign: i64| {
+        amounts
+            .iter()
+            .map(|(before, after)| ((before * sign).greatest(0), (after * sign).greatest(0)))
+            .collect()
     };
-    let x = b.slice(x, b.shape(x).iter().zip(amounts).map(kept).collect())?;
-    Ok((x, amounts.iter().map(|(before, after)| (before.greatest(0), after.greatest(0))).collect()))
+    (part(-1), part(1))
+}
+
+fn crop(b: &Builder, x: Value, amounts: &[(Dim, Dim)]) -> Result<Value> {
+    amounts.iter().enumerate().try_fold(x, |x, (axis, (before, after))| {
+        b.slice_axis(x, axis, Range::new(before, b.length(x, axis)? - before - after))
+    })
 }
 
 fn repeat_edges(
@@ -109,6 +116,6 @@ fn center_crop_pad(b: &Builder, node: &Node) -> Result<Value> {
         let before = growth.greatest(0).floor_div(2) - (-&growth).greatest(0).floor_div(2);
         amounts[axis] = (before.clone(), growth - before);
     }
-    let (x, amounts) = cropped(b, x, &amounts)?;
-    b.pad(x, amounts, Scalar::new(0i64))
+    let (crops, amounts) = by_sign(&amounts);
+    b.pad(crop(b, x, &crops), amounts, Scalar::new(0i64))
 }

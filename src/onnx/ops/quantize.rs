@@ -1,6 +1,7 @@
 //! Conversions between real numbers and their quantised codes.
 
 use super::Lowering::{Items, Many, One};
+use super::activation::plus;
 use super::convert::{decoded, encoded};
 use super::{Item, Node, Table};
 use crate::ir::{Builder, IntoValue, ReduceKind, Value};
@@ -66,13 +67,11 @@ impl Quantization {
     /// The codes of numbers that have been divided by the scale.
     pub fn encode(self, b: &Builder, node: &Node, steps: Value, to: ElementType) -> Result<Item> {
         if to.narrow().is_some_and(|narrow| !narrow.is_integer()) {
-            let shifted =
-                self.zero.map(|zero| b.select(b.equal(zero, 0), steps, b.add(steps, zero)));
-            return encoded(b, node, shifted.unwrap_or(Ok(steps))?, to);
+            return encoded(b, node, plus(b, steps, self.zero)?, to);
         }
         let count = 2f64.powi(to.bits() as i32);
         let lowest = if to.storage().is_signed_integer() { -count / 2.0 } else { 0.0 };
-        let codes = super::activation::plus(b, b.round(steps), self.zero);
+        let codes = plus(b, b.round(steps), self.zero);
         Ok(Item::Tensor(
             b.cast(b.clamp(codes, lowest, lowest + count - 1.0), to.storage())?,
             to.narrow(),
