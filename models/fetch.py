@@ -70,13 +70,13 @@ def write_data_sets(folder: Path, data_sets: list[Inputs]) -> None:
                 onnx.save_tensor(tensor, data / f"{side}_{position}.pb")
 
 
-def fetch(name: str, root: Path) -> None:
+def write_folder(destination: Path, write_model: Callable[[Path], list[Inputs]]) -> None:
     """The folder appears only once it is whole, so an interrupted fetch can be run again."""
-    with tempfile.TemporaryDirectory(dir=root) as scratch:
-        folder = Path(scratch) / name
+    with tempfile.TemporaryDirectory(dir=destination.parent) as scratch:
+        folder = Path(scratch) / destination.name
         folder.mkdir()
-        write_data_sets(folder, MODELS[name](folder / "model.onnx"))
-        folder.rename(root / name)
+        write_data_sets(folder, write_model(folder / "model.onnx"))
+        folder.rename(destination)
 
 
 def main() -> None:
@@ -90,7 +90,7 @@ def main() -> None:
     args.into.mkdir(parents=True, exist_ok=True)
     for name in args.models or MODELS:
         if not (args.into / name).exists():
-            fetch(name, args.into)
+            write_folder(args.into / name, MODELS[name])
         print(args.into / name)
 
 

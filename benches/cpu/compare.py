@@ -1,0 +1,126 @@
+"""Time hipwright's cpu target beside ONNX Runtime and OpenVINO, with every output checked.
+
+Usage: python benches/cpu/compare.py BINARY FOLDER [WORKLOAD...] [--threads N] [--rounds N]
+
+FOLDER holds test-data folders, such as workloads.py writes. The runtimes take turns, each in a new
+process, and each figure is the best of the rounds. It needs Linux and GNU time.
+"""
+
+import argparse
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import peer
+
+OURS = "hipwright"
+
+# Of an output's largest magnitude. Dynamic quantisation turns a last-bit difference into a whole step.
+ALLOWED_ERROR, ALLOWED_QUANTISED_ERROR = 1e-3, 1e-1
+
+
+@dataclass
+class Figures:
+    run_ms: float
+    first_ms: float
+    peak_mib: float
+    error: float
+
+
+def output_of(*command: object) -> str:
+    finished = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    if finished.returncode != 0:
+        raise RuntimeError(finished.stderr.strip().splitlines()[-1])
+    return finished.stdout
+
+
+def measure_ours(binary: Path, folder: Path, threads: int, runs: int) -> Figures:
+    data = folder / "test_data_set_0"
+    common = [folder / "model.onnx", "--cpu", "--threads", threads, "--inputs", data]
+    with tempfile.TemporaryDirectory() as scratch:
+        outputs, peak = Path(scratch), Path(scratch) / "peak"
+        start = time.perf_counter()
+        output_of("time", "-f", "%M", "-o", peak, binary, "run", *common, "--outputs", outputs)
+        first_ms, peak_mib = (time.perf_counter() - start) * 1e3, int(peak.read_text()) / 1024
+        error = peer.worst_error(list(peer.read_tensors(outputs, "output").values()), data)
+    [total] = re.findall(r"Total time: (\S+)ms", output_of(binary, "time", *common, "-n", runs))
+    return Figures(float(total), first_ms, peak_mib, error)
+
+
+def measure(runtime: str, binary: Path, folder: Path, threads: int, runs: int) -> Figures:
+    if runtime == OURS:
+        return measure_ours(binary, folder, threads, runs)
+    printed = output_of(sys.executable, peer.__file__, runtime, folder, threads, runs)
+    return Figures(**json.loads(printed))
+
+
+def compare(folder: Path, args: argparse.Namespace) -> dict[str, Figures]:
+    """The best figures of each runtime. A peer that fails or is wrong is left out, with a note."""
+    allowed = ALLOWED_QUANTISED_ERROR if "int8" in folder.name else ALLOWED_ERROR
+    estimate_ms = measure_ours(args.binary, folder, args.threads, 3).run_ms
+    runs = max(3, round(args.seconds * 1e3 / estimate_ms))
+    rounds: dict[str, list[Figures]] = {runtime: [] for runtime in (OURS, *peer.PEERS)}
+    for runtime in list(rounds) * args.rounds:
+        if runtime not in rounds:
+            continue
+        try:
+            figures = measure(runtime, args.binary, folder, args.threads, runs)
+            if not figures.error <= allowed:
+                raise RuntimeError(f"an output is off by {figures.error:.1e} of its magnitude")
+            rounds[runtime].append(figures)
+        except RuntimeError as failure:
+            if runtime == OURS:
+                raise
+            print(f"{folder.name}: {runtime} is left out: {failure}", file=sys.stderr)
+            del rounds[runtime]
+    return {
+        runtime: Figures(
+            min(figures.run_ms for figures in each),
+            min(figures.first_ms for figures in each),
+            min(figures.peak_mib for figures in each),
+            max(figures.error for figures in each),
+        )
+        for runtime, each in rounds.items()
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("binary", type=Path)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("workloads", nargs="*", help="default: all in the folder")
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=1, help="the length of one timing")
+    args = parser.parse_args()
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+    print(f"Each cell is {OURS} / {' / '.join(peer.PEERS)}; threads: {args.threads}.\n")
+    print("| Workload | Run, ms | Speed-up | First result, ms | Peak memory, MiB | Error |")
+    print("|---|---|---|---|---|---|")
+    speedups = []
+    for name in args.workloads or sorted(path.name for path in args.folder.iterdir()):
+        best = compare(args.folder / name, args)
+        fastest_peer = min(figures.run_ms for runtime, figures in best.items() if runtime != OURS)
+        speedups.append(fastest_peer / best[OURS].run_ms)
+        run, first, peak = (
+            " / ".join(
+                format(getattr(best[runtime], field), form) if runtime in best else "-"
+                for runtime in (OURS, *peer.PEERS)
+            )
+            for field, form in (("run_ms", ".3g"), ("first_ms", ".0f"), ("peak_mib", ".0f"))
+        )
+        cells = [name, run, f"{speedups[-1]:.2f}", first, peak, f"{best[OURS].error:.0e}"]
+        print(f"| {' | '.join(cells)} |", flush=True)
+    print(f"\nGeometric mean over the faster peer: {statistics.geometric_mean(speedups):.2f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,82 @@
+"""Time one peer on one test-data folder, in a process of its own, and print the figures as JSON.
+
+Usage: python benches/cpu/peer.py onnxruntime|openvino FOLDER THREADS RUNS
+"""
+
+import importlib
+import json
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+Inputs = dict[str, np.ndarray]
+Run = Callable[[Inputs], list[np.ndarray]]
+
+
+def load_onnxruntime(model: Path, threads: int) -> Run:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(model, options)
+    return lambda inputs: session.run(None, inputs)
+
+
+def load_openvino(model: Path, threads: int) -> Run:
+    import openvino
+
+    settings = {
+        "INFERENCE_NUM_THREADS": threads,
+        "INFERENCE_PRECISION_HINT": "f32",
+        "PERFORMANCE_HINT": "LATENCY",
+    }
+    request = openvino.Core().compile_model(model, "CPU", settings).create_infer_request()
+    return lambda inputs: list(request.infer(inputs, share_inputs=True, share_outputs=True).values())
+
+
+PEERS = {"onnxruntime": load_onnxruntime, "openvino": load_openvino}
+
+
+def read_tensors(folder: Path, side: str) -> Inputs:
+    count = len(list(folder.glob(f"{side}_*.pb")))
+    tensors = [onnx.load_tensor(folder / f"{side}_{position}.pb") for position in range(count)]
+    return {tensor.name: onnx.numpy_helper.to_array(tensor).copy() for tensor in tensors}
+
+
+def worst_error(found: list[np.ndarray], data: Path) -> float:
+    """The largest difference from an expected output, over that output's largest magnitude."""
+    pairs = list(zip(found, read_tensors(data, "output").values(), strict=True))
+    if any(ours.shape != expected.shape for ours, expected in pairs):
+        return float("inf")
+    return float(np.max([abs(ours - expected).max() / abs(expected).max() for ours, expected in pairs]))
+
+
+def resident_mib(field: str) -> float:
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(status[field].split()[0]) / 1024
+
+
+def main() -> None:
+    peer, folder, threads, runs = sys.argv[1], Path(sys.argv[2]), *map(int, sys.argv[3:])
+    data = folder / "test_data_set_0"
+    inputs = read_tensors(data, "input")
+    importlib.import_module(peer)
+    memory_before, start = resident_mib("VmRSS"), time.perf_counter()
+    run = PEERS[peer](folder / "model.onnx", threads)
+    outputs = run(inputs)
+    first_ms, peak_mib = (time.perf_counter() - start) * 1e3, resident_mib("VmHWM") - memory_before
+    error = worst_error(outputs, data)
+    run(inputs)
+    start = time.perf_counter()
+    for _ in range(runs):
+        run(inputs)
+    run_ms = (time.perf_counter() - start) * 1e3 / runs
+    print(json.dumps({"run_ms": run_ms, "first_ms": first_ms, "peak_mib": peak_mib, "error": error}))
+
+
+if __name__ == "__main__":
+    main()
