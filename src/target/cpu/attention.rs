@@ -3,8 +3,8 @@
 use fearless_simd::prelude::*;
 use half::slice::HalfFloatSliceExt;
 
-use super::epilogue::{Finish, Matrix};
-use super::gemm::{Panels, Product, Run, STRIP, gather};
+use super::epilogue::Matrix;
+use super::gemm::{self, Operation, Panels, STRIP, gather};
 use super::memory::{Frame, Workspace};
 use super::nest::evaluate;
 use super::simd::{self, Isa, dispatch, math};
@@ -111,8 +111,8 @@ impl Attention {
             zero_empty_rows: *zero_empty_rows,
             heads,
             queries,
-            keys: Panels::new(binder.isa, extent(q, 3)?, keys),
-            values: Panels::new(binder.isa, keys, extent(v, 3)?),
+            keys: Panels::new(binder.isa, Operation::Floats, extent(q, 3)?, keys),
+            values: Panels::new(binder.isa, Operation::Floats, keys, extent(v, 3)?),
             block_rows,
             task_rows: queries.div_ceil(tasks_per_head).max(1).next_multiple_of(block_rows),
         })
@@ -142,8 +142,8 @@ impl Attention {
         let Self { keys, values, block_rows, .. } = self;
         let padded = keys.columns.next_multiple_of(keys.lanes);
         let spare_columns = padded.max(keys.depth).max(values.columns);
-        let packed_keys = workspace.staged.reserve::<f32>(keys.values() + values.values());
-        let packed_values = packed_keys.wrapping_add(keys.values());
+        let packed_keys = workspace.staged.reserve::<f32>(keys.words() + values.words());
+        let packed_values = packed_keys.wrapping_add(keys.words());
         let scores = workspace.sums.reserve::<f32>(block_rows * (padded + spare_columns));
         let (scores, spare) = (
             Matrix { start: scores, stride: padded as isize },
@@ -237,13 +237,32 @@ unsafe fn pack(
     to: *mut f32,
 ) {
     let [row_stride, column_stride] = axes.map(|axis| operand.strides[axis]);
+    let source = operand.row(frame, head, 0);
     for panel in 0..panels.count() {
-        let columns = panels.columns_of(panel);
-        let rows =
-            steps(panels.depth, row_stride).map(|row| row + columns.start as isize * column_stride);
-        let (source, columns) = (operand.row(frame, head, 0), steps(columns.len(), column_stride));
+        let (columns, to) = (panels.columns_of(panel), panels.panel(to, 0, panel));
+        let first = columns.start as isize * column_stride;
+        let rows = steps(panels.depth, row_stride).map(|row| row + first);
         // SAFETY: the caller's promise.
-        unsafe { gather(source, operand.dtype, rows, columns, panels.panel(to, 0, panel)) };
+        unsafe {
+            if column_stride == 1 {
+                gather(source, operand.dtype, rows, 0..columns.len() as isize, to);
+            } else if operand.dtype == DType::F32 && row_stride == 1 {
+                let from = Matrix {
+                    start: source.cast::<f32>().wrapping_offset(first),
+                    stride: column_stride,
+                };
+                let size = Size { rows: columns.len(), lanes: panels.depth };
+                simd::transpose(
+                    frame.isa,
+                    size,
+                    |row| from.at(row, 0),
+                    to.stride as usize,
+                    |row| to.at(row, 0),
+                );
+            } else {
+                gather(source, operand.dtype, rows, steps(columns.len(), column_stride), to);
+            }
+        }
     }
 }
 
@@ -257,21 +276,9 @@ unsafe fn multiply(
 ) {
     for position in 0..panels.count() {
         let (columns, panel) = (panels.columns_of(position), panels.panel(packed, 0, position));
-        for first in (0..rows).step_by(STRIP) {
-            let product = Product {
-                rows: &std::array::from_fn(|row| {
-                    left.at((first + row).min(rows - 1), 0).cast_const()
-                }),
-                runs: &[Run { offset: 0, length: panels.depth }],
-                padding: &[],
-                panel,
-                upcoming: panel.start.cast(),
-                size: Size { rows: STRIP.min(rows - first), lanes: columns.len() },
-                finish: &Finish::plain(out.from(first, columns.start)),
-            };
-            // SAFETY: the caller's promise.
-            unsafe { product.compute(isa, panels.lanes) };
-        }
+        let size = Size { rows, lanes: columns.len() };
+        // SAFETY: the caller's promise.
+        unsafe { gemm::multiply(isa, left, panels.depth, panel, size, out.from(0, columns.start)) };
     }
 }
 

@@ -3,6 +3,7 @@
 
 use fearless_simd::prelude::*;
 
+use super::gemm::Problem;
 use super::memory::Frame;
 use super::nest::{Index, Nest};
 use super::region::body_affines;
@@ -10,7 +11,7 @@ use super::simd::{self, math};
 use super::step::Binder;
 use super::tile::{BLOCK, Program, Registers, Size, Tiling, View};
 use crate::ir::ScalarOp;
-use crate::plan::{Access, BufferId, Expr, ExprId, Loop, Region, Role};
+use crate::plan::{Access, BufferId, Expr, ExprId, Region, Role};
 use crate::{DType, Result};
 
 /// Rows of f32 values with contiguous columns.
@@ -30,6 +31,12 @@ impl Matrix {
     pub fn from(self, row: usize, column: usize) -> Self {
         Self { start: self.at(row, column), ..self }
     }
+
+    /// The rows `0, step, 2 * step, ..`
+    #[inline(always)]
+    pub fn every(self, step: usize) -> Self {
+        Self { stride: self.stride * step as isize, ..self }
+    }
 }
 
 /// `out = clamp(sum + addends[0] + addends[1])`, which a kernel applies from its registers.
@@ -48,10 +55,23 @@ impl Finish {
     /// The part that starts at a row and a column.
     #[inline(always)]
     pub fn from(&self, row: usize, column: usize) -> Self {
+        self.map(|matrix| matrix.from(row, column))
+    }
+
+    /// The rows `0, step, 2 * step, ..`
+    #[inline(always)]
+    pub fn every(&self, step: usize) -> Self {
+        self.map(|matrix| matrix.every(step))
+    }
+
+    #[inline(always)]
+    fn map(&self, change: impl Fn(Matrix) -> Matrix + Copy) -> Self {
         let [first, second] = self.addends;
-        let addends =
-            [first.map(|each| each.from(row, column)), second.map(|each| each.from(row, column))];
-        Self { addends, bounds: self.bounds, out: self.out.from(row, column) }
+        Self {
+            addends: [first.map(change), second.map(change)],
+            bounds: self.bounds,
+            out: change(self.out),
+        }
     }
 
     /// Finishes the first `size` of a block of registers. Only its last column may be partial.
@@ -123,16 +143,11 @@ pub struct Epilogue {
 }
 
 impl Epilogue {
-    /// The body that follows the expression `sums`. `loops` are the region's, in the kernel's roles.
     /// `largest` bounds the tiles in which the rest of the body is evaluated.
-    pub fn new(
-        region: &Region,
-        loops: &[Loop],
-        mut sums: ExprId,
-        largest: Size,
-        binder: &Binder,
-    ) -> Result<Self> {
-        let nest = Nest::new(loops, &body_affines(region), binder.sizes)?.without(Role::Reduced);
+    pub fn new(problem: &Problem, largest: Size, binder: &Binder) -> Result<Self> {
+        let (region, mut sums) = (problem.region, problem.sums);
+        let nest = Nest::new(&problem.loops, &body_affines(region, Some(sums)), binder.sizes)?
+            .without(Role::Reduced);
         let nest = nest.with_at_least(1, Role::Row).with_at_least(1, Role::Column);
         let (rows, columns) = (nest.loops_of(Role::Row), nest.loops_of(Role::Column));
         let plane = |access: &Access| -> Result<Option<Plane>> {

@@ -18,13 +18,14 @@ mod step;
 mod tests;
 mod tile;
 mod weights;
+mod winograd;
 
 use std::sync::Arc;
 
-use memory::Pages;
 use pool::Pool;
 use runner::CpuRunner;
 use simd::Isa;
+use weights::Weights;
 
 use super::{Backend, CompileOptions, Compiled, Runner, StepInfo};
 use crate::ir::Module;
@@ -83,7 +84,7 @@ impl Backend for Cpu {
 struct Program {
     plan: Plan,
     /// For each step, its packed weights.
-    weights: Vec<Option<Arc<Pages>>>,
+    weights: Vec<Option<Weights>>,
     cpu: Cpu,
 }
 

@@ -5,7 +5,7 @@ use super::nest::{Index, Nest, affines_of};
 use super::step::Binder;
 use super::tile::{BLOCK, Program, Size, Tiling, View};
 use crate::Result;
-use crate::plan::{Affine, Expr, Region, Role};
+use crate::plan::{Affine, Expr, ExprId, Region, Role};
 
 /// The elements in a tile. A few tiles of f32 fit in the first-level cache.
 const TILE: usize = 2048;
@@ -23,10 +23,16 @@ pub struct TiledRegion {
     tiles_per_task: usize,
 }
 
-/// Every index function in the body and the stores.
-pub fn body_affines(region: &Region) -> Vec<&Affine> {
+/// Every index function that the stores need, if the expression `given` is supplied.
+pub fn body_affines(region: &Region, given: Option<ExprId>) -> Vec<&Affine> {
     let mut affines: Vec<_> = region.stores.iter().map(|store| &store.access.at).collect();
-    for typed in &region.body {
+    let mut needed = vec![false; region.body.len()];
+    region.stores.iter().for_each(|store| needed[store.value] = true);
+    for (id, typed) in region.body.iter().enumerate().rev() {
+        if !needed[id] || Some(id) == given {
+            continue;
+        }
+        typed.expr.operands().into_iter().for_each(|operand| needed[operand] = true);
         match &typed.expr {
             Expr::Index(index) => affines.push(index),
             Expr::Load(load) => affines.extend(affines_of(load)),
@@ -38,7 +44,7 @@ pub fn body_affines(region: &Region) -> Vec<&Affine> {
 
 impl TiledRegion {
     pub fn new(region: &Region, binder: &Binder) -> Result<Self> {
-        let nest = Nest::new(&region.loops, &body_affines(region), binder.sizes)?;
+        let nest = Nest::new(&region.loops, &body_affines(region, None), binder.sizes)?;
         let nest = nest.with_at_least(2, Role::Row);
         let tiling = choose_tiling(region, &nest, binder)?;
         let kept = 0..nest.loops_of(Role::Reduced).start;

@@ -1,16 +1,16 @@
 //! Chooses a kernel for each step: what can be done once, and what depends on a run's sizes.
 
-use std::sync::Arc;
-
 use super::attention::Attention;
-use super::gemm::Gemm;
-use super::memory::{Frame, Pages, Workspace};
+use super::gemm::{Gemm, Problem};
+use super::memory::{Frame, Workspace};
 use super::primitive::Primitive;
 use super::region::TiledRegion;
 use super::simd::Isa;
+use super::weights::Weights;
+use super::winograd::Winograd;
+use crate::Result;
 use crate::ir::{ReduceKind, ScalarOp, Sizes};
-use crate::plan::{Contraction, Expr, ExprId, Loop, Plan, Region, Role, Step, Typed, Work};
-use crate::{DType, Result};
+use crate::plan::{Contraction, Expr, Loop, Plan, Region, Role, Step, Typed, Work};
 
 /// What kernels are fitted to.
 pub struct Binder<'a> {
@@ -28,13 +28,14 @@ pub enum Kernel {
     Nothing,
     Tiled(Box<TiledRegion>),
     Gemm(Box<Gemm>),
+    Winograd(Box<Winograd>),
     Attention(Box<Attention>),
     Primitive(Primitive),
 }
 
 impl Kernel {
     /// `weights` are those that were packed for the step.
-    pub fn bind(step: &Step, weights: Option<Arc<Pages>>, binder: &Binder) -> Result<Self> {
+    pub fn bind(step: &Step, weights: Option<Weights>, binder: &Binder) -> Result<Self> {
         let region = match &step.work {
             Work::Region(region) => region,
             Work::Attention(attention) => {
@@ -44,27 +45,31 @@ impl Kernel {
                 return Ok(Self::Primitive(Primitive::new(primitive, binder)?));
             }
         };
+        let problem = Problem::of(region, binder.isa);
         let mut points = [1_usize; 4];
-        for Loop { extent, role } in &region.loops {
+        for Loop { extent, role } in
+            problem.as_ref().map_or(&region.loops, |problem| &problem.loops)
+        {
             points[*role as usize] =
                 points[*role as usize].saturating_mul(extent.evaluate_extent(binder.sizes)?);
         }
         let [batch, rows, columns, depth] = points;
-        if [batch, rows, columns].contains(&0) {
-            return Ok(Self::Nothing);
-        }
-        let Some(contraction) = &region.contraction else {
-            return Ok(Self::Tiled(TiledRegion::new(region, binder)?.into()));
-        };
-        // Packing an operand pays only if several rows then use it.
-        let is_matrix_product = weights.is_some() || (rows > 1 && columns > 1 && depth > 0);
-        Ok(match float_product(region).filter(|_| is_matrix_product) {
-            Some(product) => {
-                Self::Gemm(Gemm::new(region, contraction, product, weights, binder)?.into())
+        Ok(match (problem, weights, &region.contraction) {
+            _ if [batch, rows, columns].contains(&0) => Self::Nothing,
+            (Some(problem), Some(Weights { packed, winograd: Some(scheme) }), _) => {
+                Self::Winograd(Winograd::new(&problem, scheme, packed, binder)?.into())
             }
-            None => {
+            (Some(problem), Some(weights), _) => {
+                Self::Gemm(Gemm::new(&problem, Some(weights.packed), binder)?.into())
+            }
+            // Packing an operand pays only if several rows then use it.
+            (Some(problem), None, _) if rows > 1 && columns > 1 && depth > 0 => {
+                Self::Gemm(Gemm::new(&problem, None, binder)?.into())
+            }
+            (.., Some(contraction)) => {
                 Self::Tiled(TiledRegion::new(&as_reduction(region, contraction), binder)?.into())
             }
+            (.., None) => Self::Tiled(TiledRegion::new(region, binder)?.into()),
         })
     }
 
@@ -72,6 +77,7 @@ impl Kernel {
     pub fn shared_bytes(&self) -> usize {
         match self {
             Self::Gemm(gemm) => gemm.shared_bytes(),
+            Self::Winograd(winograd) => winograd.direct.shared_bytes(),
             _ => 0,
         }
     }
@@ -85,20 +91,13 @@ impl Kernel {
                 Self::Nothing => {}
                 Self::Tiled(region) => region.run(frame, workspace),
                 Self::Gemm(gemm) => gemm.run(frame, workspace),
+                Self::Winograd(winograd) => winograd.run(frame, workspace),
                 Self::Attention(attention) => attention.run(frame, workspace),
                 Self::Primitive(primitive) => primitive.run(frame)?,
             }
         }
         Ok(())
     }
-}
-
-/// The expression that is a contraction's sum, if the sum is taken in f32.
-pub fn float_product(region: &Region) -> Option<ExprId> {
-    region
-        .body
-        .iter()
-        .position(|typed| typed.expr == Expr::Product && typed.dtype.arithmetic() == DType::F32)
 }
 
 /// A contraction as a plain sum of products, for the types and shapes that no micro-kernel suits.

@@ -298,6 +298,85 @@ fn convolutions() {
     }
 }
 
+/// Convolves two images.
+fn convolve(
+    b: &Builder,
+    spatial: &[Dim],
+    weights: &[usize],
+    sliding: Vec<Sliding>,
+) -> Result<Value> {
+    let image = input(b, F32, [2.into(), weights[1].into()].iter().chain(spatial));
+    b.instruction(Op::Convolution { sliding, groups: 1 }, &[image, weight(b, F32, weights)])
+}
+
+fn uses_winograd(build: impl Fn(&Builder, Dim) -> Result<Value>) -> bool {
+    let b = Builder::new();
+    let result = build(&b, Dim::symbol("n")).unwrap();
+    let (mut plan, cpu) = (
+        plan::plan(&b.finish(vec![result])).unwrap(),
+        Cpu { isa: Isa::available()[0], pool: Pool::new(1).into(), precision: Default::default() },
+    );
+    weights::pack(&mut plan, &cpu)
+        .unwrap()
+        .iter()
+        .flatten()
+        .any(|weights| weights.winograd.is_some())
+}
+
+#[test]
+fn winograd_keeps_f32_accuracy_and_puts_nan_only_where_it_belongs() {
+    // Sums are about 12 in size here.
+    let within = Tolerance { rtol: 0.0, atol: 1e-4 };
+    // The other axis, taps, dilation, padding.
+    let cases = [
+        (Some(4), 3, 1, 1),
+        (Some(2), 3, 1, 1),
+        (Some(8), 3, 2, 0),
+        (None, 3, 1, 1),
+        (None, 5, 3, 0),
+        (None, 7, 2, 6),
+        (None, 11, 1, 5),
+    ];
+    for (height, taps, dilation, padding) in cases {
+        let build = |b: &Builder, n: Dim| {
+            let spatial: Vec<_> = height.map(Dim::from).into_iter().chain([n]).collect();
+            let weights = [vec![18, 17], vec![taps; spatial.len()]].concat();
+            let sums =
+                convolve(b, &spatial, &weights, sliding(spatial.len(), 1, dilation, padding))?;
+            // One epilogue is done in registers and one by a tile program.
+            if dilation == 1 {
+                b.transpose(b.move_axis(b.max(sums, -9.0), 1, spatial.len()))
+            } else {
+                b.abs(sums)
+            }
+        };
+        assert!(uses_winograd(build));
+        check(within, &[13, if height.is_some() { 22 } else { 210 }], build);
+        for special in [f32::NAN, f32::INFINITY] {
+            check_with(
+                EXACT,
+                &[14],
+                |inputs| inputs[0].as_slice_mut().unwrap()[5] = special,
+                build,
+            );
+        }
+    }
+}
+
+#[test]
+fn winograd_leaves_other_convolutions_alone() {
+    let uses = |side: usize, weights: [usize; 4], stride| {
+        uses_winograd(|b, _| {
+            convolve(b, &[side.into(), side.into()], &weights, sliding(2, stride, 1, 1))
+        })
+    };
+    assert!(uses(30, [32, 32, 3, 3], 1));
+    assert!(!uses(30, [32, 32, 3, 3], 2), "it is strided");
+    assert!(!uses(30, [32, 32, 5, 5], 1), "the window is too large");
+    assert!(!uses(30, [32, 8, 3, 3], 1), "there are few channels");
+    assert!(!uses(3, [32, 32, 3, 3], 1), "there are few tiles");
+}
+
 #[test]
 fn pooling_in_either_layout() {
     for kind in [ReduceKind::Max, ReduceKind::Sum] {

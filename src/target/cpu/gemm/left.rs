@@ -1,14 +1,16 @@
-//! Finds the rows of the left operand, which is read where it lies: no copy, and no im2col.
+//! Finds the rows of the left operand. Those of f32 are read where they lie: there is no im2col.
 
 use std::ops::Range;
 
-use super::micro::{LONGEST_RUN, Run, STRIP};
-use super::pack::gather;
+use half::slice::HalfFloatSliceExt;
+
+use super::micro::{LONGEST_RUN, Operation, Run, STRIP};
+use super::problem::Problem;
 use crate::ir::Sizes;
-use crate::plan::{BufferId, Load, Loop, Role};
-use crate::target::cpu::epilogue::Matrix;
+use crate::plan::{BufferId, Role};
 use crate::target::cpu::memory::{Frame, Scratch};
 use crate::target::cpu::nest::{Guard, Index, Nest, affines_of};
+use crate::tensor::{bf16, f16};
 use crate::{DType, Result};
 
 /// A guard, with what each run adds to its index, and the least and greatest of those.
@@ -21,12 +23,13 @@ struct RunGuard {
 pub struct Left {
     buffer: BufferId,
     dtype: DType,
+    operation: Operation,
     nest: Nest,
     index: Index,
     guards: Vec<RunGuard>,
     /// The reduced loops, as they lie in the buffer.
     stored_runs: Vec<Run>,
-    /// The same, as the micro-kernel reads them: 16-bit floats are first widened to dense rows.
+    /// The same, as the micro-kernel reads them: other types are first converted to dense rows of words.
     pub runs: Vec<Run>,
 }
 
@@ -34,55 +37,59 @@ pub struct Left {
 #[derive(Default)]
 pub struct Rows {
     starts: Vec<[*const f32; STRIP]>,
-    /// For each strip and each run, a bit for each row that lies in the padding.
+    /// For each strip, where its part of `padding` starts, if it has one.
+    padded: Vec<Option<usize>>,
+    /// For each run, a bit for each row that lies in the padding.
     padding: Vec<u8>,
-    runs: usize,
-    widened: Scratch,
+    converted: Scratch,
 }
 
 impl Rows {
     /// The starts of a strip's rows, and their padding in some of the runs.
     #[inline]
     pub fn strip(&self, strip: usize, runs: &Range<usize>) -> (&[*const f32; STRIP], &[u8]) {
-        let first = strip * self.runs;
-        (&self.starts[strip], self.padding.get(first + runs.start..first + runs.end).unwrap_or(&[]))
+        let padding = self.padded[strip].map(|first| &self.padding[first..][runs.clone()]);
+        (&self.starts[strip], padding.unwrap_or(&[]))
     }
 }
 
+/// Cuts contiguous words into even runs, none longer than [`LONGEST_RUN`].
+fn split(offset: isize, length: usize) -> impl Iterator<Item = Run> {
+    let pieces = length.div_ceil(LONGEST_RUN);
+    (0..pieces).map(move |piece| {
+        let (start, end) = (length * piece / pieces, length * (piece + 1) / pieces);
+        Run { offset: offset + start as isize, length: end - start }
+    })
+}
+
 impl Left {
-    pub fn new(loops: &[Loop], load: &Load, sizes: &Sizes) -> Result<Self> {
-        let nest =
-            Nest::new(loops, &affines_of(load).collect::<Vec<_>>(), sizes)?.without(Role::Column);
-        let (index, guards) = (nest.index(&load.access.at, sizes)?, nest.guards(load, sizes)?);
+    pub fn new(Problem { loops, left, operation, .. }: &Problem, sizes: &Sizes) -> Result<Self> {
+        let nest = Nest::new(loops, &affines_of(left).collect::<Vec<_>>(), sizes)?;
+        let nest = nest.without(Role::Column).with_at_least(1, Role::Row);
+        let (index, guards) = (nest.index(&left.access.at, sizes)?, nest.guards(left, sizes)?);
         let reduced = nest.loops_of(Role::Reduced);
         let contiguous = reduced.clone().last().filter(|&last| {
-            index.strides[last] == 1 && guards.iter().all(|each| each.index.strides[last] == 0)
+            let is_unguarded = guards.iter().all(|each| each.index.strides[last] == 0);
+            index.strides[last] == 1 && is_unguarded && !operation.is_window()
         });
         let taps = reduced.start..contiguous.unwrap_or(reduced.end);
         let length = contiguous.map_or(1, |last| nest.loops[last].extent);
-        let pieces = length.div_ceil(LONGEST_RUN);
-        let split = |offset: isize| {
-            (0..pieces).map(move |piece| {
-                let (start, end) = (length * piece / pieces, length * (piece + 1) / pieces);
-                Run { offset: offset + start as isize, length: end - start }
-            })
-        };
-        let stored_runs: Vec<_> =
-            nest.offsets(taps.clone(), &index).into_iter().flat_map(split).collect();
+        let offsets = nest.offsets(taps.clone(), &index).into_iter();
+        let stored_runs: Vec<_> = offsets.flat_map(|offset| split(offset, length)).collect();
         let guards = guards.into_iter().map(|guard| {
-            let steps = nest.offsets(taps.clone(), &guard.index);
-            let steps =
-                steps.into_iter().flat_map(|step| std::iter::repeat_n(step, pieces)).collect();
+            let steps = nest.offsets(taps.clone(), &guard.index).into_iter();
+            let steps = steps.flat_map(|step| split(0, length).map(move |_| step)).collect();
             RunGuard { steps, reach: nest.reach(taps.clone(), &guard.index), guard }
         });
-        let (guards, dtype) = (guards.collect(), load.fill.dtype());
+        let (guards, dtype) = (guards.collect(), left.fill.dtype());
         let runs = match dtype {
             DType::F32 => stored_runs.clone(),
-            _ => (0..stored_runs.len() / pieces)
-                .flat_map(|tap| split((tap * length) as isize))
-                .collect(),
+            _ => {
+                split(0, nest.extent(Role::Reduced).div_ceil(operation.values_per_word())).collect()
+            }
         };
-        Ok(Self { buffer: load.access.buffer, dtype, nest, index, guards, stored_runs, runs })
+        let (buffer, operation) = (left.access.buffer, *operation);
+        Ok(Self { buffer, dtype, operation, nest, index, guards, stored_runs, runs })
     }
 
     pub fn extent(&self, role: Role) -> usize {
@@ -101,63 +108,117 @@ impl Left {
         range: Range<usize>,
         rows: &mut Rows,
     ) {
-        let (strips, runs, row_loops) =
-            (range.len().div_ceil(STRIP), self.runs.len(), self.nest.loops_of(Role::Row));
+        let (strips, row_loops) = (range.len().div_ceil(STRIP), self.nest.loops_of(Role::Row));
         counters.clear();
         counters.resize(self.nest.loops.len(), 0);
         self.nest.seek(self.nest.loops_of(Role::Batch), batch, counters);
         self.nest.seek(row_loops.clone(), range.start, counters);
-        rows.runs = runs;
         rows.starts.resize(strips, [std::ptr::null(); STRIP]);
+        rows.padded.clear();
+        rows.padded.resize(strips, None);
         rows.padding.clear();
-        rows.padding.resize(if self.guards.is_empty() { 0 } else { strips * runs }, 0);
-        let depth = self.extent(Role::Reduced);
-        let widened =
-            (self.dtype != DType::F32).then(|| rows.widened.reserve::<f32>(range.len() * depth));
 
-        for row in 0..range.len() {
-            let (strip, within) = (row / STRIP, row % STRIP);
-            // The last row stands in for those that its strip lacks.
-            let places = within..if row + 1 == range.len() { STRIP } else { within + 1 };
-            let bits = (1 << places.end) - (1 << places.start);
-            for RunGuard { guard, steps, reach } in &self.guards {
-                let first = guard.index.at(counters);
-                if !(guard.admits(first + reach.0) && guard.admits(first + reach.1)) {
-                    for (padding, step) in rows.padding[strip * runs..].iter_mut().zip(steps) {
-                        *padding |= if guard.admits(first + step) { 0 } else { bits };
-                    }
-                }
+        // A line is the rows along the innermost loop.
+        let (inner, bytes, mut first) = (row_loops.end - 1, self.dtype.size() as isize, 0);
+        while first < range.len() {
+            let line = (self.nest.loops[inner].extent - counters[inner]).min(range.len() - first);
+            let mut start = frame.element::<u8>(self.buffer, self.index.at(counters) * bytes);
+            for slot in &mut rows.starts.as_flattened_mut()[first..first + line] {
+                *slot = start.cast();
+                start = start.wrapping_offset(self.index.strides[inner] * bytes);
             }
-            let first = self.index.at(counters);
-            let start = match widened {
-                None => frame.element(self.buffer, first),
-                Some(widened) => {
-                    let to = widened.wrapping_add(row * depth);
-                    for (position, (from, run)) in
-                        self.stored_runs.iter().zip(&self.runs).enumerate()
-                    {
-                        if rows
-                            .padding
-                            .get(strip * runs + position)
-                            .is_none_or(|padding| padding & bits == 0)
-                        {
-                            let to = Matrix {
-                                start: to.wrapping_offset(run.offset),
-                                stride: run.length as isize,
-                            };
-                            let (source, start) =
-                                (frame.buffers[self.buffer].cast(), first + from.offset);
-                            // SAFETY: the guards hold, and the row has room for every run.
-                            unsafe {
-                                gather(source, self.dtype, [start].into_iter(), 0..to.stride, to)
-                            };
-                        }
+            for guard in &self.guards {
+                guard.mark(counters, inner, first..first + line, rows);
+            }
+            first += line;
+            self.nest.advance(row_loops.clone(), |at| if at == inner { line } else { 1 }, counters);
+        }
+        if self.dtype != DType::F32 {
+            // SAFETY: the caller's promise.
+            unsafe { self.convert(range.len(), rows) };
+        }
+        // The last row stands in for those that its strip lacks.
+        let (last, within) = (strips - 1, (range.len() - 1) % STRIP);
+        let start = rows.starts[last][within];
+        rows.starts[last][within..].fill(start);
+        if let Some(first) = rows.padded[last] {
+            for bits in &mut rows.padding[first..first + self.stored_runs.len()] {
+                *bits |= (*bits >> within & 1) * (u8::MAX << within);
+            }
+        }
+    }
+
+    /// Replaces the rows by dense copies, in the words that the operation takes.
+    unsafe fn convert(&self, count: usize, rows: &mut Rows) {
+        let value_bytes = 4 / self.operation.values_per_word();
+        let row_bytes = (self.extent(Role::Reduced) * value_bytes).next_multiple_of(4);
+        let converted = rows.converted.reserve::<u8>(count * row_bytes);
+        let zero = if self.operation == Operation::Bytes { 128 } else { 0 };
+        for row in 0..count {
+            let (start, mut to) = (
+                &mut rows.starts[row / STRIP][row % STRIP],
+                converted.wrapping_add(row * row_bytes),
+            );
+            let source = std::mem::replace(start, to.cast()).cast::<u8>();
+            for (position, run) in self.stored_runs.iter().enumerate() {
+                let is_padding =
+                    |first: usize| rows.padding[first + position] >> (row % STRIP) & 1 != 0;
+                let from = source.wrapping_offset(run.offset * self.dtype.size() as isize);
+                // SAFETY: the run is read only where its guards hold, and the row has room for all runs.
+                unsafe {
+                    match rows.padded[row / STRIP].is_some_and(is_padding) {
+                        true => to.write_bytes(zero, run.length * value_bytes),
+                        false => self.convert_run(from, to, run.length),
                     }
-                    to
                 }
-            };
-            rows.starts[strip][places].fill(start);
-            self.nest.advance(row_loops.clone(), |_| 1, counters);
+                to = to.wrapping_add(run.length * value_bytes);
+            }
+        }
+        rows.padded.fill(None);
+    }
+
+    unsafe fn convert_run(&self, from: *const u8, to: *mut u8, length: usize) {
+        use std::slice::{from_raw_parts as read, from_raw_parts_mut as write};
+        fn map<A: Copy, B>(from: &[A], to: &mut [B], convert: impl Fn(A) -> B) {
+            to.iter_mut().zip(from).for_each(|(to, from)| *to = convert(*from));
+        }
+        // SAFETY: the caller vouches for `length` values on each side.
+        unsafe {
+            match (self.dtype, self.operation) {
+                (DType::F16, _) => {
+                    read(from.cast::<f16>(), length).convert_to_f32_slice(write(to.cast(), length))
+                }
+                (DType::BF16, _) => {
+                    read(from.cast::<bf16>(), length).convert_to_f32_slice(write(to.cast(), length))
+                }
+                (_, Operation::Bytes) => {
+                    map(read(from, length), write(to, length), |byte| byte ^ 128)
+                }
+                (DType::I8, _) => {
+                    map::<i8, i16>(read(from.cast(), length), write(to.cast(), length), i16::from)
+                }
+                _ => map::<u8, i16>(read(from, length), write(to.cast(), length), i16::from),
+            }
+        }
+    }
+}
+
+impl RunGuard {
+    /// Records where the guard fails for a line of rows, which starts at `counters`.
+    #[inline]
+    fn mark(&self, counters: &[usize], inner: usize, line: Range<usize>, rows: &mut Rows) {
+        let (first, stride) = (self.guard.index.at(counters), self.guard.index.strides[inner]);
+        let [low, high] = [self.reach.0, self.reach.1]
+            .map(|end| self.guard.span(first + end, stride, line.len()));
+        let inside = low.start.max(high.start)..low.end.min(high.end);
+        for step in (0..inside.start).chain(inside.end.max(inside.start)..line.len()) {
+            let (row, value) = (line.start + step, first + stride * step as isize);
+            let start = *rows.padded[row / STRIP].get_or_insert(rows.padding.len());
+            rows.padding.resize(rows.padding.len().max(start + self.steps.len()), 0);
+            let bit = 1 << (row % STRIP);
+            for (bits, step) in rows.padding[start..].iter_mut().zip(&self.steps) {
+                *bits |= if self.guard.admits(value + step) { 0 } else { bit };
+            }
         }
     }
 }

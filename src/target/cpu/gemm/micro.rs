@@ -1,9 +1,12 @@
-//! The micro-kernel: a few rows of the left operand times one panel of the right, in registers.
+//! The micro-kernel: a few rows of the left operand against one panel of the right, in registers.
+//!
+//! Operands are 32-bit words. They are typed as f32, though integer operations pack several values in one.
 
 use fearless_simd::prelude::*;
 
 use crate::target::cpu::epilogue::{Finish, Matrix};
-use crate::target::cpu::simd::{self, Isa, dispatch};
+use crate::target::cpu::memory::LINE;
+use crate::target::cpu::simd::{self, Isa, dispatch, math};
 use crate::target::cpu::tile::Size;
 
 /// The most rows that one call handles.
@@ -13,6 +16,7 @@ pub const STRIP: usize = 6;
 pub const LONGEST_RUN: usize = 1024;
 
 static ZEROS: [f32; LONGEST_RUN] = [0.0; LONGEST_RUN];
+static LOWEST: [f32; 64] = [f32::NEG_INFINITY; 64];
 
 /// How many registers wide a panel is: as many as leave room for a strip's sums and the operands.
 const fn panel_vectors(lanes: usize) -> usize {
@@ -24,7 +28,38 @@ pub fn panel_width(isa: Isa) -> usize {
     panel_vectors(isa.lanes()) * isa.lanes()
 }
 
-/// Contiguous values of the left operand, at one offset from the start of each row.
+/// What the micro-kernel does with each word of a row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Operation {
+    /// Multiplies it by a row of the panel.
+    Floats,
+    /// The same, for two i16 values in a word.
+    Pairs,
+    /// The same, for four i8 values. Those on the left have 128 added, which the panel's first row undoes.
+    Bytes,
+    /// Takes a word for each column from there on, and multiplies each by its word of the panel.
+    Depthwise,
+    /// Takes a word for each column from there on, and reads no panel.
+    Sum,
+    Max,
+}
+
+impl Operation {
+    pub fn values_per_word(self) -> usize {
+        match self {
+            Self::Pairs => 2,
+            Self::Bytes => 4,
+            _ => 1,
+        }
+    }
+
+    /// Whether each column reads its own channel of the left operand.
+    pub const fn is_window(self) -> bool {
+        matches!(self, Self::Depthwise | Self::Sum | Self::Max)
+    }
+}
+
+/// Contiguous words of the left operand, at one offset from the start of each row.
 ///
 /// A matrix has a single run, and a channels-last convolution one for each tap.
 #[derive(Clone, Copy)]
@@ -33,90 +68,250 @@ pub struct Run {
     pub length: usize,
 }
 
+/// Memory that is wanted soon. Two cache lines of it are fetched for each row of the panel.
+#[derive(Clone, Copy)]
+pub struct Upcoming {
+    start: *const u8,
+    step: usize,
+}
+
+impl Upcoming {
+    /// One strip's share of the packed weights that follow `depth` rows of a panel.
+    #[inline]
+    pub fn after(panel: Matrix, depth: usize, strip: usize, strips: usize) -> Self {
+        let (row_bytes, step) =
+            (4 * panel.stride as usize, if strips < 4 { 2 * LINE } else { LINE });
+        match strip * step < row_bytes {
+            true => Self {
+                start: panel.at(depth, 0).cast::<u8>().wrapping_add(strip * step * depth),
+                step,
+            },
+            false => Self { start: panel.start.cast(), step: 0 },
+        }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct Product<'a> {
     /// Where each row starts. Those past `size.rows` repeat a row, and their results are dropped.
     pub rows: &'a [*const f32; STRIP],
+    /// For a window, the channel of the first column.
+    pub channel: usize,
     pub runs: &'a [Run],
-    /// For each run, a bit for each row that reads zeros there. Empty if none does.
+    /// Whether every run is one word long.
+    pub is_scattered: bool,
+    /// For each run, a bit for each row that reads padding there. Empty if none does.
     pub padding: &'a [u8],
-    /// One row for each value of the runs, readable up to a whole register.
+    /// One row for each word of the runs, readable up to a whole register.
     pub panel: Matrix,
-    /// Memory that is wanted soon. One cache line of it is fetched for each row of the panel.
-    pub upcoming: *const u8,
+    pub upcoming: Upcoming,
     pub size: Size,
     pub finish: &'a Finish,
+}
+
+type Kernel = unsafe fn(Isa, &Product);
+
+/// The kernels of one height, by their width in registers.
+macro_rules! widths {
+    ($operation:ident, $rows:expr) => {{
+        const OPERATION: u8 = Operation::$operation as u8;
+        &[
+            kernel::<OPERATION, { $rows }, 1> as Kernel,
+            kernel::<OPERATION, { $rows }, 2>,
+            kernel::<OPERATION, { $rows }, 3>,
+            kernel::<OPERATION, { $rows }, 4>,
+        ]
+    }};
 }
 
 impl Product<'_> {
     /// # Safety
     /// The operands and the finish's matrices are valid as the fields describe them.
     #[inline]
-    pub unsafe fn compute(&self, isa: Isa, lanes: usize) {
-        const fn widths<const ROWS: usize>() -> [unsafe fn(Isa, &Product); 4] {
-            [kernel::<ROWS, 1>, kernel::<ROWS, 2>, kernel::<ROWS, 3>, kernel::<ROWS, 4>]
-        }
-        const KERNELS: [[unsafe fn(Isa, &Product); 4]; STRIP] = [
-            widths::<1>(),
-            widths::<2>(),
-            widths::<4>(),
-            widths::<4>(),
-            widths::<6>(),
-            widths::<6>(),
-        ];
+    pub unsafe fn compute(&self, isa: Isa, operation: Operation) {
+        let kernels = match (operation, self.size.rows) {
+            (Operation::Floats, 1) => widths!(Floats, 1),
+            (Operation::Floats, 2) => widths!(Floats, 2),
+            (Operation::Floats, 3 | 4) => widths!(Floats, 4),
+            (Operation::Floats, _) => widths!(Floats, STRIP),
+            (Operation::Pairs, 1 | 2) => widths!(Pairs, 2),
+            (Operation::Pairs, _) => widths!(Pairs, STRIP),
+            (Operation::Bytes, 1 | 2) => widths!(Bytes, 2),
+            (Operation::Bytes, _) => widths!(Bytes, STRIP),
+            (Operation::Depthwise, _) => widths!(Depthwise, STRIP),
+            (Operation::Sum, _) => widths!(Sum, STRIP),
+            (Operation::Max, _) => widths!(Max, STRIP),
+        };
         // SAFETY: the caller's promise.
-        unsafe {
-            KERNELS[self.size.rows - 1][(self.size.lanes - 1) >> lanes.trailing_zeros()](isa, self)
-        }
+        unsafe { kernels[(self.size.lanes - 1) >> isa.lanes().trailing_zeros()](isa, self) }
     }
 }
 
-unsafe fn kernel<const ROWS: usize, const VECTORS: usize>(isa: Isa, product: &Product) {
+/// Multiplies rows of `depth` f32 values by a panel.
+///
+/// # Safety
+/// `left` and `out` cover `size`, and the panel has `depth` rows.
+pub unsafe fn multiply(
+    isa: Isa,
+    left: Matrix,
+    depth: usize,
+    panel: Matrix,
+    size: Size,
+    out: Matrix,
+) {
+    for (strip, first) in (0..size.rows).step_by(STRIP).enumerate() {
+        let product = Product {
+            rows: &std::array::from_fn(|row| {
+                left.at((first + row).min(size.rows - 1), 0).cast_const()
+            }),
+            channel: 0,
+            runs: &[Run { offset: 0, length: depth }],
+            is_scattered: false,
+            padding: &[],
+            panel,
+            upcoming: Upcoming::after(panel, depth, strip, size.rows.div_ceil(STRIP)),
+            size: Size { rows: STRIP.min(size.rows - first), ..size },
+            finish: &Finish::plain(out.from(first, 0)),
+        };
+        // SAFETY: the caller's promise.
+        unsafe { product.compute(isa, Operation::Floats) };
+    }
+}
+
+unsafe fn kernel<const OPERATION: u8, const ROWS: usize, const VECTORS: usize>(
+    isa: Isa,
+    product: &Product,
+) {
+    // SAFETY: the caller's promise.
+    dispatch!(isa, simd => unsafe { Sums::<_, OPERATION, ROWS, VECTORS>::compute(simd, product) });
+}
+
+struct Sums<S: Simd, const OPERATION: u8, const ROWS: usize, const VECTORS: usize> {
+    simd: S,
+    sums: [[S::f32s; VECTORS]; ROWS],
+    panel: *const f32,
+    upcoming: *const u8,
+}
+
+impl<S: Simd, const OPERATION: u8, const ROWS: usize, const VECTORS: usize>
+    Sums<S, OPERATION, ROWS, VECTORS>
+{
+    /// An enum cannot be a const parameter, so it travels as its number.
+    const OPERATION: Operation = {
+        use Operation::*;
+        [Floats, Pairs, Bytes, Depthwise, Sum, Max][OPERATION as usize]
+    };
+
+    /// Whether this instruction set ever runs this kernel. Others are not compiled.
+    const IS_USED: bool = VECTORS <= panel_vectors(S::f32s::LEN)
+        && (S::f32s::LEN == 16 || !matches!(Self::OPERATION, Operation::Bytes));
+
     #[inline(always)]
-    unsafe fn if_it_fits<S: Simd, const ROWS: usize, const VECTORS: usize>(
-        simd: S,
-        product: &Product,
-    ) {
-        if const { VECTORS <= panel_vectors(S::f32s::LEN) } {
+    unsafe fn compute(simd: S, product: &Product) {
+        if const { Self::IS_USED } {
+            let is_max = matches!(Self::OPERATION, Operation::Max);
+            let filler = if is_max { LOWEST.as_ptr() } else { ZEROS.as_ptr() };
+            let (panel, upcoming) = (product.panel.start.cast_const(), product.upcoming.start);
             // SAFETY: the caller's promise.
-            unsafe { multiply::<S, ROWS, VECTORS>(simd, product) }
-        }
-    }
-    // SAFETY: the caller's promise.
-    dispatch!(isa, simd => unsafe { if_it_fits::<_, ROWS, VECTORS>(simd, product) });
-}
-
-#[inline(always)]
-unsafe fn multiply<S: Simd, const ROWS: usize, const VECTORS: usize>(simd: S, product: &Product) {
-    let zero = S::f32s::splat(simd, 0.0);
-    let mut sums = [[zero; VECTORS]; ROWS];
-    let (mut panel, mut upcoming) = (product.panel.start.cast_const(), product.upcoming);
-    for (position, run) in product.runs.iter().enumerate() {
-        let mut rows = [ZEROS.as_ptr(); ROWS];
-        let padding = product.padding.get(position).copied().unwrap_or(0);
-        for (row, start) in rows.iter_mut().enumerate() {
-            if padding >> row & 1 == 0 {
-                *start = product.rows[row].wrapping_offset(run.offset);
-            }
-        }
-        for step in 0..run.length {
-            let mut right = [zero; VECTORS];
-            for (vector, right) in right.iter_mut().enumerate() {
-                // SAFETY: the caller's promise.
-                *right = unsafe { panel.cast::<S::f32s>().add(vector).read_unaligned() };
-            }
-            for (sums, row) in sums.iter_mut().zip(rows) {
-                // SAFETY: the caller's promise.
-                let left = S::f32s::splat(simd, unsafe { *row.add(step) });
-                for (sum, right) in sums.iter_mut().zip(right) {
-                    *sum = left.mul_add(right, *sum);
+            unsafe {
+                let sums = [[S::f32s::splat(simd, *filler); VECTORS]; ROWS];
+                let mut state = Self { simd, sums, panel, upcoming };
+                if const { matches!(Self::OPERATION, Operation::Bytes) } {
+                    state.sums = [state.next_panel_row(product); ROWS];
                 }
+                state.sweep(product, filler);
+                product.finish.apply(simd, state.sums, product.size);
             }
-            simd::prefetch(upcoming);
-            upcoming = upcoming.wrapping_add(64);
-            panel = panel.wrapping_offset(product.panel.stride);
         }
     }
-    // SAFETY: the caller's promise.
-    unsafe { product.finish.apply(simd, sums, product.size) }
+
+    #[inline(always)]
+    unsafe fn sweep(&mut self, product: &Product, filler: *const f32) {
+        let mut starts = [filler; ROWS];
+        for (start, row) in starts.iter_mut().zip(product.rows) {
+            *start = row.wrapping_add(product.channel);
+        }
+        if const {
+            Self::OPERATION.is_window()
+                || (ROWS == STRIP && matches!(Self::OPERATION, Operation::Floats))
+        } && product.is_scattered
+            && product.padding.is_empty()
+        {
+            for run in product.runs {
+                // SAFETY: the caller's promise.
+                unsafe { self.step(product, starts, run.offset) };
+            }
+            return;
+        }
+        for (position, run) in product.runs.iter().enumerate() {
+            let (mut rows, padding) = (starts, product.padding.get(position).copied().unwrap_or(0));
+            for (row, start) in rows.iter_mut().enumerate() {
+                *start = if padding >> row & 1 == 0 {
+                    start.wrapping_offset(run.offset)
+                } else {
+                    filler
+                };
+            }
+            for step in 0..if Self::OPERATION.is_window() { 1 } else { run.length } {
+                // SAFETY: the caller's promise.
+                unsafe { self.step(product, rows, step as isize) };
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn next_panel_row(&mut self, product: &Product) -> [S::f32s; VECTORS] {
+        let mut row = [S::f32s::splat(self.simd, 0.0); VECTORS];
+        if const { !matches!(Self::OPERATION, Operation::Sum | Operation::Max) } {
+            for (vector, words) in row.iter_mut().enumerate() {
+                // SAFETY: the caller's promise.
+                *words = unsafe { self.panel.cast::<S::f32s>().add(vector).read_unaligned() };
+            }
+            self.panel = self.panel.wrapping_offset(product.panel.stride);
+        }
+        if const { !Self::OPERATION.is_window() } {
+            simd::prefetch(self.upcoming);
+            simd::prefetch(self.upcoming.wrapping_add(LINE));
+            self.upcoming = self.upcoming.wrapping_add(product.upcoming.step);
+        }
+        row
+    }
+
+    #[inline(always)]
+    unsafe fn step(&mut self, product: &Product, rows: [*const f32; ROWS], offset: isize) {
+        let (simd, lanes) = (self.simd, S::f32s::LEN);
+        // SAFETY: the caller's promise.
+        let right = unsafe { self.next_panel_row(product) };
+        for (sums, row) in self.sums.iter_mut().zip(rows) {
+            let word = row.wrapping_offset(offset);
+            for (vector, (sum, right)) in sums.iter_mut().zip(right).enumerate() {
+                // SAFETY: the caller's promise.
+                let left = unsafe {
+                    if const { !Self::OPERATION.is_window() } {
+                        S::f32s::splat(simd, *word)
+                    } else if vector + 1 < VECTORS {
+                        simd::load(simd, word.add(vector * lanes), lanes)
+                    } else {
+                        simd::load(
+                            simd,
+                            word.add(vector * lanes),
+                            product.size.lanes - vector * lanes,
+                        )
+                    }
+                };
+                *sum = if const { matches!(Self::OPERATION, Operation::Floats | Operation::Depthwise) }
+                {
+                    left.mul_add(right, *sum)
+                } else if const { matches!(Self::OPERATION, Operation::Pairs) } {
+                    simd::add_pair_products::<S>(*sum, left, right)
+                } else if const { matches!(Self::OPERATION, Operation::Bytes) } {
+                    simd::add_byte_products(simd, *sum, left, right)
+                } else if const { matches!(Self::OPERATION, Operation::Sum) } {
+                    *sum + left
+                } else {
+                    math::max(simd, *sum, left)
+                };
+            }
+        }
+    }
 }

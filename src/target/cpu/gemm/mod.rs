@@ -1,4 +1,4 @@
-//! Contractions of floats: matrix products and convolutions, as one kernel.
+//! Matrix products, convolutions and pooling, as one kernel.
 //!
 //! The right operand is packed into panels, once if it is a weight. A task takes a block of rows
 //! and some panels; each panel stays in cache while every strip of the block passes by it.
@@ -6,22 +6,25 @@
 mod left;
 mod micro;
 mod pack;
+mod problem;
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use left::Left;
 pub use left::Rows;
-use micro::LONGEST_RUN;
-pub use micro::{Product, Run, STRIP};
+use micro::{LONGEST_RUN, Product, Run, Upcoming};
+pub use micro::{Operation, STRIP, multiply};
 pub use pack::{Packer, Panels, gather};
+pub use problem::Problem;
 
 use super::epilogue::{Corner, Epilogue, Finish, Matrix};
-use super::memory::{Address, Frame, LINE, Pages, Workspace};
+use super::memory::{Address, Frame, Pages, Workspace};
 use super::step::Binder;
 use super::tile::Size;
 use crate::Result;
-use crate::plan::{BufferId, Contraction, ExprId, Region, Role};
+use crate::ir::Dim;
+use crate::plan::{BufferId, Role};
 
 /// The rows whose sums go through the epilogue together.
 const CHUNK: usize = 4 * STRIP;
@@ -30,6 +33,7 @@ const CHUNK: usize = 4 * STRIP;
 const TASK: usize = 1 << 18;
 
 enum Right {
+    Absent,
     Weights(Arc<Pages>),
     /// Packed into the frame's shared scratch at each run.
     Varying(BufferId, Packer),
@@ -42,9 +46,10 @@ struct Slab {
 }
 
 pub struct Gemm {
+    operation: Operation,
     left: Left,
     right: Right,
-    panels: Panels,
+    pub panels: Panels,
     slabs: Vec<Slab>,
     epilogue: Epilogue,
     split: Split,
@@ -66,9 +71,9 @@ struct Split {
 
 impl Split {
     fn new(matrices: usize, rows: usize, panels: &Panels, threads: usize) -> Self {
-        let work = rows.max(STRIP).saturating_mul(panels.values());
+        let work = rows.max(STRIP).saturating_mul(panels.words());
         // Weights that outgrow the second-level cache are read again for each block, so blocks grow.
-        let tallest = if panels.values() > 128 << 10 { 256 } else { 96 };
+        let tallest = if panels.words() > 128 << 10 { 256 } else { 96 };
         let wanted = if threads == 1 {
             1
         } else {
@@ -90,42 +95,34 @@ impl Split {
 
 impl Gemm {
     /// `weights` is the right operand, if it is packed already. No loop may be empty.
-    pub fn new(
-        region: &Region,
-        Contraction { left, right }: &Contraction,
-        product: ExprId,
-        weights: Option<Arc<Pages>>,
-        binder: &Binder,
-    ) -> Result<Self> {
-        let left = Left::new(&region.loops, left, binder.sizes)?;
-        let columns = region.extent(Role::Column).evaluate_extent(binder.sizes)?;
-        let panels = Panels::new(binder.isa, left.extent(Role::Reduced), columns);
-        let right = match weights {
-            Some(weights) => Right::Weights(weights),
-            None => Right::Varying(
+    pub fn new(problem: &Problem, weights: Option<Arc<Pages>>, binder: &Binder) -> Result<Self> {
+        let (left, operation) = (Left::new(problem, binder.sizes)?, problem.operation);
+        let columns = problem.loops.iter().filter(|each| each.role == Role::Column);
+        let columns =
+            Dim::product(columns.map(|each| &each.extent)).evaluate_extent(binder.sizes)?;
+        let panels = Panels::new(binder.isa, operation, left.extent(Role::Reduced), columns);
+        let right = match (weights, problem.right) {
+            (Some(weights), _) => Right::Weights(weights),
+            (None, Some(right)) => Right::Varying(
                 right.access.buffer,
-                Packer::new(binder.isa, &region.loops, right, binder.sizes)?,
+                Packer::new(binder.isa, problem, right, binder.sizes)?,
             ),
+            (None, None) => Right::Absent,
         };
-        let largest = Size { rows: CHUNK, lanes: panels.width };
-        Ok(Self {
-            split: Split::new(
-                left.extent(Role::Batch),
-                left.extent(Role::Row),
-                &panels,
-                binder.threads,
-            ),
-            slabs: slabs(&left.runs, panels.depth),
-            epilogue: Epilogue::new(region, &region.loops, product, largest, binder)?,
-            left,
-            right,
-            panels,
-        })
+        // Only sums of floats can be carried from one slab to the next.
+        let slabs = match operation {
+            Operation::Floats => slabs(&left.runs, panels.depth),
+            _ => vec![Slab { runs: 0..left.runs.len(), depth: 0..panels.depth }],
+        };
+        let split =
+            Split::new(left.extent(Role::Batch), left.extent(Role::Row), &panels, binder.threads);
+        let epilogue = Epilogue::new(problem, Size { rows: CHUNK, lanes: panels.width }, binder)?;
+        Ok(Self { operation, left, right, panels, slabs, epilogue, split })
     }
 
     pub fn shared_bytes(&self) -> usize {
         match &self.right {
-            Right::Weights(_) => 0,
+            Right::Absent | Right::Weights(_) => 0,
             Right::Varying(_, packer) => packer.bytes(),
         }
     }
@@ -134,6 +131,7 @@ impl Gemm {
     /// As [`Frame`] says.
     pub unsafe fn run(&self, frame: &Frame, workspace: &mut Workspace) {
         let packed = match &self.right {
+            Right::Absent => frame.shared,
             Right::Weights(weights) => Address(weights.as_ptr::<u8>().cast_mut()),
             Right::Varying(buffer, packer) => {
                 // SAFETY: the shared scratch is as large as `shared_bytes` asked.
@@ -195,9 +193,8 @@ impl Gemm {
             if slab.depth.start > 0 {
                 finish.addends = [Some(whole.out), None];
             }
-            // The first strips fetch the weights that follow this slab's, which are needed next.
-            let slab_bytes = slab.depth.len() * 4 * panel.stride as usize;
-            let next = panel.at(slab.depth.end, 0).cast::<u8>().cast_const();
+            let (runs, panel) =
+                (&self.left.runs[slab.runs.clone()], panel.from(slab.depth.start, 0));
             for first in (0..size.rows).step_by(CHUNK) {
                 let chunk = Size { rows: CHUNK.min(size.rows - first), ..size };
                 let mut finish = finish.from(first, 0);
@@ -207,23 +204,24 @@ impl Gemm {
                 for row in (0..chunk.rows).step_by(STRIP) {
                     let strip = (first + row) / STRIP;
                     let (starts, padding) = rows.strip(strip, &slab.runs);
-                    let fetched = strip * slab.depth.len() * LINE;
-                    let panel = panel.from(slab.depth.start, 0);
                     let product = Product {
                         rows: starts,
-                        runs: &self.left.runs[slab.runs.clone()],
+                        channel: if self.operation.is_window() { corner.column } else { 0 },
+                        runs,
+                        is_scattered: runs.len() == slab.depth.len(),
                         padding,
                         panel,
-                        upcoming: if fetched < slab_bytes {
-                            next.wrapping_add(fetched)
-                        } else {
-                            panel.start.cast()
-                        },
+                        upcoming: Upcoming::after(
+                            panel,
+                            slab.depth.len(),
+                            strip,
+                            size.rows.div_ceil(STRIP),
+                        ),
                         size: Size { rows: STRIP.min(chunk.rows - row), ..size },
                         finish: &finish.from(row, 0),
                     };
                     // SAFETY: the caller's promise.
-                    unsafe { product.compute(frame.isa, self.panels.lanes) };
+                    unsafe { product.compute(frame.isa, self.operation) };
                 }
                 if is_last {
                     let corner = Corner { row: corner.row + first, ..corner };

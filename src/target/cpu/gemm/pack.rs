@@ -2,21 +2,23 @@
 
 use std::ops::Range;
 
-use super::micro::panel_width;
-use crate::DType;
-use crate::Result;
+use super::micro::{Operation, panel_width};
+use super::problem::Problem;
 use crate::ir::Sizes;
-use crate::plan::{Load, Loop, Role};
+use crate::plan::{Affine, Load, Role};
 use crate::target::cpu::epilogue::Matrix;
 use crate::target::cpu::memory::{Address, Workspace};
 use crate::target::cpu::nest::Nest;
 use crate::target::cpu::pool::Pool;
-use crate::target::cpu::simd::Isa;
+use crate::target::cpu::simd::{self, Isa};
+use crate::target::cpu::tile::Size;
 use crate::tensor::{bf16, f16};
+use crate::{DType, Result};
 
 /// The shape of packed matrices. Each is a row of panels, and each panel is row-major.
 #[derive(Clone, Copy)]
 pub struct Panels {
+    /// The rows of a panel.
     pub depth: usize,
     pub columns: usize,
     /// The columns in each panel but the last.
@@ -26,7 +28,9 @@ pub struct Panels {
 }
 
 impl Panels {
-    pub fn new(isa: Isa, depth: usize, columns: usize) -> Self {
+    pub fn new(isa: Isa, operation: Operation, depth: usize, columns: usize) -> Self {
+        let depth = depth.div_ceil(operation.values_per_word())
+            + usize::from(operation == Operation::Bytes);
         Self { depth, columns, width: panel_width(isa), lanes: isa.lanes() }
     }
 
@@ -34,8 +38,8 @@ impl Panels {
         self.columns.div_ceil(self.width)
     }
 
-    /// The values in one matrix.
-    pub fn values(&self) -> usize {
+    /// The words in one matrix.
+    pub fn words(&self) -> usize {
         self.depth.saturating_mul(self.columns.next_multiple_of(self.lanes))
     }
 
@@ -44,29 +48,9 @@ impl Panels {
     }
 
     pub fn panel(&self, packed: *mut f32, matrix: usize, panel: usize) -> Matrix {
-        let start = packed.wrapping_add(matrix * self.values() + panel * self.width * self.depth);
+        let start = packed.wrapping_add(matrix * self.words() + panel * self.width * self.depth);
         Matrix { start, stride: self.columns_of(panel).len().next_multiple_of(self.lanes) as isize }
     }
-}
-
-/// Calls `$body` with `$read` bound to a function that reads a float at a position as f32.
-macro_rules! with_reader {
-    ($dtype:expr, $source:expr, $read:ident => $body:expr) => {
-        match $dtype {
-            DType::F16 => {
-                let $read = |at: isize| (*$source.cast::<f16>().wrapping_offset(at)).to_f32();
-                $body
-            }
-            DType::BF16 => {
-                let $read = |at: isize| (*$source.cast::<bf16>().wrapping_offset(at)).to_f32();
-                $body
-            }
-            _ => {
-                let $read = |at: isize| *$source.cast::<f32>().wrapping_offset(at);
-                $body
-            }
-        }
-    };
 }
 
 /// Copies the floats at `row + column`, for all pairs, to a matrix whose other columns become zero.
@@ -80,48 +64,55 @@ pub unsafe fn gather(
     columns: impl ExactSizeIterator<Item = isize> + Clone,
     to: Matrix,
 ) {
-    // SAFETY: the caller's promise.
-    unsafe {
-        with_reader!(dtype, source, read => for (position, row) in rows.enumerate() {
+    for (position, row) in rows.enumerate() {
+        // SAFETY: the caller's promise.
+        unsafe {
             let to = std::slice::from_raw_parts_mut(to.at(position, 0), to.stride as usize);
-            to.iter_mut().zip(columns.clone()).for_each(|(to, column)| *to = read(row + column));
             to[columns.len()..].fill(0.0);
-        })
+            let pairs = to.iter_mut().zip(columns.clone().map(|column| row + column));
+            match dtype {
+                DType::F16 => {
+                    pairs.for_each(|(to, at)| *to = (*source.cast::<f16>().offset(at)).to_f32())
+                }
+                DType::BF16 => {
+                    pairs.for_each(|(to, at)| *to = (*source.cast::<bf16>().offset(at)).to_f32())
+                }
+                _ => pairs.for_each(|(to, at)| *to = *source.cast::<f32>().offset(at)),
+            }
+        }
     }
 }
 
 /// Where each element of a right operand lies.
 pub struct Packer {
     pub panels: Panels,
+    isa: Isa,
+    operation: Operation,
     dtype: DType,
     matrices: Vec<isize>,
     rows: Vec<isize>,
     columns: Vec<isize>,
+    /// If each column is a contiguous run of f32 values in some order, the row that each belongs to.
+    transposed_rows: Option<Vec<usize>>,
 }
 
 impl Packer {
-    pub fn new(isa: Isa, loops: &[Loop], right: &Load, sizes: &Sizes) -> Result<Self> {
-        let loops: Vec<_> = loops
-            .iter()
-            .map(|each| {
-                if each.role == Role::Row {
-                    Loop { extent: 1.into(), ..*each }
-                } else {
-                    each.clone()
-                }
-            })
-            .collect();
-        let nest = Nest::new(&loops, &[&right.access.at], sizes)?;
-        let index = nest.index(&right.access.at, sizes)?;
+    pub fn new(isa: Isa, problem: &Problem, right: &Load, sizes: &Sizes) -> Result<Self> {
+        let (loops, strides): (Vec<_>, _) = problem.right_layout().into_iter().unzip();
+        let at = Affine { offset: right.access.at.offset.clone(), strides };
+        let nest = Nest::new(&loops, &[&at], sizes)?;
+        let index = nest.index(&at, sizes)?;
         let [mut matrices, rows, columns] = [Role::Batch, Role::Reduced, Role::Column]
             .map(|role| nest.offsets(nest.loops_of(role), &index));
         matrices.iter_mut().for_each(|start| *start += index.offset);
-        let panels = Panels::new(isa, rows.len(), columns.len());
-        Ok(Self { panels, dtype: right.fill.dtype(), matrices, rows, columns })
+        let (operation, dtype) = (problem.operation, right.fill.dtype());
+        let panels = Panels::new(isa, operation, rows.len(), columns.len());
+        let transposed_rows = inverse(&rows).filter(|_| dtype == DType::F32);
+        Ok(Self { panels, isa, operation, dtype, matrices, rows, columns, transposed_rows })
     }
 
     pub fn bytes(&self) -> usize {
-        self.panels.values().saturating_mul(self.matrices.len()).saturating_mul(4)
+        self.panels.words().saturating_mul(self.matrices.len()).saturating_mul(4)
     }
 
     /// # Safety
@@ -133,19 +124,94 @@ impl Packer {
         source: Address,
         packed: Address,
     ) {
-        /// The least number of values worth a task.
+        /// The least number of words worth a task.
         const TASK: usize = 8192;
         let (count, total) = (self.panels.count(), self.panels.count() * self.matrices.len());
-        let per_task = TASK.div_ceil(self.panels.depth.max(1) * self.panels.width);
+        let per_task = TASK.div_ceil(self.panels.depth * self.panels.width);
         pool.run(total.div_ceil(per_task), workspace, &|task, _| {
             for position in task * per_task..total.min((task + 1) * per_task) {
                 let (matrix, panel) = (position / count, position % count);
-                let rows = self.rows.iter().map(|row| self.matrices[matrix] + row);
-                let columns = self.columns[self.panels.columns_of(panel)].iter().copied();
-                let to = self.panels.panel(packed.cast(), matrix, panel);
                 // SAFETY: the caller's promise; each panel belongs to one task.
-                unsafe { gather(source.cast(), self.dtype, rows, columns, to) };
+                unsafe {
+                    self.pack_panel(
+                        source,
+                        matrix,
+                        panel,
+                        self.panels.panel(packed.cast(), matrix, panel),
+                    )
+                };
             }
         });
     }
+
+    /// # Safety
+    /// `source` is the operand's buffer, and `to` has the shape of the panel.
+    pub unsafe fn pack_panel(&self, source: Address, matrix: usize, panel: usize, to: Matrix) {
+        let source = source.0.wrapping_offset(self.matrices[matrix] * self.dtype.size() as isize);
+        let columns = &self.columns[self.panels.columns_of(panel)];
+        let rows = self.rows.iter().copied();
+        // SAFETY: the caller's promise.
+        unsafe {
+            if !self.dtype.is_float() {
+                self.pack_integers(source, columns, to);
+            } else if let Some(order) = &self.transposed_rows {
+                let from = |column: usize| {
+                    source.cast::<f32>().wrapping_offset(columns[column]).cast_const()
+                };
+                let size = Size { rows: columns.len(), lanes: order.len() };
+                simd::transpose(self.isa, size, from, to.stride as usize, |at| to.at(order[at], 0));
+            } else if columns.windows(2).all(|pair| pair[1] == pair[0] + 1) {
+                gather(
+                    source,
+                    self.dtype,
+                    rows,
+                    columns[0]..columns[0] + columns.len() as isize,
+                    to,
+                );
+            } else {
+                gather(source, self.dtype, rows, columns.iter().copied(), to);
+            }
+        }
+    }
+
+    unsafe fn pack_integers(&self, source: *const u8, columns: &[isize], to: Matrix) {
+        let (per_word, is_signed) = (self.operation.values_per_word(), self.dtype == DType::I8);
+        let (bits, has_offsets) = (32 / per_word, self.operation == Operation::Bytes);
+        // SAFETY: the caller's promise.
+        let words = unsafe {
+            std::slice::from_raw_parts_mut(
+                to.start.cast::<i32>(),
+                self.panels.depth * to.stride as usize,
+            )
+        };
+        words.fill(0);
+        let (offsets, words) = words.split_at_mut(usize::from(has_offsets) * to.stride as usize);
+        for (position, row) in self.rows.iter().enumerate() {
+            let (words, shift) = (
+                &mut words[position / per_word * to.stride as usize..],
+                position % per_word * bits,
+            );
+            for (word, column) in words.iter_mut().zip(columns) {
+                // SAFETY: the caller's promise.
+                let byte = unsafe { *source.offset(row + column) };
+                let value = if is_signed { i32::from(byte as i8) } else { i32::from(byte) };
+                *word |= (value & ((1 << bits) - 1)) << shift;
+            }
+        }
+        for words in words.chunks(to.stride as usize) {
+            for (offset, word) in offsets.iter_mut().zip(words) {
+                let sum: i32 = word.to_le_bytes().iter().map(|&byte| i32::from(byte as i8)).sum();
+                *offset = offset.wrapping_sub(128 * sum);
+            }
+        }
+    }
+}
+
+/// If the offsets are `0..n` in some order, the position of each.
+fn inverse(offsets: &[isize]) -> Option<Vec<usize>> {
+    let mut positions = vec![usize::MAX; offsets.len()];
+    for (position, &offset) in offsets.iter().enumerate() {
+        *positions.get_mut(offset as usize).filter(|slot| **slot == usize::MAX)? = position;
+    }
+    Some(positions)
 }

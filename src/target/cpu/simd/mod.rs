@@ -1,6 +1,7 @@
 //! The instruction set, chosen at run time, and the few vector operations that `fearless_simd` lacks.
 
 pub mod math;
+mod transpose;
 
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64 as x86;
@@ -9,6 +10,7 @@ use std::mem::transmute_copy;
 
 use fearless_simd::Level;
 use fearless_simd::prelude::*;
+pub use transpose::transpose;
 
 use crate::{Error, Result};
 
@@ -101,11 +103,20 @@ impl Isa {
     }
 
     /// How many f32 values fill a register.
+    #[inline]
     pub fn lanes(self) -> usize {
-        fn lanes_of<S: Simd>(_: S) -> usize {
-            S::f32s::LEN
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_) => 16,
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_) => 8,
+            _ => 4,
         }
-        dispatch!(self, simd => lanes_of(simd))
+    }
+
+    /// Whether [`add_byte_products`] exists: it is AVX-512's VNNI.
+    pub fn has_byte_products(self) -> bool {
+        self.lanes() == 16
     }
 }
 
@@ -173,6 +184,34 @@ pub fn prefetch<T>(address: *const T) {
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;
+}
+
+/// Adds to each i32 lane the products of its two i16 values in `left` and in `right`.
+#[inline(always)]
+pub fn add_pair_products<S: Simd>(sums: S::f32s, left: S::f32s, right: S::f32s) -> S::f32s {
+    let products = left.bitcast::<S::i16s>().pairwise_dot_product(right.bitcast::<S::i16s>());
+    (sums.bitcast::<S::i32s>() + products).bitcast()
+}
+
+/// Adds to each i32 lane the products of its four u8 values in `left` and i8 values in `right`.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables, reason = "only x86 has it"))]
+pub fn add_byte_products<S: Simd>(
+    simd: S,
+    sums: S::f32s,
+    left: S::f32s,
+    right: S::f32s,
+) -> S::f32s {
+    match simd.level() {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: the token proves that the instruction exists and that the vectors are 512 bits.
+        Level::Avx512(_) => unsafe {
+            let (sums, left, right) =
+                (transmute_copy(&sums), transmute_copy(&left), transmute_copy(&right));
+            transmute_copy(&x86::_mm512_dpbusd_epi32(sums, left, right))
+        },
+        _ => unreachable!("`Isa::has_byte_products` is false"),
+    }
 }
 
 /// `value * 2^power`, for a `value` near 1 and a whole `power` within ±250.

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::{BLOCK, Size, Tile, ValueId, View};
 use crate::plan::BufferId;
 use crate::target::cpu::nest::{Guard, Index};
+use crate::target::cpu::simd::transpose;
 use crate::tensor::Scalar;
 
 /// Calls a method that is generic over the unsigned type of an element's size.
@@ -74,6 +75,18 @@ impl Place {
         if corner.cast() == value.start {
             return;
         }
+        if size_of::<T>() == 4
+            && row_stride == 1
+            && lane_stride != 0
+            && value.block != 0
+            && tile.size.rows > 2
+        {
+            let to = |lane: usize| corner.wrapping_offset(lane as isize * lane_stride).cast();
+            // SAFETY: the caller's promise.
+            return unsafe {
+                transpose(tile.frame.isa, tile.size, |row| value.at(row, 0), tile.size.rows, to)
+            };
+        }
         // Along a reduced loop, a store that does not move happens once.
         let rows = if row_stride == 0 { 1 } else { tile.size.rows };
         let lanes = if lane_stride == 0 { 1 } else { tile.size.lanes };
@@ -123,6 +136,24 @@ impl Gather {
         let fill: T = bytemuck::pod_read_unaligned(self.fill.bytes());
         let looks_up_lanes = self.lookups.iter().any(|lookup| views[lookup.indices].block != 0);
         let guards = if self.is_unguarded(tile, size) { &[] } else { &self.guards[..] };
+        if size_of::<T>() == 4
+            && row_stride == 1
+            && own.block != 0
+            && size.rows > 2
+            && guards.is_empty()
+            && self.lookups.is_empty()
+        {
+            let from = |lane: usize| {
+                tile.frame
+                    .element::<f32>(self.place.buffer, first + lane as isize * lane_stride)
+                    .cast_const()
+            };
+            let turned = Size { rows: size.lanes, lanes: size.rows };
+            // SAFETY: the caller's promise.
+            return unsafe {
+                transpose(tile.frame.isa, turned, from, size.lanes, |row| own.at(row, 0))
+            };
+        }
         for row in 0..size.rows {
             let mut span = 0..size.lanes;
             for guard in guards {
