@@ -1,7 +1,7 @@
 // A contraction on plain multiply-adds, for any device, element type, strides and padding.
 //
 // `Left` and `Right` are generated: `locate` decodes one of an operand's lines (a row or a column),
-// and `fetch` reads `LANES` elements there, along the depth if `LANES_ARE_DEPTH`, else across lines.
+// and `fetch` reads `LANES` elements there, along the depth if `DEPTH_IS_CLOSER`, else across lines.
 
 // Moves slabs of an operand from global memory, through registers, to shared memory.
 template <class Operand, class Number, int LINES, int DEPTH, int THREADS> struct Slab {
@@ -16,14 +16,14 @@ template <class Operand, class Number, int LINES, int DEPTH, int THREADS> struct
   static DEVICE int number(int item) { return int(threadIdx.x) + item * THREADS; }
   static DEVICE bool has(int item) { return PACKS % THREADS == 0 || number(item) < PACKS; }
   static DEVICE int line(int item) {
-    return Operand::LANES_ARE_DEPTH ? number(item) * LANES / DEPTH : number(item) * LANES % LINES;
+    return Operand::DEPTH_IS_CLOSER ? number(item) * LANES / DEPTH : number(item) * LANES % LINES;
   }
   static DEVICE int depth(int item) {
-    return Operand::LANES_ARE_DEPTH ? number(item) * LANES % DEPTH : number(item) * LANES / LINES;
+    return Operand::DEPTH_IS_CLOSER ? number(item) * LANES % DEPTH : number(item) * LANES / LINES;
   }
 
   DEVICE Slab(const Params& p, index_t batch, index_t first, index_t count) {
-    const index_t last = count - (Operand::LANES_ARE_DEPTH ? 1 : LANES);
+    const index_t last = count - (Operand::DEPTH_IS_CLOSER ? 1 : LANES);
     UNROLL for (int item = 0; item < ITEMS; ++item) lines[item] = Operand::locate(p, batch, least(first + line(item), last));
   }
 
@@ -38,7 +38,7 @@ template <class Operand, class Number, int LINES, int DEPTH, int THREADS> struct
     UNROLL for (int item = 0; item < ITEMS; ++item) {
       if (!has(item)) continue;
       FOR_LANES(LANES) {
-        const int along = Operand::LANES_ARE_DEPTH ? lane : 0;
+        const int along = Operand::DEPTH_IS_CLOSER ? lane : 0;
         shared.at[depth(item) + along][line(item) + lane - along] = Number(held[item][lane]);
       }
     }

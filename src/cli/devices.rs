@@ -1,9 +1,12 @@
 //! `devices`.
 
+use std::collections::BTreeSet;
+use std::env::{self, consts};
 use std::io::Write;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
+use crate::check::Sample;
 use crate::target::gpu::compiler::Compiler;
 use crate::target::gpu::driver::{Device, DeviceFacts};
 use crate::target::{CompileOptions, Target};
@@ -14,14 +17,60 @@ pub fn list(out: &mut dyn Write) -> Result<()> {
         writeln!(out, "gpu: unavailable: {error}")?;
     }
     for (number, device) in devices.unwrap_or_default().iter().enumerate() {
-        let DeviceFacts { name, architecture, multiprocessors, memory_bytes, .. } = device.facts();
-        let size = format!("{multiprocessors} multiprocessors, {} MiB", memory_bytes >> 20);
-        writeln!(out, "gpu {number}: {name} ({architecture}, {size})")?;
-        let compiler = Compiler::for_device(device).describe();
-        writeln!(out, " compiler: {}", compiler.unwrap_or_else(|error| error.to_string()))?;
+        describe(out, number, device)?;
     }
     for target in [Target::Cpu, Target::Ref] {
         writeln!(out, "{target}: {}", target.open(&CompileOptions::default())?.description())?;
     }
     Ok(())
+}
+
+/// Runs the best kernel of each family on each GPU, against `ref`.
+pub fn check(out: &mut dyn Write) -> Result<()> {
+    let (version, system) = (env!("CARGO_PKG_VERSION"), (consts::OS, consts::ARCH));
+    writeln!(out, "hipwright {version} on {} {}", system.0, system.1)?;
+    for (name, value) in env::vars_os() {
+        let name = name.to_string_lossy();
+        if name == "HSA_OVERRIDE_GFX_VERSION" || name.ends_with("_VISIBLE_DEVICES") {
+            writeln!(out, "{name}={}", value.display())?;
+        }
+    }
+    let (devices, samples) = (Device::all()?, Sample::of_every_kind()?);
+    let (mut passed, mut failed) = (0, 0);
+    for (number, device) in devices.iter().enumerate() {
+        describe(out, number, device)?;
+        let options = CompileOptions { device: number, ..CompileOptions::default() };
+        for sample in &samples {
+            let (mut solutions, mut families) = (sample.solutions(&options)?, BTreeSet::new());
+            solutions.retain(|name| families.insert(name.split(' ').next().map(str::to_owned)));
+            for solution in solutions {
+                match sample.check(&options, &solution) {
+                    Ok(()) => {
+                        passed += 1;
+                        writeln!(out, " ok      {}: {solution}", sample.name)?;
+                    }
+                    Err(error) => {
+                        failed += 1;
+                        writeln!(out, " FAILED  {}: {solution}: {error}", sample.name)?;
+                    }
+                }
+                out.flush()?;
+            }
+        }
+    }
+    ensure!(
+        failed == 0,
+        "{failed} of {} checks failed\n help: please report this, with the lines above",
+        passed + failed
+    );
+    Ok(writeln!(out, "All {passed} checks passed.")?)
+}
+
+fn describe(out: &mut dyn Write, number: usize, device: &Device) -> Result<()> {
+    let DeviceFacts { name, architecture, multiprocessors, memory_bytes, .. } = device.facts();
+    let size = format!("{multiprocessors} multiprocessors, {} MiB", memory_bytes >> 20);
+    let (major, minor) = device.driver_version();
+    writeln!(out, "gpu {number}: {name} ({architecture}, {size}, driver API {major}.{minor})")?;
+    let compiler = Compiler::for_device(device).describe();
+    Ok(writeln!(out, " compiler: {}", compiler.unwrap_or_else(|error| error.to_string()))?)
 }

@@ -58,7 +58,11 @@ enum Command {
     /// List a model's parameters with their types and shapes
     Params(load::ModelFlags),
     /// List the targets, and what each lacks on this machine
-    Devices,
+    Devices {
+        /// Run every kernel family on each GPU against the reference, and print a report
+        #[arg(long)]
+        check: bool,
+    },
     /// List the ONNX operators that can be imported
     Onnx {
         /// Print the list, as is done without this flag too
@@ -84,7 +88,8 @@ impl Command {
                     writeln!(out, "{}: {ty}", name.escape_debug())?;
                 }
             }
-            Self::Devices => devices::list(out)?,
+            Self::Devices { check: false } => devices::list(out)?,
+            Self::Devices { check: true } => devices::check(out)?,
             Self::Onnx { list: _ } => writeln!(out, "{}", crate::onnx::operators().join("\n"))?,
             Self::Completions { shell } => {
                 let mut script = Vec::new();

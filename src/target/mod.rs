@@ -106,6 +106,10 @@ pub struct Progress<'a> {
 /// Hears of a compile's progress, possibly from several threads.
 pub type ProgressCallback = Arc<dyn Fn(Progress<'_>) + Send + Sync>;
 
+/// Narrows the choice of a GPU step's kernel, by removing from the names of the legal ones, which
+/// come with the likeliest to be fastest first. Removing all leaves the choice open.
+pub type KernelFilter = Arc<dyn Fn(&mut Vec<String>) + Send + Sync>;
+
 #[derive(Clone, Default)]
 pub struct CompileOptions {
     pub precision: Precision,
@@ -117,8 +121,7 @@ pub struct CompileOptions {
     pub device: usize,
     /// Time many more GPU kernels than the cost model's best few.
     pub exhaustive_tune: bool,
-    /// Where there are GPU kernels whose name in listings holds this text, choose among those only.
-    pub preferred_kernels: Option<String>,
+    pub kernel_filter: Option<KernelFilter>,
     /// Compile for this GPU architecture, such as `gfx942`, without opening a device.
     pub arch: Option<String>,
     /// A folder in which to keep each kernel's source and code object.

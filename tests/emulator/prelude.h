@@ -209,4 +209,30 @@ inline float __builtin_amdgcn_rcpf(float x) { return 1 / x; }
 inline float __builtin_amdgcn_rsqf(float x) { return rsqrtf(x); }
 inline float __builtin_amdgcn_sqrtf(float x) { return sqrtf(x); }
 
+// Operand types and architectures are left to the real compiler to check.
+#define EMULATOR_MATRIX(name) \
+  template <class Operand, class Sums> Sums __builtin_amdgcn_##name(Operand a, Operand b, Sums sums, int = 0, int = 0, int = 0) { \
+    emulator::run_amd_matrix(#name, &a, &b, &sums); \
+    return sums; \
+  }
+#define EMULATOR_SIGNED_MATRIX(name) \
+  template <class Operand, class Sums> Sums __builtin_amdgcn_##name(bool a_is_signed, Operand a, bool b_is_signed, Operand b, Sums sums, bool clamps) { \
+    if (!a_is_signed || !b_is_signed || clamps) emulator::trap(); \
+    emulator::run_amd_matrix(#name, &a, &b, &sums); \
+    return sums; \
+  }
+EMULATOR_MATRIX(mfma_f32_16x16x16f16) EMULATOR_MATRIX(mfma_f32_16x16x16bf16_1k) EMULATOR_MATRIX(mfma_f32_16x16x4f32)
+EMULATOR_MATRIX(mfma_i32_16x16x16i8) EMULATOR_MATRIX(mfma_i32_16x16x32_i8)
+EMULATOR_MATRIX(wmma_f32_16x16x16_f16_w32) EMULATOR_MATRIX(wmma_f32_16x16x16_f16_w32_gfx12)
+EMULATOR_MATRIX(wmma_f32_16x16x16_bf16_w32) EMULATOR_MATRIX(wmma_f32_16x16x16_bf16_w32_gfx12)
+EMULATOR_SIGNED_MATRIX(wmma_i32_16x16x16_iu8_w32) EMULATOR_SIGNED_MATRIX(wmma_i32_16x16x16_iu8_w32_gfx12)
+
+template <class Pair> float __builtin_amdgcn_fdot2(Pair a, Pair b, float sum, bool) {
+  return sum + float(a[0]) * float(b[0]) + float(a[1]) * float(b[1]);
+}
+inline int __builtin_amdgcn_sdot4(int a, int b, int sum, bool) {
+  for (int shift = 0; shift < 32; shift += 8) sum += (signed char)(a >> shift) * (signed char)(b >> shift);
+  return sum;
+}
+
 #endif

@@ -1,5 +1,7 @@
 //! The portable GPU kernel families against the reference, on emulated GPUs.
 
+use std::sync::Arc;
+
 use hipwright::DType::{self, *};
 use hipwright::check::{Tolerance, require_close};
 use hipwright::exec::{Context, Executable};
@@ -130,9 +132,10 @@ fn tolerance(dtype: DType) -> Tolerance {
 }
 
 fn compile(program: &Program, target: Target, kind: &str) -> Executable {
+    let kind = kind.to_owned();
     let options = CompileOptions {
         offload_copy: true,
-        preferred_kernels: Some(kind.into()),
+        kernel_filter: Some(Arc::new(move |names| names.retain(|name| name.contains(&kind)))),
         ..Default::default()
     };
     Executable::compile(program, target, &options).unwrap_or_else(|error| panic!("{error}"))

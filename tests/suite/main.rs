@@ -3,6 +3,7 @@
 mod attention;
 mod cli;
 mod command;
+mod cores;
 mod emulator;
 mod gpu_kernels;
 mod real_models;

@@ -7,6 +7,7 @@ use super::compiler::Compiler;
 use super::driver::{Device, DeviceBuffer, DeviceFacts, Stream};
 use super::families;
 use super::program::Program;
+use super::trial;
 use super::tuning::Tuning;
 use crate::ir::Module;
 use crate::target::{Backend, CompileOptions, Compiled, DeviceMemory, Precision};
@@ -24,7 +25,7 @@ pub struct Gpu {
 }
 
 pub fn open(options: &CompileOptions) -> Result<Arc<dyn Backend>> {
-    let (facts, device, compiler) = match &options.arch {
+    let (mut facts, device, compiler) = match &options.arch {
         Some(name) => {
             let architecture = name.parse()?;
             (DeviceFacts::typical(architecture), None, Compiler::new(architecture))
@@ -34,10 +35,24 @@ pub fn open(options: &CompileOptions) -> Result<Arc<dyn Backend>> {
             (device.facts().clone(), Some(device.clone()), Compiler::for_device(&device))
         }
     };
+    let code = Code::new(compiler, device.clone(), options.clone());
+    if let Some(device) = &device {
+        facts.distrusts_matrix_cores = match trial::matrix_cores_work(device, &code) {
+            Ok(work) => !work,
+            // Without a compiler only a saved program's own kernels can run.
+            Err(error) if error.kind() == ErrorKind::Unavailable => false,
+            Err(error) => return Err(error),
+        };
+    }
+    if facts.distrusts_matrix_cores {
+        tracing::warn!(
+            "this GPU's matrix instructions give wrong sums, so slower kernels are used"
+        );
+    }
     Ok(Arc::new(Gpu {
         facts,
         transfers: device.as_ref().map(Device::stream).transpose()?.map(Arc::new),
-        code: Code::new(compiler, device.clone(), options.clone()),
+        code,
         device,
         options: options.clone(),
         tuning: if options.exhaustive_tune {

@@ -14,6 +14,7 @@ mod linker;
 mod program;
 mod runner;
 mod staging;
+mod trial;
 mod tuning;
 mod weights;
 

@@ -1,5 +1,6 @@
 //! Runs tests on the emulated GPU of `tests/emulator`, and tests the driver and the emulator there.
 
+mod amd_layouts;
 mod driver;
 mod faults;
 

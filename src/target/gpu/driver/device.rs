@@ -23,6 +23,8 @@ pub struct DeviceFacts {
     pub memory_bytes: usize,
     /// Whether the GPU shares the host's memory.
     pub integrated: bool,
+    /// Set when the matrix instructions have failed their trial on this card.
+    pub distrusts_matrix_cores: bool,
 }
 
 impl DeviceFacts {
@@ -42,6 +44,7 @@ impl DeviceFacts {
             l2_bytes,
             memory_bytes: 0,
             integrated: false,
+            distrusts_matrix_cores: false,
         }
     }
 }

@@ -99,7 +99,8 @@ fn build(
         ("Left", &operands.left, Role::Row, tile.block[0]),
         ("Right", &operands.right, Role::Column, tile.block[1]),
     ] {
-        define_operand(&mut source, region, name, load, role, lines * tile.depth / tile.threads());
+        let fetch = Fetch::Closest { most_lanes: lines * tile.depth / tile.threads() };
+        define_operand(&mut source, region, name, load, role, fetch);
     }
     define_epilogue(&mut source, region, acc, 4);
     let call = "contraction<Left, Right, Epilogue, Tile>(p)";
@@ -112,14 +113,24 @@ fn build(
     Ok(())
 }
 
-/// Defines the struct through which the skeleton reads an operand, `most_lanes` elements at a time.
-fn define_operand(
+/// Which of an operand's elements one fetch takes.
+#[derive(Clone, Copy)]
+pub(super) enum Fetch {
+    /// Along the depth or across lines, whichever lie closer in memory.
+    Closest {
+        most_lanes: usize,
+    },
+    AlongDepth,
+}
+
+/// Defines the struct through which a skeleton reads an operand.
+pub(super) fn define_operand(
     source: &mut Source,
     region: &Region,
     name: &str,
     load: &Load,
     role: Role,
-    most_lanes: usize,
+    fetch: Fetch,
 ) {
     let [batch, lines, depth] =
         [Role::Batch, role, Role::Reduced].map(|role| region.loops_of(role).collect::<Vec<_>>());
@@ -130,15 +141,20 @@ fn define_operand(
             .last()
             .map_or(f64::INFINITY, |&inner| problem.likely(&load.access.at.strides[inner]).abs())
     };
-    let lanes_are_depth = step(&depth) <= step(&lines);
-    let along = if lanes_are_depth { &depth } else { &lines };
+    let depth_is_closer = step(&depth) <= step(&lines);
+    let (along, most_lanes) = match fetch {
+        Fetch::Closest { most_lanes } => {
+            (if depth_is_closer { &depth } else { &lines }, most_lanes)
+        }
+        Fetch::AlongDepth => (&depth, usize::MAX),
+    };
     let widest = Lanes::along(region, along, most_lanes.min(16 / dtype.size()));
     let lanes = Lanes { count: widest.run(&load.access.at, widest.count), ..widest };
 
     let loops = Loops { batch: Some(batch), rows: lines, columns: depth.clone() };
     let mut printer = Printer::new(source, region, loops, lanes);
     let members = [
-        format!("static constexpr bool LANES_ARE_DEPTH = {lanes_are_depth};\n"),
+        format!("static constexpr bool DEPTH_IS_CLOSER = {depth_is_closer};\n"),
         format!("typedef Pack<{}, LANES> Inputs;\n", stored_type(dtype)),
         printer.extent("depth", &depth),
         function(

@@ -2,6 +2,7 @@
 
 mod attention;
 mod contraction;
+mod cores;
 mod cost;
 mod hopper;
 mod pointwise;
@@ -9,6 +10,7 @@ mod primitive;
 mod reduce;
 
 pub(super) use attention::has_kernel as has_attention_kernel;
+pub(super) use cores::trial::kernel as core_trial;
 
 use super::codegen::{Candidate, Printer, Problem, Solution, function};
 use crate::plan::{Expr, ExprId, Region, Work};
@@ -21,6 +23,12 @@ pub fn candidates<'a>(problem: &'a Problem) -> Result<Vec<Candidate<'a>>> {
     let mut all = match &problem.work {
         Work::Region(region) if region.contraction.is_some() => {
             let mut all = hopper::candidates(problem, region);
+            let mut on_cores = cores::contraction::candidates(problem, region);
+            if !all.is_empty() {
+                // They are no match for `wgmma`, and stay only to be picked by name.
+                on_cores.iter_mut().for_each(|candidate| candidate.microseconds = f64::INFINITY);
+            }
+            all.extend(on_cores);
             all.extend(contraction::candidates(problem, region)?);
             all
         }

@@ -127,10 +127,10 @@ impl<'a> Contest<'a> {
         gpu: &Gpu,
     ) -> Result<Self> {
         let mut candidates = families::candidates(problem)?;
-        if let Some(text) = &gpu.options.preferred_kernels
-            && candidates.iter().any(|candidate| candidate.name.contains(text))
-        {
-            candidates.retain(|candidate| candidate.name.contains(text));
+        if let Some(filter) = &gpu.options.kernel_filter {
+            let mut kept = candidates.iter().map(|candidate| candidate.name.clone()).collect();
+            filter(&mut kept);
+            candidates.retain(|candidate| kept.is_empty() || kept.contains(&candidate.name));
         }
         let counts: Vec<_> = problem.counts().iter().map(|count| problem.likely(count)).collect();
         let description = format!("{:?} {:?} {counts:?}", problem.work, problem.buffers);

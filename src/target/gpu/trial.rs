@@ -1,0 +1,28 @@
+//! Tries the matrix instructions before their first use, on cards that we have only emulated.
+
+use super::code::Code;
+use super::codegen::Addresses;
+use super::driver::{Device, Family};
+use super::families;
+use super::program::Call;
+use crate::Result;
+use crate::ir::Sizes;
+
+/// False if they give wrong sums, as they may where a card poses as another architecture.
+pub fn matrix_cores_work(device: &Device, code: &Code) -> Result<bool> {
+    let has_been_run = device.architecture().family() == Family::Hopper;
+    let Some(kernel) = families::core_trial(device.facts()).filter(|_| !has_been_run) else {
+        return Ok(true);
+    };
+    code.compile([&kernel].into_iter())?;
+    let mut verdicts = vec![0; kernel.threads as usize];
+    let (stream, buffer) = (device.stream()?, device.allocate(verdicts.len())?);
+    stream.fill(buffer.address(), 0, verdicts.len())?;
+    let at = Addresses { buffer: &|_| buffer.address(), fault: &|_| [0; 2], stamps: 0 };
+    if let Some(call) = Call::new(&kernel, &code.function(&kernel)?, device, &Sizes::new(), &at)? {
+        // SAFETY: the buffer outlives the download.
+        unsafe { call.enqueue(&stream)? };
+    }
+    stream.download(&mut verdicts, buffer.address())?;
+    Ok(verdicts.iter().all(|&verdict| verdict == 1))
+}

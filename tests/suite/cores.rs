@@ -1,0 +1,146 @@
+//! Contractions on MFMA, WMMA, `mma.sync` and packed dot products, against `ref` on emulated cards.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use hipwright::DType::{BF16, F16, F32, I8};
+use hipwright::Result;
+use hipwright::check::Sample;
+use hipwright::target::CompileOptions;
+use hipwright::target::gpu::compiler::{CodeObject, Compiler};
+
+use crate::command::{self, Invocation, assert_holds};
+use crate::emulator::{hipwright, is_available, on_each};
+use crate::support::{model_folder, or_skip};
+
+/// Checks the `count` best of a sample's solutions on cores, and says how many that were.
+fn check_on_cores(sample: Result<Sample>, count: usize) -> usize {
+    let (sample, options) = (sample.unwrap(), CompileOptions::default());
+    let is_on_cores =
+        |name: &String| ["mfma ", "wmma ", "mma ", "dot "].iter().any(|it| name.starts_with(it));
+    let solutions = sample.solutions(&options).unwrap().into_iter().filter(is_on_cores).take(count);
+    let check = |solution: &String| {
+        sample
+            .check(&options, solution)
+            .unwrap_or_else(|why| panic!("{}, {solution}: {why}", sample.name));
+    };
+    solutions.inspect(check).count()
+}
+
+#[test]
+fn every_tile_on_a_ragged_gemm() {
+    on_each(&["gfx942", "gfx1100", "sm_80"], || {
+        let gemm = Sample::new("gemm", F16, |s| s.gemm([290, 136, 152]));
+        assert!(check_on_cores(gemm, usize::MAX) >= 6);
+    });
+}
+
+#[test]
+fn every_type_that_a_core_takes() {
+    on_each(&["gfx90a", "gfx950", "gfx1100", "gfx1201", "gfx906", "sm_86"], || {
+        let architecture = std::env::var("HIPWRIGHT_EMULATOR_ARCH").unwrap();
+        for (dtype, has_core) in [
+            (F16, true),
+            (I8, true),
+            (BF16, architecture != "gfx906"),
+            (F32, matches!(&*architecture, "gfx90a" | "gfx950")),
+        ] {
+            let gemm = Sample::new("gemm", dtype, |s| s.gemm([70, 176, 40]));
+            assert_eq!(check_on_cores(gemm, 1) == 1, has_core, "{dtype}");
+        }
+    });
+}
+
+#[test]
+fn odd_strided_and_padded_operands() {
+    on_each(&["gfx942", "gfx1201"], || {
+        for sample in [
+            Sample::new("odd gemm", F16, |s| s.gemm([33, 75, 19])),
+            Sample::new("odd gemm", I8, |s| s.gemm([33, 70, 18])),
+            Sample::new("batched product", F16, |s| s.batched_product([45, 37, 70])),
+            Sample::new("convolution", F16, |s| s.convolution([24, 40], 1)),
+            Sample::new("grouped convolution", F16, |s| s.convolution([36, 60], 3)),
+            Sample::new("first convolution", F16, |s| s.convolution([3, 32], 1)),
+        ] {
+            assert_eq!(check_on_cores(sample, 1), 1);
+        }
+    });
+}
+
+#[test]
+fn cores_that_fail_their_trial_are_not_used() {
+    if !is_available() {
+        return;
+    }
+    let verify =
+        |words| hipwright("gfx942", words).env("HIPWRIGHT_EMULATOR_BROKEN_CORES", "1").exits(0);
+    assert_holds(
+        &verify("verify --gpu models/example.onnx").stderr,
+        &["matrix instructions give wrong sums"],
+    );
+}
+
+#[test]
+fn the_device_check_reports_each_family() {
+    if !is_available() {
+        return;
+    }
+    let report = hipwright("gfx1100", "devices --check").stdout();
+    assert_holds(
+        &report,
+        &["gfx1100", "ok      gemm in f16: wmma ", "softmax", "sort", "checks passed"],
+    );
+}
+
+/// The disassembly of the AMD code objects in a folder that hold `kernel`, and their logs.
+fn disassemble(folder: &Path, kernel: &str) -> (String, String) {
+    let (mut code, mut logs) = (String::new(), String::new());
+    for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
+        if path.extension().is_some_and(|it| it == "log") {
+            logs += &fs::read_to_string(&path).unwrap();
+        } else if path.extension().is_some_and(|it| it == "hsaco")
+            && path.to_string_lossy().contains(kernel)
+        {
+            code += &Invocation(Command::new("llvm-objdump")).arg("-d").arg(&path).stdout();
+        }
+    }
+    (code, logs)
+}
+
+#[test]
+fn hiprtc_gives_minilm_matrix_instructions_and_wide_loads_without_spills() {
+    let Some(folder) = or_skip(model_folder("minilm")) else { return };
+    let disassembler = Command::new("llvm-objdump").arg("--version").output();
+    let Some(_) = or_skip(disassembler.map_err(|cause| format!("llvm-objdump: {cause}"))) else {
+        return;
+    };
+    let (vega, rdna) =
+        (["global_load_dwordx4", "ds_read_b128"], ["global_load_b128", "ds_load_b128"]);
+    for (architecture, product, loads) in [
+        ("gfx906", "v_dot2_f32_f16", vega),
+        ("gfx90a", "v_mfma_f32_16x16x16f16", vega),
+        ("gfx942", "v_mfma_f32_16x16x16_f16", vega),
+        ("gfx1030", "v_dot2", vega),
+        ("gfx1100", "v_wmma_f32_16x16x16_f16", rdna),
+        ("gfx1201", "v_wmma_f32_16x16x16_f16", rdna),
+    ] {
+        let Some(_) = or_skip(Compiler::new(architecture.parse().unwrap()).describe()) else {
+            return;
+        };
+        let kernels = tempfile::tempdir().unwrap();
+        let flags = "--fp16 --batch 8 --dim-param @sequence_length 256 --dump-kernels";
+        let compile = command::hipwright(&format!("compile --gpu --arch {architecture} {flags}"));
+        compile.arg(kernels.path()).arg(folder.join("model.onnx")).stdout();
+        let (code, log) = disassemble(kernels.path(), "core_contraction");
+        for instruction in [product, loads[0], loads[1]] {
+            assert!(code.contains(instruction), "{architecture} has no {instruction}");
+        }
+        assert_holds(&log, &["VGPRs Spill: 0"]);
+        assert_eq!(
+            CodeObject { image: Vec::new(), log }.slow_code_notes().next(),
+            None,
+            "{architecture}"
+        );
+    }
+}
