@@ -16,8 +16,7 @@ template <class Element, class Config> struct SplitProducts {
   template <int STEPS> struct Fragments {
     u32 heads[STEPS][4], corrections[STEPS][4];
 
-    DEVICE void set(int step, int word, f32 x) {
-      const SplitFloat split = split_float<true>(x);
+    DEVICE void set(int step, int word, SplitFloat split) {
       heads[step][word] = split.head, corrections[step][word] = split.corrections;
     }
   };
@@ -36,7 +35,7 @@ template <class Element, class Config> struct SplitProducts {
     FOR_HELD(Queries::STEPS) {
       u32 words[4];
       load_fragments(words, whole_queries.address() + Queries::offset(row, 2 * i + side));
-      FOR_LANES(4) queries.set(i, lane, reinterpret<f32>(words[lane]));
+      FOR_LANES(4) queries.set(i, lane, split_float<true>(reinterpret<f32>(words[lane])));
     }
   }
 
@@ -73,7 +72,7 @@ template <class Element, class Config> struct SplitProducts {
   DEVICE void add_values(f32 (&sums)[SUMS], const f32 (&weights)[Config::KEYS / 2], const Values&, Await) {
     publish();
     Fragments<Config::KEYS / 8> split;
-    FOR_HELD(Config::KEYS / 2) split.set(i / 4, 2 * (i % 2) + half_of(i), weights[i]);
+    FOR_HELD(Config::KEYS / 2) split.set(i / 4, 2 * (i % 2) + half_of(i), split_ordinary<true>(weights[i]));
     // The matrix cores round towards zero, so tiles are added up outside them.
     f32 of_tile[SUMS];
     start(of_tile, split, scratch.values);

@@ -236,11 +236,17 @@ DEVICE void multiply(f32 (&sums)[N / 2], const u32 (&a)[4], u64 b, bool add) {
 struct SplitFloat {
   u32 head, corrections;
 };
-template <bool LEFT> DEVICE SplitFloat split_float(f32 x) {
-  const u32 bits = reinterpret<u32>(x), head = (bits + 0x1000) & 0xffffe000;
+
+// For a value that is known to be far from overflow.
+template <bool LEFT> DEVICE SplitFloat split_ordinary(f32 x) {
+  const u32 head = (reinterpret<u32>(x) + 0x1000) & 0xffffe000;
   const f32 tail = x - reinterpret<f32>(head);
-  const u32 corrections = LEFT ? pack_bf16(tail, x) : pack_bf16(x, tail);
+  return {head, LEFT ? pack_bf16(tail, x) : pack_bf16(x, tail)};
+}
+
+template <bool LEFT> DEVICE SplitFloat split_float(f32 x) {
+  const SplitFloat split = split_ordinary<LEFT>(x);
   // Corrections would turn an infinity into NaN, and so would a value that rounds up to one.
   const bool is_ordinary = fabsf(x) < 0x1.fep127f;
-  return {is_ordinary ? head : reinterpret<u32>(x + 0.0f), is_ordinary ? corrections : 0};
+  return {is_ordinary ? split.head : reinterpret<u32>(x + 0.0f), is_ordinary ? split.corrections : 0};
 }
