@@ -40,12 +40,12 @@ template <class Element, class Config> struct SplitProducts {
   }
 
   DEVICE void start_scores(f32 (&scores)[Config::KEYS / 2], const Keys& keys) {
-    constexpr int CHUNKS = Keys::BYTES / 16, ROUNDS = CHUNKS / THREADS;
-    static_assert(CHUNKS % THREADS == 0, "all threads split equal shares");
+    constexpr int CHUNKS = Keys::BYTES / 16, ROUNDS = ceil_div(CHUNKS, THREADS);
     const auto offset = [](int round) { return (round * THREADS + threadIdx.x % THREADS) * 16; };
+    const auto has = [&](int round) { return CHUNKS % THREADS == 0 || offset(round) < Keys::BYTES; };
     Pack<f32, 4> chunks[ROUNDS];
-    FOR_HELD(ROUNDS) chunks[i] = chunk_at(keys, offset(i));
-    FOR_HELD(ROUNDS) split_into(scratch.keys, offset(i), {chunks[i][0], chunks[i][1], chunks[i][2], chunks[i][3]});
+    FOR_HELD(ROUNDS) if (has(i)) chunks[i] = chunk_at(keys, offset(i));
+    FOR_HELD(ROUNDS) if (has(i)) split_into(scratch.keys, offset(i), {chunks[i][0], chunks[i][1], chunks[i][2], chunks[i][3]});
     publish();
     start(scores, queries, scratch.keys);
   }
