@@ -11,7 +11,7 @@
 //                       which hides one's epilogue behind the other's products
 //   SPLIT               blocks of a cluster that share a tile's depth
 //   PAIR                blocks of a cluster, above one another, that share their right operand
-//   AHEAD               patches whose epilogue inputs are loaded before they are needed
+//   SPARE_REGISTERS     for epilogue inputs that are loaded early, PATCH_REGISTERS to a patch
 //   GATHER, REREADS     threads gather the left operand; windows overlap, so L1 should keep it
 //   ONE_TILE            the grid has a block, or a cluster, for each tile
 
@@ -253,6 +253,27 @@ DEVICE void accumulate_floats(f32 (&sums)[1][Knobs::COLUMNS / 2], Stages<Knobs> 
   issued();
 }
 
+// A norm's statistics pass between kernels as the sum and the squared deviations of so many columns.
+constexpr int PART_COLUMNS = 32;
+
+DEVICE f32 quad_sum(f32 x) {
+  x += shuffle(x, 1);
+  return x + shuffle(x, 2);
+}
+
+// Those of the values that four neighbouring threads hold.
+DEVICE Pack<f32, 2> part_moments(const Pack<f16, PART_COLUMNS / 4>& values) {
+  f32 sum = 0, deviations = 0;
+  FOR_LANES(PART_COLUMNS / 4) sum += values[lane];
+  sum = quad_sum(sum);
+  FOR_LANES(PART_COLUMNS / 4) {
+    const f32 distance = values[lane] - sum * (1.0f / PART_COLUMNS);
+    deviations += distance * distance;
+  }
+  const f32 both[2] = {sum, quad_sum(deviations)};
+  return pack<f32>(both);
+}
+
 // A thread's share of 16 rows by 4 * RUN columns: RUN neighbouring columns in two rows. The matrix
 // cores give a thread only pairs of columns; packing permutes the weights to make longer runs.
 template <class Knobs, class Epilogue> struct Patch {
@@ -274,14 +295,47 @@ template <class Knobs, class Epilogue> struct Patch {
     }
   }
 
-  DEVICE void finish(const Params& p, Tile corner, const f32* sums) const {
+  // The moments of a thread's two rows, merged from the parts that an earlier kernel wrote.
+  struct Moments {
+    f32 sums[2] = {}, deviations[2] = {};
+
+    DEVICE void load(const Params& p, Tile corner) {
+      constexpr int PARTS = Epilogue::MERGED_PARTS, OWN = (PARTS + 3) / 4;
+      if constexpr (PARTS > 0) {
+        const auto has = [](int own) { return PARTS % 4 == 0 || 4 * own + threadIdx.x % 4 < PARTS; };
+        Pack<f32, 2> parts[2][OWN] = {};
+        UNROLL for (int half = 0; half < 2; ++half) {
+          const f32* const first = Epilogue::merged(p, locate(p, corner, half)) + threadIdx.x % 4 * 2;
+          UNROLL for (int own = 0; own < OWN; ++own) if (has(own)) parts[half][own] = hipwright::load<2, 2>(first + 8 * own);
+        }
+        UNROLL for (int half = 0; half < 2; ++half) {
+          UNROLL for (int own = 0; own < OWN; ++own) sums[half] += parts[half][own][0];
+          sums[half] = quad_sum(sums[half]);
+          const f32 mean_sum = divide_by_plain(sums[half], f32(PARTS));
+          UNROLL for (int own = 0; own < OWN; ++own) {
+            const f32 distance = has(own) ? parts[half][own][0] - mean_sum : 0.0f;
+            deviations[half] += parts[half][own][1] + distance * distance * (1.0f / PART_COLUMNS);
+          }
+          deviations[half] = quad_sum(deviations[half]);
+        }
+      }
+    }
+  };
+
+  DEVICE void finish(const Params& p, Tile corner, const f32* sums, const Moments& moments) {
     UNROLL for (int half = 0; half < 2; ++half) {
       UNROLL for (int part = 0; part < RUN / W; ++part) {
         f32 product[W];
         FOR_LANES(W) product[lane] = sums[(part + lane) / 2 * 4 + 2 * half + (part + lane) % 2];
-        if (Knobs::RAGGED_ROWS && row(corner, half) >= Epilogue::rows(p)) continue;
-        if (Knobs::RAGGED_COLUMNS && column(corner, part) >= Epilogue::columns(p)) continue;
-        Epilogue::finish(p, locate(p, corner, half), column(corner, part), product, column_inputs[part], point_inputs[half][part]);
+        Epilogue::set_moments(p, point_inputs[half][part], moments.sums[half], moments.deviations[half]);
+        const bool is_inside = (!Knobs::RAGGED_ROWS || row(corner, half) < Epilogue::rows(p)) &&
+                               (!Knobs::RAGGED_COLUMNS || column(corner, part) < Epilogue::columns(p));
+        const auto place = locate(p, corner, half);
+        const auto store = [&] { return Epilogue::finish(p, place, column(corner, part), product, column_inputs[part], point_inputs[half][part]); };
+        if constexpr (Epilogue::WRITTEN_PARTS > 0) {
+          const Pack<f32, 2> measured = part_moments(is_inside ? store() : Pack<f16, W>{});
+          if (is_inside && threadIdx.x % 4 == 0) hipwright::store<2>(Epilogue::written(p, place) + corner.column / PART_COLUMNS * 2, measured);
+        } else if (is_inside) store();
       }
     }
   }
@@ -291,24 +345,28 @@ template <class Knobs, class Epilogue> struct Patch {
 template <class Knobs, class Epilogue> struct WholeSums {
   typedef Patch<Knobs, Epilogue> Part;
   static constexpr int ACROSS = Knobs::COLUMNS / Part::COLUMNS, COUNT = Knobs::SLABS * ACROSS;
-  static constexpr int AHEAD = Knobs::AHEAD < COUNT ? Knobs::AHEAD : COUNT;
   Part patches[COUNT];
+  typename Part::Moments moments[Knobs::SLABS];
   Tile top;
 
   DEVICE Tile corner(int patch) const { return {top.batch, top.row + patch / ACROSS * 64, top.column + patch % ACROSS * Part::COLUMNS}; }
 
+  // Each finished patch frees the registers of its sums, so loads run further and further ahead.
+  static DEVICE constexpr int loaded_after(int finished) {
+    return least(finished + greatest((Knobs::SPARE_REGISTERS + finished * Part::SUMS / 2) / Knobs::PATCH_REGISTERS, 1), COUNT);
+  }
+
   DEVICE WholeSums(const Params& p, Tile tile, int warp, u32) : top(tile) {
     top.row += warp / 4 * Knobs::SLABS * 64 + warp % 4 * 16;
-    UNROLL for (int patch = 0; patch < AHEAD; ++patch) patches[patch].load(p, corner(patch));
+    UNROLL for (int patch = 0; patch < loaded_after(0); ++patch) patches[patch].load(p, corner(patch));
+    UNROLL for (int slab = 0; slab < Knobs::SLABS; ++slab) moments[slab].load(p, corner(slab * ACROSS));
   }
 
   DEVICE void finish(const Params& p, Layout<Knobs>, const f32 (&sums)[Knobs::SLABS][Knobs::COLUMNS / 2]) {
-    // Each finished patch frees registers, so loads run further and further ahead.
     UNROLL for (int patch = 0; patch < COUNT; ++patch) {
-      if (AHEAD == 0 && patch == 0) patches[0].load(p, corner(0));
-      patches[patch].finish(p, corner(patch), &sums[patch / ACROSS][patch % ACROSS * Part::SUMS]);
-      UNROLL for (int next = greatest(AHEAD, 1) + 2 * patch; next < least(greatest(AHEAD, 1) + 2 * patch + 2, COUNT); ++next) {
-        patches[next].load(p, corner(next));
+      patches[patch].finish(p, corner(patch), &sums[patch / ACROSS][patch % ACROSS * Part::SUMS], moments[patch / ACROSS]);
+      UNROLL for (int next = 0; next < COUNT; ++next) {
+        if (loaded_after(patch) <= next && next < loaded_after(patch + 1)) patches[next].load(p, corner(next));
       }
     }
   }
@@ -322,6 +380,7 @@ template <class Knobs, class Epilogue> struct SplitSums {
   static constexpr int COUNT = WARPS * ACROSS, OWN = (COUNT + SPLIT * WARPS - 1) / (SPLIT * WARPS);
   static constexpr int QUADS = Part::SUMS / 4, QUAD_BYTES = 16 * WARP, PATCH_BYTES = QUADS * QUAD_BYTES;
   Part patches[OWN];
+  typename Part::Moments moments[OWN];
   Tile tile;
   int warp, rank;
 
@@ -334,6 +393,7 @@ template <class Knobs, class Epilogue> struct SplitSums {
 
   DEVICE SplitSums(const Params& p, Tile tile, int warp, u32 rank) : tile(tile), warp(warp), rank(rank) {
     UNROLL for (int own = 0; own < OWN; ++own) patches[own].load(p, corner(least(number(own), COUNT - 1)));
+    UNROLL for (int own = 0; own < OWN; ++own) moments[own].load(p, corner(least(number(own), COUNT - 1)));
   }
 
   DEVICE void finish(const Params& p, Layout<Knobs> shared, const f32 (&sums)[1][Knobs::COLUMNS / 2]) {
@@ -352,7 +412,7 @@ template <class Knobs, class Epilogue> struct SplitSums {
           FOR_LANES(4) totals[4 * quad + lane] = sender == 0 ? four[lane] : totals[4 * quad + lane] + four[lane];
         }
       }
-      patches[own].finish(p, corner(number(own)), totals);
+      patches[own].finish(p, corner(number(own)), totals, moments[own]);
     }
   }
 };

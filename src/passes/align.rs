@@ -7,8 +7,9 @@
 use super::query::Query;
 use super::rewrite::{Outcome, Patch, Rewrite, Skip, require};
 use crate::Result;
-use crate::ir::{Builder, Dim, Module, NodeId, Op, Range, Shape, Sliding, Value};
+use crate::ir::{Builder, Dim, Module, NodeId, Op, Range, Shape, Sizes, Sliding, Value};
 use crate::target::Backend;
+use crate::target::reference::evaluate;
 use crate::tensor::Scalar;
 
 pub(super) fn run(module: &Module, backend: &dyn Backend) -> Result<Module> {
@@ -29,8 +30,8 @@ fn align(rewrite: &Rewrite, node: NodeId, backend: &dyn Backend) -> Outcome<Patc
         return Err(Skip::Unrelated);
     }
     require(*groups == 1, "the channels are in groups")?;
-    require(old.is_constant(weights), "the weights vary")?;
     require(window.iter().any(|&taps| taps > 1), "the window is one element")?;
+    let constant = old.constant(weights).ok_or(Skip::Guard("the weights vary"))?;
 
     let (mut blocks, mut taps, mut moved) = (Vec::new(), Vec::new(), Vec::new());
     let (mut margins, mut lengths) = (Vec::new(), Shape::new());
@@ -53,28 +54,31 @@ fn align(rewrite: &Rewrite, node: NodeId, backend: &dyn Backend) -> Outcome<Patc
     let added = (0..multiple)
         .find(|added| ((channels + added) * volume).is_multiple_of(multiple))
         .unwrap_or_default();
-    let [image, weights] = [0, 1].map(|position| rewrite.inputs(node)[position]);
-    let image = into_channels(b, image, added, margins, &lengths, &blocks)?;
-    let margins = blocks.iter().map(|&block| (Dim::ZERO, Dim::from(block - 1))).collect();
-    let weights = into_channels(b, weights, added, margins, &crate::ir::shape(taps), &blocks)?;
+    let padding = |margins: Vec<(Dim, Dim)>| Op::Pad {
+        amounts: [vec![(Dim::ZERO, Dim::ZERO), (Dim::ZERO, added.into())], margins].concat(),
+        fill: Scalar::from_i128(old.ty(weights).dtype, 0),
+    };
+    let image = into_channels(
+        b,
+        b.instruction(padding(margins), &rewrite.inputs(node)[..1])?,
+        &lengths,
+        &blocks,
+    )?;
+    let margins = window
+        .iter()
+        .zip(&blocks)
+        .map(|(size, &block)| (Dim::ZERO, (size.next_multiple_of(block) - size).into()));
+    let padded = evaluate(&padding(margins.collect()), &[constant], &Sizes::new())?.remove(0);
+    let weights = into_channels(b, b.literal(padded)?, &crate::ir::shape(taps), &blocks)?;
     Ok(vec![(
         node,
         b.instruction(Op::Convolution { sliding: moved, groups: 1 }, &[image, weights])?,
     )])
 }
 
-/// Pads `[n, c, spatial..]`, keeps `lengths` blocks along each spatial axis, and gives
-/// `[n, (block.., c + added), lengths..]`.
-fn into_channels(
-    b: &Builder,
-    x: Value,
-    added: usize,
-    margins: Vec<(Dim, Dim)>,
-    lengths: &[Dim],
-    blocks: &[usize],
-) -> Result<Value> {
-    let amounts = [vec![(Dim::ZERO, Dim::ZERO), (Dim::ZERO, added.into())], margins].concat();
-    let padded = b.pad(x, amounts, Scalar::from_i128(b.dtype(x), 0))?;
+/// Keeps `lengths` blocks along each spatial axis of `[n, c, spatial..]`, and gives
+/// `[n, (block.., c), lengths..]`.
+fn into_channels(b: &Builder, padded: Value, lengths: &[Dim], blocks: &[usize]) -> Result<Value> {
     let leading = &b.shape(padded)[..2];
     let spatial = || lengths.iter().zip(blocks);
     let kept = leading.iter().cloned().chain(spatial().map(|(length, &block)| length * block));

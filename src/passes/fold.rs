@@ -42,7 +42,7 @@ impl Folder<'_> {
         let is_copy = matches!(op, Op::CopyToDevice | Op::CopyToHost);
         if inputs.is_empty()
             || instruction.types.len() != 1
-            || op.is_view()
+            || (op.is_view() && !self.gathers(node))
             || op.binds_sizes()
             || is_copy
         {
@@ -65,6 +65,17 @@ impl Folder<'_> {
         let results = results.and_then(|operands| evaluate(op, &operands, &Sizes::new()));
         // A bad index is an error only if a run comes here.
         Ok(results.map_err(|_| Skip::Guard("evaluating it fails"))?.remove(0))
+    }
+
+    /// Whether a reshape joins axes of a permuted or sliced tensor, which strides cannot express.
+    fn gathers(&self, view: NodeId) -> bool {
+        let (module, input) = (self.module, self.module[view].inputs[0]);
+        let long_axes = |value| module.ty(value).shape.iter().filter(|size| **size != 1).count();
+        let is_scattered =
+            |value: Value| matches!(module[value.node].op, Op::Permute(_) | Op::Slice(_));
+        matches!(module[view].op, Op::Reshape(_))
+            && long_axes(view.into()) < long_axes(input)
+            && module.through_views(input).any(is_scattered)
     }
 
     /// The size of what a value is a view of, if that is known already.

@@ -10,6 +10,7 @@ mod dead_code;
 mod fold;
 mod gelu;
 mod narrow;
+mod norms;
 mod offload;
 mod query;
 mod rewrite;
@@ -45,6 +46,7 @@ const PASSES: &[(&str, Pass)] = &[
     ("narrow_precision", narrow::run),
     ("align_channels", align::run),
     ("fold_aligned_weights", fold::run),
+    ("defer_norms", norms::run),
     ("optimize_submodules", submodules::run),
 ];
 

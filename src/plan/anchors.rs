@@ -3,7 +3,6 @@
 
 use super::coordinates::{Coordinates, permute};
 use super::group::Group;
-use super::inline::plain_load;
 use super::planner::Planner;
 use super::{
     Affine, Attention, Contraction, Expr, ExprId, Guard, Home, Load, Primitive, Role, Strided, Work,
@@ -17,7 +16,7 @@ const FEW_CHANNELS: i64 = 8;
 
 impl Planner<'_> {
     pub fn start_dot(&mut self, value: Value) {
-        let (inputs, shape) = (&self.module[value.node].inputs, &self.module.ty(value).shape);
+        let (inputs, shape) = (self.narrowest_factors(value), &self.module.ty(value).shape);
         let (m, n) = (shape.len() - 2, shape.len() - 1);
         let usable = |planner: &Self, place: &Strided, axes: &[usize]| {
             planner.is_constant(place)
@@ -38,13 +37,13 @@ impl Planner<'_> {
         let k = at.remove(n + 1);
         let operand = |place: &Strided, row: &Affine, column: &Affine| {
             let at = [&at[..m], &[row.clone(), column.clone()]].concat();
-            plain_load(place, &at, k.strides.len(), self.module.ty(inputs[0]).dtype)
+            place.load(&at, k.strides.len(), self.module.ty(inputs[0]).dtype)
         };
         group.region.contraction = Some(Contraction {
             left: operand(&left, &at[m], &k),
             right: operand(&right, &k, &at[n]),
         });
-        let product = group.push(Expr::Product, self.module.ty(value).dtype);
+        let product = group.region.push(Expr::Product, self.module.ty(value).dtype);
         self.start(value, group, at, product);
     }
 
@@ -79,26 +78,22 @@ impl Planner<'_> {
             loops,
             dtype,
         );
-        let right = plain_load(
-            &weights,
-            &[&[output.clone(), channel.clone()], taps].concat(),
-            loops,
-            dtype,
-        );
+        let right =
+            weights.load(&[&[output.clone(), channel.clone()], taps].concat(), loops, dtype);
         let sum = if depthwise {
             let factors = [left, right].map(|load| {
-                let factor = group.push(Expr::Load(load), dtype);
+                let factor = group.region.push(Expr::Load(load), dtype);
                 if dtype == ty.dtype {
                     factor
                 } else {
-                    group.push(Expr::Apply(ScalarOp::Cast(ty.dtype), vec![factor]), ty.dtype)
+                    group.region.push(Expr::Apply(ScalarOp::Cast(ty.dtype), vec![factor]), ty.dtype)
                 }
             });
-            let product = group.push(Expr::Apply(ScalarOp::Mul, factors.into()), ty.dtype);
+            let product = group.region.push(Expr::Apply(ScalarOp::Mul, factors.into()), ty.dtype);
             reduce_window(&mut group, ReduceKind::Sum, product, ty.dtype)
         } else {
             group.region.contraction = Some(Contraction { left, right });
-            group.push(Expr::Product, ty.dtype)
+            group.region.push(Expr::Product, ty.dtype)
         };
         self.start(value, group, [&[batch.clone(), output], positions].concat(), sum);
     }
@@ -119,7 +114,7 @@ impl Planner<'_> {
         let load =
             sliding_load(&input, leading, positions, &taps, sliding, group.loops().len(), ty.dtype);
         let element =
-            group.push(Expr::Load(Load { fill: kind.identity(ty.dtype), ..load }), ty.dtype);
+            group.region.push(Expr::Load(Load { fill: kind.identity(ty.dtype), ..load }), ty.dtype);
         let result = reduce_window(&mut group, kind, element, ty.dtype);
         self.start(value, group, at, result);
         if let Some(group) = self.groups.last_mut() {
@@ -204,17 +199,36 @@ impl Planner<'_> {
         writes.into_iter().for_each(|buffer| self.writers[buffer].push(id));
     }
 
+    /// A dot's operands, or the 16-bit floats that both were widened from: the sums are f32 either way.
+    fn narrowest_factors(&self, dot: Value) -> [Value; 2] {
+        let factors = [0, 1].map(|position| self.module[dot.node].inputs[position]);
+        let narrow = factors.map(|factor| match &self.module[factor.node] {
+            widened if widened.op == Op::Pointwise(ScalarOp::Cast(DType::F32)) => widened.inputs[0],
+            _ => factor,
+        });
+        let [left, right] = narrow.map(|factor| self.module.ty(factor).dtype);
+        if left == right && matches!(left, DType::F16 | DType::BF16) { narrow } else { factors }
+    }
+
     fn is_constant(&self, place: &Strided) -> bool {
         matches!(self.buffers[place.buffer].home, Home::Constant(_))
     }
 
     fn channels_last(&mut self, image: Value) -> Strided {
+        let order = [0].into_iter().chain(2..self.module.ty(image).rank()).chain([1]).collect();
+        // Storing the views on the way would only add kernels.
+        if matches!(self.module[image.node].op, Op::Reshape(_))
+            && self.placed(image).is_err()
+            && self.source_groups(image).is_empty()
+        {
+            return self.copy(image, order);
+        }
         let place = self.strided(image);
         let is_input = matches!(self.buffers[place.buffer].home, Home::Input(_));
         if place.is_contiguous_along(1) || (is_input && place.shape[1].estimate() < FEW_CHANNELS) {
             return place;
         }
-        self.copy(image, [0].into_iter().chain(2..place.shape.len()).chain([1]).collect())
+        self.copy(image, order)
     }
 
     /// The order of a value's axes after the transposes that it goes through next.
@@ -233,7 +247,7 @@ fn reduce_window(group: &mut Group, kind: ReduceKind, element: ExprId, dtype: DT
     if group.reduced_loops().is_empty() {
         element
     } else {
-        group.push(Expr::Reduce(kind, element), dtype)
+        group.region.push(Expr::Reduce(kind, element), dtype)
     }
 }
 
@@ -257,7 +271,7 @@ fn sliding_load(
         }
         at.push(index);
     }
-    Load { guards, ..plain_load(input, &at, loops, dtype) }
+    Load { guards, ..input.load(&at, loops, dtype) }
 }
 
 /// `[batch, head, row, column]`, with further leading axes merged into the batch.

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::group::Group;
 use super::strided::outermost_first;
-use super::{Buffer, Expr, Home, Plan, Region, Role, Step, Work};
+use super::{Buffer, Home, Plan, Region, Role, Step, Work};
 
 pub fn finish(mut buffers: Vec<Buffer>, groups: Vec<Group>) -> Plan {
     let mut is_read: Vec<_> =
@@ -110,16 +110,7 @@ impl Region {
             .enumerate()
             .filter(|(position, _)| needed[*position])
         {
-            match &mut typed.expr {
-                Expr::Load(load) => {
-                    load.lookups.iter_mut().for_each(|lookup| lookup.index = renamed[lookup.index])
-                }
-                Expr::Apply(_, operands) => {
-                    operands.iter_mut().for_each(|operand| *operand = renamed[*operand])
-                }
-                Expr::Reduce(_, operand) => *operand = renamed[*operand],
-                Expr::Constant(_) | Expr::Index(_) | Expr::Product => {}
-            }
+            typed.expr = typed.expr.renamed(&renamed);
             renamed[position] = *known.entry(typed).or_insert_with_key(|typed| {
                 self.body.push(typed.clone());
                 self.body.len() - 1

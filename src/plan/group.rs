@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use super::coordinates::{Coordinates, permute};
 use super::strided::outermost_first;
-use super::{Affine, Expr, ExprId, Loop, Region, Role, Typed, Work};
-use crate::DType;
+use super::{Affine, ExprId, Loop, Region, Role, Work};
 use crate::ir::Dim;
 
 /// A position in the planner's list of groups.
@@ -58,11 +57,6 @@ impl Group {
         (0..self.loops().len())
             .filter(|&position| self.loops()[position].role == Role::Reduced)
             .collect()
-    }
-
-    pub fn push(&mut self, expr: Expr, dtype: DType) -> ExprId {
-        self.region.body.push(Typed { expr, dtype });
-        self.region.body.len() - 1
     }
 
     fn affines_mut(&mut self) -> impl Iterator<Item = &mut Affine> {

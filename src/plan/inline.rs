@@ -6,7 +6,7 @@
 use super::coordinates::{self, Coordinates, Snag, before_view, permute};
 use super::group::{Group, GroupId};
 use super::planner::Planner;
-use super::{Affine, Expr, ExprId, Guard, Load, Lookup, Strided, Typed};
+use super::{Affine, Expr, ExprId, Guard, Load, Lookup, Typed};
 use crate::DType;
 use crate::ir::{Dim, NodeId, Op, ReduceKind, ScalarOp, Value};
 use crate::tensor::Scalar;
@@ -179,7 +179,7 @@ impl<'a> Inliner<'a> {
 
     fn load_from(&self, value: Value, at: &[Affine]) -> Attempt<Load> {
         let place = self.planner.placed(value).map_err(Obstacle::Unstored)?;
-        Ok(plain_load(&place, at, self.loops(), self.planner.module.ty(value).dtype))
+        Ok(place.load(at, self.loops(), self.planner.module.ty(value).dtype))
     }
 
     /// The expression for the element of `value` at `at`.
@@ -304,15 +304,5 @@ impl<'a> Inliner<'a> {
         let at =
             [leading, &vec![Affine::constant(0, self.loops()); indices.len()], trailing].concat();
         Ok(Load { lookups, ..self.load_from(inputs[0], &at)? })
-    }
-}
-
-/// A load with no guards and no lookups.
-pub fn plain_load(place: &Strided, at: &[Affine], loops: usize, dtype: DType) -> Load {
-    Load {
-        access: place.access(at, loops),
-        guards: Vec::new(),
-        fill: Scalar::from_i128(dtype, 0),
-        lookups: Vec::new(),
     }
 }

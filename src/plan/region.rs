@@ -65,6 +65,13 @@ pub struct Load {
     pub lookups: Vec<Lookup>,
 }
 
+impl Load {
+    /// A load with no guards and no lookups.
+    pub fn plain(access: Access, dtype: DType) -> Self {
+        Self { access, guards: Vec::new(), fill: Scalar::from_i128(dtype, 0), lookups: Vec::new() }
+    }
+}
+
 /// A position in [`Region::body`].
 pub type ExprId = usize;
 
@@ -83,6 +90,22 @@ pub enum Expr {
 }
 
 impl Expr {
+    /// The same expression in a body where each operand has moved to `moved[operand]`.
+    pub fn renamed(&self, moved: &[ExprId]) -> Self {
+        let mut expr = self.clone();
+        match &mut expr {
+            Self::Load(load) => {
+                load.lookups.iter_mut().for_each(|lookup| lookup.index = moved[lookup.index])
+            }
+            Self::Apply(_, operands) => {
+                operands.iter_mut().for_each(|operand| *operand = moved[*operand])
+            }
+            Self::Reduce(_, operand) => *operand = moved[*operand],
+            Self::Constant(_) | Self::Index(_) | Self::Product => {}
+        }
+        expr
+    }
+
     pub fn operands(&self) -> Vec<ExprId> {
         match self {
             Self::Constant(_) | Self::Index(_) | Self::Product => Vec::new(),
@@ -135,6 +158,11 @@ pub struct Region {
 }
 
 impl Region {
+    pub fn push(&mut self, expr: Expr, dtype: DType) -> ExprId {
+        self.body.push(Typed { expr, dtype });
+        self.body.len() - 1
+    }
+
     /// The positions of the loops with a role.
     pub fn loops_of(&self, role: Role) -> std::ops::Range<usize> {
         self.loops.partition_point(|each| each.role < role)

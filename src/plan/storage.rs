@@ -161,20 +161,17 @@ impl Planner<'_> {
     }
 
     /// Fills `place` with the value, from the kernel that computes it where that is possible.
-    fn write(&mut self, value: Value, place: &Strided) {
-        let instruction = &self.module[value.node];
+    fn write(&mut self, mut value: Value, place: &Strided) {
         if self.module.ty(value).elements() == 0 {
             return;
         }
+        let mut place = place.clone();
+        while let Some(before) = self.place_of_input(value, &place) {
+            (value, place) = (self.module[value.node].inputs[0], before);
+        }
+        let instruction = &self.module[value.node];
         if self.is_pending(value) {
-            let input_shape = |position: usize| &self.module.ty(instruction.inputs[position]).shape;
             match &instruction.op {
-                Op::Permute(axes) => {
-                    return self.write(instruction.inputs[0], &place.unpermuted(axes));
-                }
-                Op::Reshape(_) if let Some(place) = place.reshaped(input_shape(0)) => {
-                    return self.write(instruction.inputs[0], &place);
-                }
                 &Op::Concat { axis } => {
                     let mut start = Dim::ZERO;
                     for &part in &instruction.inputs {
@@ -193,7 +190,17 @@ impl Planner<'_> {
             .member
             .filter(|&(id, _)| self.groups[id].region.stores.len() < STORE_LIMIT);
         let (id, member) = computed.unwrap_or_else(|| self.compute_apart(value, value));
-        self.add_store(id, member, place);
+        self.add_store(id, member, &place);
+    }
+
+    /// Where a view's input must lie for the view to lie at `place`, if it has the same elements.
+    fn place_of_input(&self, view: Value, place: &Strided) -> Option<Strided> {
+        let instruction = &self.module[view.node];
+        match &instruction.op {
+            Op::Permute(axes) => Some(place.unpermuted(axes)),
+            Op::Reshape(_) => place.reshaped(&self.module.ty(instruction.inputs[0]).shape),
+            _ => None,
+        }
     }
 
     fn add_store(&mut self, id: GroupId, member: usize, place: &Strided) {

@@ -1,7 +1,8 @@
 //! Tensors placed in buffers.
 
 use super::coordinates::{matching_runs, permute, unpermute};
-use super::{Access, Affine, BufferId};
+use super::{Access, Affine, BufferId, Load};
+use crate::DType;
 use crate::ir::{Dim, Shape, row_major_strides};
 
 /// A tensor within a buffer: its element at an index lies at `offset + index . strides`.
@@ -31,6 +32,10 @@ impl Strided {
             .zip(&self.strides)
             .fold(start, |address, (index, stride)| address.plus(index, stride));
         Access { buffer: self.buffer, at }
+    }
+
+    pub(super) fn load(&self, at: &[Affine], loops: usize, dtype: DType) -> Load {
+        Load::plain(self.access(at, loops), dtype)
     }
 
     /// Whether neighbours along `axis` are neighbours in memory.

@@ -34,6 +34,11 @@ pub trait Backend: Send + Sync {
         1
     }
 
+    /// Whether the kernel that makes f16 rows of this width can also take their mean and variance.
+    fn gathers_moments(&self, _width: usize) -> bool {
+        false
+    }
+
     /// Whether it runs programs as they were written, so that it can judge the passes too.
     fn is_oracle(&self) -> bool {
         false

@@ -91,7 +91,11 @@ impl Backend for Gpu {
     }
 
     fn channel_multiple(&self, dtype: DType) -> usize {
-        super::families::channel_multiple(&self.facts, dtype)
+        families::channel_multiple(&self.facts, dtype)
+    }
+
+    fn gathers_moments(&self, width: usize) -> bool {
+        super::moments::fits(&self.facts, width)
     }
 
     fn has_device_memory(&self) -> bool {

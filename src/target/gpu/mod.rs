@@ -11,6 +11,7 @@ pub mod compiler;
 pub mod driver;
 pub mod families;
 mod linker;
+mod moments;
 mod program;
 mod runner;
 mod staging;

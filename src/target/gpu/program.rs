@@ -134,13 +134,17 @@ impl Call {
 
 impl Program {
     pub fn compile(gpu: &Gpu, module: &Module) -> Result<Self> {
-        let plan = plan::plan(module)?;
+        let mut plan = plan::plan(module)?;
+        let moments = super::moments::gather(&mut plan, &gpu.facts);
         let stand_ins = buckets::stand_ins(module, &gpu.options.expected_sizes);
         let (mut distinct, mut numbers, mut posed) = (Vec::new(), FxHashMap::default(), Vec::new());
         let mut runs: Vec<_> =
             stand_ins.iter().map(|sizes| Run { plan: &plan, sizes, steps: Vec::new() }).collect();
         for step in &plan.steps {
-            let (problem, originals) = Problem::new(&plan, step, &gpu.facts);
+            let (mut problem, originals) = Problem::new(&plan, step, &gpu.facts);
+            for (operand, original) in problem.buffers.iter_mut().zip(&originals) {
+                operand.moment_parts = moments.get(original).copied();
+            }
             let counts = problem.counts();
             let mut chosen = Vec::new();
             for (sizes, run) in stand_ins.iter().zip(&mut runs).filter(|_| problem.results() != 0) {

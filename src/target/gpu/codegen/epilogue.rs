@@ -1,8 +1,8 @@
 //! A contraction's epilogue, in phases that any main loop can hoist and prefetch.
 
-use super::{Lanes, Loops, Printer, Source, function, value_type};
+use super::{Lanes, Loops, Printer, Problem, Source, function, value_type};
 use crate::DType;
-use crate::plan::{Expr, Region, Role};
+use crate::plan::{Access, Expr, ExprId, Region, Role, Store};
 
 /// The type in which products of this type are summed.
 pub fn accumulator(operand: DType) -> DType {
@@ -31,6 +31,10 @@ pub fn epilogue_lanes(region: &Region, limit: usize) -> usize {
 ///   void finish(Row, column, const acc_t (&product)[LANES], ColumnInputs, PointInputs);
 /// };
 /// ```
+///
+/// Where buffers of rows' moments are involved, `MERGED_PARTS` and `WRITTEN_PARTS` are not zero.
+/// `merged(Row)` and `written(Row)` then give a row's parts, `set_moments(PointInputs&, sum,
+/// deviations)` completes the inputs, and `finish` returns the values whose moments are wanted.
 pub fn define_epilogue(source: &mut Source, region: &Region, acc: DType, lane_limit: usize) {
     let [batch, rows, columns] = [Role::Batch, Role::Row, Role::Column]
         .map(|role| region.loops_of(role).collect::<Vec<_>>());
@@ -39,6 +43,7 @@ pub fn define_epilogue(source: &mut Source, region: &Region, acc: DType, lane_li
     let mut printer = Printer::new(source, region, loops, lanes);
 
     let varies_by_row = region.varies_along(region.loops_of(Role::Row));
+    let moments = Moments::of(printer.source.problem, region);
     let (by_column, by_point): (Vec<_>, Vec<_>) = printer
         .early_loads()
         .into_iter()
@@ -46,6 +51,11 @@ pub fn define_epilogue(source: &mut Source, region: &Region, acc: DType, lane_li
     for id in (0..region.body.len()).filter(|&id| region.body[id].expr == Expr::Product) {
         printer.hold(id, "product".into(), true);
     }
+    let fetched: Vec<_> = by_point
+        .iter()
+        .copied()
+        .filter(|id| !moments.loads.iter().any(|(load, _)| load == id))
+        .collect();
     let members = [
         format!("typedef {} acc_t;\n", value_type(acc)),
         printer.holder("ColumnInputs", "column_inputs", &by_column),
@@ -66,15 +76,87 @@ pub fn define_epilogue(source: &mut Source, region: &Region, acc: DType, lane_li
             "PointInputs",
             "load_points",
             "const Row& row, index_t column",
-            &format!("PointInputs point_inputs;\n{}return point_inputs;", printer.fetch(&by_point)),
+            &format!("PointInputs point_inputs;\n{}return point_inputs;", printer.fetch(&fetched)),
         ),
         function(
-            "void",
+            "auto",
             "finish",
             "const Row& row, index_t column, const acc_t (&product)[LANES], \
              const ColumnInputs& column_inputs, const PointInputs& point_inputs",
-            &printer.stores(&region.stores.iter().collect::<Vec<_>>()),
+            &moments.stores(&mut printer, region),
         ),
+        moments.members(&mut printer),
     ];
     printer.finish("Epilogue", &members.concat());
+}
+
+/// An epilogue's accesses to buffers of rows' moments.
+struct Moments<'a> {
+    loads: Vec<(ExprId, &'a Access)>,
+    store: Option<&'a Store>,
+}
+
+impl<'a> Moments<'a> {
+    fn of(problem: &Problem, region: &'a Region) -> Self {
+        let is_moments = |access: &Access| problem.buffers[access.buffer].moment_parts.is_some();
+        let loads = region.body.iter().enumerate().filter_map(|(id, typed)| match &typed.expr {
+            Expr::Load(load) if is_moments(&load.access) => Some((id, &load.access)),
+            _ => None,
+        });
+        Self {
+            loads: loads.collect(),
+            store: region.stores.iter().find(|store| is_moments(&store.access)),
+        }
+    }
+
+    /// The body of `finish`.
+    fn stores(&self, printer: &mut Printer, region: &Region) -> String {
+        let plain: Vec<_> =
+            region.stores.iter().filter(|&store| Some(store) != self.store).collect();
+        let measured =
+            plain.iter().position(|store| Some(store.value) == self.store.map(|store| store.value));
+        printer.stores(&plain)
+            + &measured
+                .map(|number| format!("return pack<f16>(result{number});"))
+                .unwrap_or_default()
+    }
+
+    fn members(&self, printer: &mut Printer) -> String {
+        // The sum lies at an even place, and the deviations after it.
+        let which = |access: &Access| &access.at.offset - access.at.offset.floor_div(2) * 2;
+        let merged = self.loads.first().map(|(_, access)| *access);
+        let mut text = String::new();
+        for (name, access) in
+            [("merged", merged), ("written", self.store.map(|store| &store.access))]
+        {
+            let parts = access
+                .and_then(|access| printer.source.problem.buffers[access.buffer].moment_parts);
+            text += &format!(
+                "static constexpr int {}_PARTS = {};\n",
+                name.to_uppercase(),
+                parts.unwrap_or(0)
+            );
+            let Some(access) = access else { continue };
+            let start = if name == "merged" {
+                printer.source.read(access.buffer)
+            } else {
+                printer.source.write(access.buffer)
+            };
+            let body =
+                format!("return {start} + ({} - {});", printer.index(&access.at), which(access));
+            text += &function("auto", name, "const Row& row", &body);
+        }
+        let assignments = self.loads.iter().map(|(id, access)| {
+            format!(
+                "inputs.v{id} = pack_one<f32>({});\n",
+                if which(access) == 0 { "sum" } else { "deviations" }
+            )
+        });
+        text + &function(
+            "void",
+            "set_moments",
+            "PointInputs& inputs, f32 sum, f32 deviations",
+            &assignments.collect::<String>(),
+        )
+    }
 }

@@ -16,6 +16,8 @@ pub struct Operand {
     pub elements: Dim,
     /// A constant may be read before earlier kernels have ended.
     pub is_constant: bool,
+    /// For a buffer of rows' moments, which `moments::gather` describes, the parts in a row.
+    pub moment_parts: Option<usize>,
 }
 
 /// A step with its buffers numbered from zero, so that equal layers are equal problems.
@@ -43,6 +45,7 @@ impl<'a> Problem<'a> {
             dtype: buffer.dtype,
             elements: buffer.elements.clone(),
             is_constant: matches!(buffer.home, Home::Constant(_)),
+            moment_parts: None,
         });
         let buffers = buffers.collect();
         (Self { work, buffers, device, sizes: Sizes::new(), is_wide: false }, originals)
@@ -117,7 +120,12 @@ pub struct Solution<'a> {
 impl Solution<'_> {
     /// Adds an uninitialised buffer that lives while the step runs.
     pub fn scratch(&mut self, dtype: DType, elements: Dim) -> BufferId {
-        self.problem.buffers.push(Operand { dtype, elements, is_constant: false });
+        self.problem.buffers.push(Operand {
+            dtype,
+            elements,
+            is_constant: false,
+            moment_parts: None,
+        });
         self.problem.buffers.len() - 1
     }
 

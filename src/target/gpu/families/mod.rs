@@ -16,11 +16,16 @@ use super::codegen::{Candidate, Printer, Problem, Solution, function};
 use crate::plan::{Expr, ExprId, Region, Work};
 use crate::{Error, Result};
 
-pub use hopper::channel_multiple;
+pub use hopper::{channel_multiple, hopper_depth, is_hopper_type};
 
 /// Every legal candidate, the likeliest to be fastest first.
 pub fn candidates<'a>(problem: &'a Problem) -> Result<Vec<Candidate<'a>>> {
     let mut all = match &problem.work {
+        Work::Region(region)
+            if problem.buffers.iter().any(|buffer| buffer.moment_parts.is_some()) =>
+        {
+            hopper::candidates(problem, region)
+        }
         Work::Region(region) if region.contraction.is_some() => {
             let mut all = hopper::candidates(problem, region);
             let mut on_cores = cores::contraction::candidates(problem, region);

@@ -23,22 +23,26 @@ const SKELETON: &str = include_str!("../../../../../kernels/hopper_contraction.h
 /// The matrix cores give each thread its columns in pairs.
 const LEAST_RUN: usize = 2;
 
-fn is_supported(device: &DeviceFacts, dtype: DType) -> bool {
+pub fn is_hopper_type(device: &DeviceFacts, dtype: DType) -> bool {
     device.architecture.family() == Family::Hopper
         && matches!(dtype, DType::F16 | DType::BF16 | DType::F32)
 }
 
+/// A contraction's depth, if it is one that the kernel takes.
+pub fn hopper_depth(region: &Region) -> Option<i64> {
+    region.extent(Role::Reduced).constant().filter(|depth| (1..1 << 30).contains(depth))
+}
+
 /// A convolution is gathered without packing if its channels come in whole chunks.
 pub fn channel_multiple(device: &DeviceFacts, dtype: DType) -> usize {
-    if is_supported(device, dtype) { operands::CHUNK_BYTES / dtype.size() } else { 1 }
+    if is_hopper_type(device, dtype) { operands::CHUNK_BYTES / dtype.size() } else { 1 }
 }
 
 pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Vec<Candidate<'a>> {
     let Some(contraction) = &region.contraction else { return Vec::new() };
     let dtype = problem.buffers[contraction.left.access.buffer].dtype;
-    let depth =
-        region.extent(Role::Reduced).constant().filter(|depth| (1..1 << 30).contains(depth));
-    let (true, Some(depth)) = (is_supported(problem.device, dtype), depth) else {
+
+    let (true, Some(depth)) = (is_hopper_type(problem.device, dtype), hopper_depth(region)) else {
         return Vec::new();
     };
 
@@ -62,6 +66,11 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Vec<Candidate<'a
         epilogue_bytes: (cost::accesses(region).map(bytes).sum::<f64>() - operand_bytes)
             / (batches * rows * columns) as f64,
         operand_bytes,
+        patch_registers: patch_registers(problem, region, 16 / dtype.size()),
+        writes_moments: region
+            .stores
+            .iter()
+            .any(|store| problem.buffers[store.access.buffer].moment_parts.is_some()),
     });
     let packs_left = left.as_matrices().is_none() && !work.gathers;
     let packing =
@@ -92,6 +101,7 @@ fn build(
         .map(|store| solution.problem.buffers[store.access.buffer].dtype.size());
     let widest =
         (16 / stored.max().unwrap_or(2)).min(if tiling.columns.is_multiple_of(32) { 8 } else { 4 });
+    let widest = if work.writes_moments { 8 } else { widest };
     let lanes = epilogue_lanes(region, if unpacked.is_some() { LEAST_RUN } else { widest });
     let run = lanes.max(LEAST_RUN);
     let right_matrices = unpacked.map_or_else(|| right.pack(solution, run, planes), Ok)?;
@@ -132,8 +142,7 @@ fn build(
     let [producer_registers, consumer_registers] =
         tiling.register_handover(work).unwrap_or_default();
     let is_ragged = |extent: &Dim, step: usize| extent.exact_div(&step.into()).is_none();
-    let ahead =
-        tiling.spare_registers(work).unwrap_or(0) / patch_registers(problem, region, run).max(1);
+
     source.define_with_constants(
         "Knobs",
         &[
@@ -145,7 +154,8 @@ fn build(
             ("SPLIT", &tiling.split),
             ("PAIR", &tiling.pair),
             ("STAGES", &tiling.stages(work)),
-            ("AHEAD", &ahead),
+            ("SPARE_REGISTERS", &tiling.spare_registers(work).unwrap_or(0)),
+            ("PATCH_REGISTERS", &patch_registers(problem, region, run).max(1)),
             ("GATHER", &work.gathers),
             ("REREADS", &(region.loops_of(Role::Reduced).len() > 1)),
             ("ONE_TILE", &one_tile),

@@ -10,7 +10,7 @@ const MOST_STAGES: usize = 24;
 const RESERVED_BYTES: usize = 1024;
 const SHARED_BYTES: usize = 228 * 1024;
 /// For a consumer's addresses, loop state and epilogue arithmetic.
-const WORKING_REGISTERS: usize = 40;
+const WORKING_REGISTERS: usize = 44;
 
 const CYCLES_PER_MICROSECOND: f64 = 1700.0;
 /// From L2 to one multiprocessor, from L2 to all of them, and from memory, in bytes a cycle.
@@ -36,6 +36,9 @@ pub struct Workload {
     pub epilogue_bytes: f64,
     /// Of both operands.
     pub operand_bytes: f64,
+    /// For the epilogue's inputs in one patch.
+    pub patch_registers: usize,
+    pub writes_moments: bool,
 }
 
 /// The knobs, which `kernels/hopper_contraction.hip` explains.
@@ -98,7 +101,8 @@ impl Tiling {
         (is_plain || (self.split == 1 && !work.is_f32))
             && self.split <= work.slices
             && self.stages(work) >= 2
-            && self.spare_registers(work).is_some()
+            && self.spare_registers(work).is_some_and(|spare| spare >= work.patch_registers.min(32))
+            && (!work.writes_moments || self.columns.is_multiple_of(32))
     }
 
     /// Leaves out tilings that cannot differ from, or beat, another.
@@ -178,7 +182,7 @@ impl Tiling {
     /// The registers of a producer and of a consumer thread, where the producer hands some over.
     pub fn register_handover(&self, work: &Workload) -> Option<[usize; 2]> {
         let producer = match () {
-            () if !work.gathers => 40,
+            () if !work.gathers => 24,
             () if self.rows() <= 128 => 56,
             () => 88,
         };
