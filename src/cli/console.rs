@@ -23,7 +23,7 @@ pub struct Stdout;
 fn unless_closed<T>(outcome: io::Result<T>, dropped: T) -> io::Result<T> {
     match outcome {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(dropped),
-        other => other,
+        other => other.map_err(|cause| io::Error::other(format!("standard output: {cause}"))),
     }
 }
 

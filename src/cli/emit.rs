@@ -66,6 +66,7 @@ pub struct Read {
 
 impl Read {
     pub fn execute(&self, out: &mut dyn Write) -> Result<()> {
+        self.model.protect_from(self.output.output.as_deref())?;
         let mut program = self.model.load()?.program;
         if self.optimize {
             program.main = self.optimized(&program)?;
@@ -114,12 +115,18 @@ pub struct Compile {
 
 impl Compile {
     pub fn execute(mut self, out: &mut dyn Write) -> Result<()> {
+        self.model.protect_from(self.output.output.as_deref())?;
         self.target.gpu |= self.arch.is_some();
         let model = self.model.load()?;
         let (target, options) = self.target.settings(&model, &self.inputs.given(&model)?.sizes);
         let options = CompileOptions { arch: self.arch.clone(), ..options };
         let executable = target::compile(&model.program, target, options.clone())?;
         if let OutputFlags { output: Some(path), text: false, json: false, .. } = &self.output {
+            if model.program.pending.is_some() && target == Target::Gpu {
+                tracing::warn!(
+                    "the model's structure depends on its inputs, so runs will need a compiler"
+                );
+            }
             return Ok(self.model.to_save(target, options)?.save(path)?);
         }
         let text = match self.output.json {

@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::load::Model;
 use super::usage::Misuse;
 use crate::inputs::{self, Generator};
-use crate::ir::{Program, Sizes};
+use crate::ir::{Pending, Program, Sizes};
 use crate::tensor::npy;
 use crate::{Error, Tensor, check, onnx};
 
@@ -38,9 +38,13 @@ pub struct Inputs {
 impl InputFlags {
     /// A value for every parameter.
     pub fn gather(&self, model: &Model) -> Result<Inputs> {
-        let (program, generators) =
-            (&model.program, Generator::for_parameters(&model.program.main));
+        let (program, generators) = (&model.program, Generator::for_program(&model.program));
         let Inputs { mut tensors, mut sizes } = self.given(model)?;
+        if program.pending == Some(Pending::Inputs) && tensors.is_empty() {
+            tracing::warn!(
+                "the model leaves its inputs' structure open: give --inputs or --input-dim"
+            );
+        }
         for symbol in inputs::unknown_sizes(&generators, &sizes) {
             let size = inputs::default_size(program, &symbol);
             tracing::info!("running with {symbol} = {size}; --input-dim or --batch sets it");
@@ -64,10 +68,15 @@ impl InputFlags {
     /// Only the inputs from files, and the sizes that they and the flags give.
     pub fn given(&self, model: &Model) -> Result<Inputs> {
         let (tensors, mut sizes) = (self.read(&model.program)?, model.sizes.clone());
-        let generators = Generator::for_parameters(&model.program.main);
+        let generators = Generator::for_program(&model.program);
         sizes.extend(inputs::sizes_from_shapes(&generators, |name| {
             Some(tensors.get(name)?.shape())
         }));
+        for (symbol, range) in &model.program.ranges {
+            if let [only] = range.optimals[..] {
+                sizes.entry(symbol.clone()).or_insert(only.try_into().unwrap_or(i64::MAX));
+            }
+        }
         Ok(Inputs { tensors, sizes })
     }
 

@@ -1,6 +1,6 @@
 //! The flags that say which model to load.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
@@ -54,6 +54,17 @@ impl ModelFlags {
         };
         let sizes = self.sizes.run_sizes(&program)?;
         Ok(Model { program: self.trimmed(program)?, sizes, compiled })
+    }
+
+    /// Refuses to write over the ONNX file, which nothing that is written could stand in for.
+    pub fn protect_from(&self, output: Option<&Path>) -> Result<(), Misuse> {
+        let real = |path: Option<&Path>| path?.canonicalize().ok();
+        match real(output).filter(|output| real(self.model.as_deref()).as_ref() == Some(output)) {
+            Some(model) if !SavedProgram::is_at(&model) => {
+                Err(Misuse(format!("-o would replace the model {}", model.display())))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// The model as a program to save, with the given settings.

@@ -3,7 +3,7 @@
 use std::fs;
 use std::io::Write;
 use std::num::NonZeroU32;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::Result;
@@ -13,6 +13,7 @@ use super::inputs::InputFlags;
 use super::load::ModelFlags;
 use super::target::{self, TargetFlags};
 use crate::exec::{Context, Executable, ParameterMap, fill_param_map};
+use crate::ir::Port;
 use crate::tensor::{Scalar, npy};
 use crate::{Error, Tensor, onnx};
 
@@ -68,31 +69,36 @@ impl Run {
         let mut results = context.run(&inputs)?.into_iter().map(|result| result.to_host());
         for (position, port) in context.executable().ports().outputs.iter().enumerate() {
             let tensors = results.by_ref().take(port.tensors).collect::<Result<Vec<_>, _>>()?;
-            let Some(folder) = &self.outputs else {
-                for (element, tensor) in tensors.iter().enumerate() {
-                    writeln!(
-                        out,
-                        "{}: {}",
-                        port.tensor_name(element).escape_debug(),
-                        summary(tensor)
-                    )?;
-                }
-                continue;
-            };
-            fs::create_dir_all(folder).map_err(|cause| Error::io(folder, cause))?;
-            let path = |ending: &str| folder.join(format!("output_{position}{ending}"));
-            match self.output_format {
-                OutputFormat::Pb => onnx::write_port(&path(".pb"), port, &tensors)?,
-                OutputFormat::Npy => {
-                    for (element, tensor) in tensors.iter().enumerate() {
-                        let suffix =
-                            if port.is_sequence { format!("_{element}") } else { String::new() };
-                        npy::write(&path(&format!("{suffix}.npy")), tensor)?;
-                    }
-                }
+            match &self.outputs {
+                Some(folder) => self.output_format.write(folder, position, port, &tensors)?,
+                None => tensors.iter().enumerate().try_for_each(|(element, tensor)| {
+                    let name = port.tensor_name(element);
+                    writeln!(out, "{}: {}", name.escape_debug(), summary(tensor))
+                })?,
             }
         }
         Ok(())
+    }
+}
+
+impl OutputFormat {
+    /// A sequence is one `.pb` file, or a `.npy` file for each element.
+    fn write(
+        self,
+        folder: &Path,
+        position: usize,
+        port: &Port,
+        tensors: &[Tensor],
+    ) -> crate::Result<()> {
+        fs::create_dir_all(folder).map_err(|cause| Error::io(folder, cause))?;
+        let path = |ending: &str| folder.join(format!("output_{position}{ending}"));
+        match (self, tensors) {
+            (Self::Pb, _) => onnx::write_port(&path(".pb"), port, tensors),
+            (Self::Npy, [only]) if !port.is_sequence => npy::write(&path(".npy"), only),
+            (Self::Npy, _) => (tensors.iter().enumerate()).try_for_each(|(element, tensor)| {
+                npy::write(&path(&format!("_{element}.npy")), tensor)
+            }),
+        }
     }
 }
 

@@ -42,7 +42,7 @@ impl SizeFlags {
     /// Values for the sizes that import left symbolic: those with a range, and a saved program's.
     pub fn run_sizes(&self, program: &Program) -> Result<Sizes, Misuse> {
         let options = self.import_options()?;
-        let symbols = unknown_sizes(&Generator::for_parameters(&program.main), &Sizes::new());
+        let symbols = unknown_sizes(&Generator::for_program(program), &Sizes::new());
         let mut given = Vec::new();
         given.extend(
             self.batch.iter().flat_map(|&size| symbols.iter().map(move |it| (it.clone(), size))),

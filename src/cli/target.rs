@@ -45,7 +45,7 @@ pub struct TargetFlags {
     #[arg(long)]
     plain_launches: bool,
     /// Keep each GPU kernel's source and code object in this folder
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["cpu", "reference"])]
     dump_kernels: Option<PathBuf>,
     /// Accepted for MIGraphX's scripts: there is no fast math to disable
     #[arg(long, hide = true)]

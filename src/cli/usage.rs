@@ -1,6 +1,6 @@
 //! Wrong usage, which exits with status 2.
 
-use clap::error::{ContextKind, ContextValue};
+use clap::error::{ContextKind, ContextValue, ErrorKind};
 
 /// A mistake on the command line that the flag parser cannot see.
 #[derive(Debug, thiserror::Error)]
@@ -35,18 +35,20 @@ const LEFT_OUT: &[(&[&str], &str)] = &[
 ];
 
 /// Adds the way round to the parser's complaint about something that was left out, or about
-/// a missing model.
+/// a misplaced model.
 pub fn with_advice(mut error: clap::Error) -> clap::Error {
     let word = error.get(ContextKind::InvalidArg).or(error.get(ContextKind::InvalidSubcommand));
     let word = word.map(ToString::to_string).unwrap_or_default();
-    if let Some((_, advice)) = LEFT_OUT.iter().find(|(words, _)| words.contains(&word.as_str())) {
-        error.remove(ContextKind::SuggestedArg);
-        error.remove(ContextKind::SuggestedSubcommand);
-        error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![(*advice).into()]));
-    }
-    if word.contains("<MODEL>") {
-        let advice = "the model goes before any flag that takes a list, which would swallow it";
-        error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![advice.into()]));
-    }
+    let advice = match LEFT_OUT.iter().find(|(words, _)| words.contains(&word.as_str())) {
+        Some((_, advice)) => advice,
+        None if word.contains("<MODEL>") => "the model goes before any flag that takes a list",
+        None if word.ends_with(".onnx") && error.kind() == ErrorKind::InvalidSubcommand => {
+            "a command comes first, as in `hipwright run MODEL`"
+        }
+        None => return error,
+    };
+    error.remove(ContextKind::SuggestedArg);
+    error.remove(ContextKind::SuggestedSubcommand);
+    error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![advice.into()]));
     error
 }

@@ -189,7 +189,7 @@ impl Verifier<'_> {
 
     /// The model's own inputs, and generated ones for the parameters that a cut has made.
     fn inputs_for(&self, program: &Program) -> Result<ParameterMap> {
-        let generators = Generator::for_parameters(&program.main);
+        let generators = Generator::for_program(program);
         let mut sizes = self.inputs.sizes.clone();
         sizes.extend(
             inputs::unknown_sizes(&generators, &sizes).into_iter().map(|symbol| (symbol, 1)),

@@ -94,7 +94,7 @@ impl Executable {
             offload_copy,
             output_names: program.output_names.clone(),
             output_types: main.outputs().iter().map(|&output| main.ty(output).clone()).collect(),
-            generators: Generator::for_parameters(&program.main),
+            generators: Generator::for_program(program),
             listing: Listing::new(&schedule),
             schedule,
             ports: program.ports.clone(),
@@ -157,13 +157,19 @@ impl Shared {
     }
 }
 
+/// The alternate form, `{:#}`, adds each step's ONNX nodes.
 impl fmt::Display for Executable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "module: \"main\"")?;
         for (name, ty) in self.parameters() {
             writeln!(f, "{0} = @param:{0} -> {ty}", name.escape_debug())?;
         }
-        self.0.listing.steps.iter().try_for_each(|step| writeln!(f, "{}", step.text))?;
+        for StepInfo { text, origins, .. } in &self.0.listing.steps {
+            match f.alternate() && !origins.is_empty() {
+                true => writeln!(f, "{text} # {}", origins.join(", ").escape_debug())?,
+                false => writeln!(f, "{text}")?,
+            }
+        }
         match self.0.pending {
             Some(pending) => writeln!(f, "{pending}"),
             None => writeln!(f, "@return({})", self.output_names().join(",").escape_debug()),

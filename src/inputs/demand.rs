@@ -16,7 +16,7 @@ pub enum Demand {
 }
 
 impl Demand {
-    fn and(&self, other: Self) -> Self {
+    pub fn and(&self, other: Self) -> Self {
         match (self, other) {
             (Self::Index(length), Self::Index(other)) => Self::Index(length.least(other)),
             (Self::Index(_), _) | (_, Self::Free) => self.clone(),

@@ -28,6 +28,16 @@ impl Generator {
             .collect()
     }
 
+    /// As [`Self::for_parameters`]. Where a part of the model is still to be imported, any
+    /// parameter may steer it.
+    pub fn for_program(program: &Program) -> Vec<Self> {
+        let mut generators = Self::for_parameters(&program.main);
+        for generator in generators.iter_mut().filter(|_| program.pending.is_some()) {
+            generator.demand = generator.demand.and(Demand::Steers);
+        }
+        generators
+    }
+
     pub fn name(&self) -> &str {
         &self.name
     }

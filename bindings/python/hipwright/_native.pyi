@@ -1,12 +1,12 @@
 from collections.abc import Mapping, Sequence
 from os import PathLike
-from typing import final
+from typing import Any, final
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 _Bounds = tuple[int, int, Sequence[int]]
-_Signature = tuple[str, np.dtype, list[int | str]]
+_Signature = tuple[str, tuple[np.dtype, list[int | str]] | None]
 
 VERSION: str
 
@@ -14,7 +14,7 @@ class HipwrightError(RuntimeError): ...
 
 @final
 class Compiled:
-    def run(self, inputs: dict[str, ArrayLike]) -> list[np.ndarray]: ...
+    def run(self, inputs: dict[str, ArrayLike | None]) -> list[Any]: ...
 
 @final
 class Model:

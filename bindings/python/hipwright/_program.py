@@ -49,16 +49,16 @@ class program:
     def run(self, params: Mapping[str, ArrayLike]) -> list[argument]:
         if self._compiled is None:
             raise _native.HipwrightError("the program is not compiled: call compile() first")
-        return [result.view(argument) for result in self._compiled.run(dict(params))]
+        return [argument(result) for result in self._compiled.run(dict(params))]
 
     def get_parameter_names(self) -> list[str]:
         return list(self.get_parameter_shapes())
 
     def get_parameter_shapes(self) -> dict[str, shape]:
-        return {name: shape_of(dtype, dims) for name, dtype, dims in self._model.inputs}
+        return {name: shape_of(*ty) for name, ty in self._model.inputs if ty}
 
     def get_output_shapes(self) -> list[shape]:
-        return [shape_of(dtype, dims) for _, dtype, dims in self._model.outputs]
+        return [shape_of(*ty) for _, ty in self._model.outputs if ty]
 
     def print(self) -> None:
         print(self)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -25,9 +26,11 @@ class SessionOptions:
 
 @dataclass(frozen=True)
 class NodeArg:
+    """`type` and `shape` are None for a sequence, and where only a run can tell them."""
+
     name: str
-    type: str
-    shape: list[int | str]
+    type: str | None
+    shape: list[int | str] | None
 
 
 @dataclass(frozen=True)
@@ -62,8 +65,8 @@ def _choose(
     return next(usable, known[-1])
 
 
-def _node_args(signatures: list[tuple[str, np.dtype, list[int | str]]]) -> list[NodeArg]:
-    return [NodeArg(name, f"tensor({ONNX_NAMES[dtype]})", dims) for name, dtype, dims in signatures]
+def _node_arg(name: str, ty: tuple[np.dtype, list[int | str]] | None) -> NodeArg:
+    return NodeArg(name, f"tensor({ONNX_NAMES[ty[0]]})", ty[1]) if ty else NodeArg(name, None, None)
 
 
 class InferenceSession:
@@ -84,16 +87,17 @@ class InferenceSession:
             threads=(sess_options or SessionOptions()).intra_op_num_threads or None,
             device=int(str(options.get("device_id", 0))),
         )
-        self._inputs, self._outputs = _node_args(model.inputs), _node_args(model.outputs)
+        self._inputs = [_node_arg(*signature) for signature in model.inputs]
+        self._outputs = [_node_arg(*signature) for signature in model.outputs]
         self._positions = {output.name: at for at, output in enumerate(self._outputs)}
         self._metadata = ModelMetadata(*model.metadata)
 
     def run(
         self,
         output_names: Sequence[str] | None,
-        input_feed: Mapping[str, ArrayLike],
+        input_feed: Mapping[str, ArrayLike | None],
         run_options: object = None,
-    ) -> list[np.ndarray]:
+    ) -> list[Any]:
         """The named outputs, or all of them. `run_options` has no effect."""
         if not output_names:
             return self._compiled.run(dict(input_feed))

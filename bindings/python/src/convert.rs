@@ -1,6 +1,6 @@
 //! Errors, types and arrays, between Rust and Python.
 
-use hipwright::ir::{Dim, Type};
+use hipwright::ir::{Dim, Port, Type};
 use hipwright::{DType, Error, ErrorKind, Tensor};
 use pyo3::buffer::PyBuffer;
 use pyo3::exceptions::{PyMemoryError, PyOSError, PyRuntimeError, PyValueError};
@@ -57,8 +57,8 @@ pub enum Size {
     Symbolic(String),
 }
 
-/// A name, a NumPy dtype and a shape.
-pub type Signature<'py> = (String, Bound<'py, PyAny>, Vec<Size>);
+/// A name, with a NumPy dtype and a shape if it is one tensor whose type is known before a run.
+pub type Signature<'py> = (String, Option<(Bound<'py, PyAny>, Vec<Size>)>);
 
 impl NumPy {
     pub fn get(py: Python<'_>) -> PyResult<&'static Self> {
@@ -82,10 +82,22 @@ impl NumPy {
         found.expect("every type has a name").1.bind(py)
     }
 
-    pub fn signature<'py>(&self, py: Python<'py>, name: &str, ty: &Type) -> Signature<'py> {
+    /// `types` are those of the ports' tensors, in order.
+    pub fn signatures<'a, 'py>(
+        &self,
+        py: Python<'py>,
+        ports: &[Port],
+        mut types: impl Iterator<Item = &'a Type>,
+    ) -> Vec<Signature<'py>> {
         let size =
             |dim: &Dim| dim.constant().map_or_else(|| Size::Symbolic(dim.to_string()), Size::Fixed);
-        (name.into(), self.dtype(py, ty.dtype).clone(), ty.shape.iter().map(size).collect())
+        let describe =
+            |ty: &Type| (self.dtype(py, ty.dtype).clone(), ty.shape.iter().map(size).collect());
+        let signature = |port: &Port| {
+            let ty = types.by_ref().take(port.tensors).last().filter(|_| !port.is_sequence);
+            (port.name.clone(), ty.map(describe))
+        };
+        ports.iter().map(signature).collect()
     }
 
     /// Copies anything that NumPy can view as an array, whatever its strides.

@@ -70,20 +70,15 @@ impl Model {
 
     #[getter]
     fn inputs<'py>(&self, py: Python<'py>) -> PyResult<Vec<Signature<'py>>> {
-        let numpy = NumPy::get(py)?;
-        Ok(self
-            .program
-            .main
-            .parameters()
-            .map(|(_, name, ty)| numpy.signature(py, name, ty))
-            .collect())
+        let types = self.program.main.parameters().map(|(.., ty)| ty);
+        Ok(NumPy::get(py)?.signatures(py, &self.program.ports.inputs, types))
     }
 
     #[getter]
     fn outputs<'py>(&self, py: Python<'py>) -> PyResult<Vec<Signature<'py>>> {
-        let (numpy, Program { main, output_names, .. }) = (NumPy::get(py)?, &*self.program);
-        let outputs = output_names.iter().zip(main.outputs());
-        Ok(outputs.map(|(name, &value)| numpy.signature(py, name, main.ty(value))).collect())
+        let Program { main, ports, pending, .. } = &*self.program;
+        let types = main.outputs().iter().filter(|_| pending.is_none()).map(|&it| main.ty(it));
+        Ok(NumPy::get(py)?.signatures(py, &ports.outputs, types))
     }
 
     #[getter]

@@ -3,17 +3,19 @@
 import re
 import subprocess
 import sys
+import unittest
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx.backend.test
 import onnxruntime
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import hipwright
-from hipwright import backend
+from hipwright.backend import HipwrightBackend, prepare
 
 
 def test_it_describes_a_model_as_onnx_runtime_does(example: Path) -> None:
@@ -49,9 +51,19 @@ def test_types_and_shapes_survive(name: str, shape: tuple[int, ...]) -> None:
     text = f'<ir_version: 8, opset_import: ["" : 17]> g ({ty} x) => ({ty} y) {{ y = Identity(x) }}'
     dtype = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.DataType.Value(name.upper()))
     x = np.arange(np.prod(shape)).reshape(shape).astype(dtype)
-    (y,) = backend.prepare(onnx.parser.parse_model(text)).run([x])
+    (y,) = prepare(onnx.parser.parse_model(text)).run([x])
     assert_array_equal(y, x, strict=True)
     assert y.flags.writeable
+
+
+def test_onnx_s_own_runner_drives_the_backend() -> None:
+    names = "|".join(
+        ["relu", "sequence_insert_at_back", "identity_opt", "reduce_sum_keepdims_random"]
+    )
+    runner = onnx.backend.test.BackendTest(HipwrightBackend).include(f"^test_({names})_cpu$")
+    result = runner.test_suite.run(unittest.TestResult())
+    assert result.wasSuccessful(), result.errors + result.failures
+    assert result.testsRun - len(result.skipped) == 4
 
 
 def test_mistakes_are_named(example: Path, images: np.ndarray) -> None:

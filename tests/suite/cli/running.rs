@@ -80,6 +80,17 @@ fn the_default_target_is_named_on_stderr_unless_logging_is_off() {
 }
 
 #[test]
+fn output_never_replaces_the_model() {
+    let scratch = tempdir().unwrap();
+    let path = scratch.path().join("model.onnx");
+    fs::copy(repository("models/example.onnx"), &path).unwrap();
+    for command in ["read", "compile --cpu"] {
+        let same = scratch.path().join("./model.onnx");
+        hipwright(command).arg(&path).arg("-o").arg(same).refuses(2, &["would replace"]);
+    }
+}
+
+#[test]
 fn a_failed_command_leaves_its_output_file_as_it_was() {
     let scratch = tempdir().unwrap();
     let path = scratch.path().join("program.txt");
