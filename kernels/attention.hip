@@ -8,18 +8,22 @@
 #define FOR_HALVES UNROLL for (int h = 0; h < 2; ++h)
 #define FOR_HELD(count) UNROLL for (int i = 0; i < (count); ++i)
 
-constexpr int WARP_ROWS = 16;
+// How many lanes share a row, and how far apart they are. AMD's matrix cores differ.
+#ifndef HAS_ROW_LANES
+constexpr int ROW_LANES = 4, LANE_STEP = 1;
+#endif
+constexpr int HALF_ROWS = LANE_STEP == 1 ? 8 : LANE_STEP, WARP_ROWS = 2 * HALF_ROWS, LANE_SPAN = 2 * ROW_LANES;
 
 DEVICE f32 minus_infinity() { return reinterpret<f32>(0xff800000u); }
-DEVICE int lane_row() { return threadIdx.x % WARP / 4; }
-DEVICE int lane_column() { return threadIdx.x % 4 * 2; }
+DEVICE int lane_row() { return LANE_STEP == 1 ? threadIdx.x % WARP / ROW_LANES : threadIdx.x % LANE_STEP; }
+DEVICE int lane_column() { return threadIdx.x / LANE_STEP % ROW_LANES * 2; }
 DEVICE constexpr int half_of(int held) { return held / 2 % 2; }
-DEVICE constexpr int column_of(int held) { return held / 4 * 8 + held % 2; }
+DEVICE constexpr int column_of(int held) { return held / 4 * LANE_SPAN + held % 2; }
 
-// Combines the values of the four lanes that share a row.
+// Combines the values of the lanes that share a row.
 template <class Combine> DEVICE f32 across_row(f32 x, Combine combine) {
-  x = combine(x, shuffle(x, 1));
-  return combine(x, shuffle(x, 2));
+  UNROLL for (int apart = 1; apart < ROW_LANES; apart *= 2) x = combine(x, shuffle(x, apart * LANE_STEP));
+  return x;
 }
 
 // A tensor's first element and its strides.
@@ -93,7 +97,7 @@ template <class Problem> struct Bias {
   static constexpr int ROWS = Config::BIAS_HAS_ROWS ? 2 : 1;
 
   bool is_present;
-  Pack<Element, 2> pairs[ROWS][Config::KEYS / 8];
+  Pack<Element, 2> pairs[ROWS][Config::KEYS / LANE_SPAN];
 
   DEVICE Bias(const Problem& a, const Item& item, index_t first_row, index_t first_key)
       : is_present(a.is_biased(item, first_key)) {
@@ -101,9 +105,9 @@ template <class Problem> struct Bias {
     const index_t first = first_key + lane_column(), step = a.bias.column;
     const index_t left = a.keys % Config::KEYS == 0 ? Config::KEYS : a.keys - first;
     UNROLL for (int h = 0; h < ROWS; ++h) {
-      const Element* from = row_at(a.bias, item, least(first_row + 8 * h + lane_row(), a.queries - 1)) + first * step;
-      UNROLL for (int key = 0; key < Config::KEYS; key += 8) {
-        auto& pair = pairs[h][key / 8] = {};
+      const Element* from = row_at(a.bias, item, least(first_row + HALF_ROWS * h + lane_row(), a.queries - 1)) + first * step;
+      UNROLL for (int key = 0; key < Config::KEYS; key += LANE_SPAN) {
+        auto& pair = pairs[h][key / LANE_SPAN] = {};
         if constexpr (Config::BIAS_RUN == 2) {
           if (key < left) pair = load<2, 2>(from + key);
         } else {
@@ -120,7 +124,8 @@ template <class Problem> struct Bias {
 template <class Problem> struct Softmax {
   typedef typename Problem::Config Config;
   typedef typename Problem::Element Element;
-  static constexpr int SCORES = Config::KEYS / 2, COLUMNS = (Config::VALUE_WIDTH + 15) / 16 * 16, SUMS = COLUMNS / 2;
+  static constexpr int COLUMNS = (Config::VALUE_WIDTH + 15) / 16 * 16;
+  static constexpr int SCORES = 2 * Config::KEYS / ROW_LANES, SUMS = 2 * COLUMNS / ROW_LANES;
 
   f32 top[2] = {minus_infinity(), minus_infinity()};
   // Over this lane's columns only.
@@ -166,7 +171,7 @@ template <class Problem> struct Softmax {
   }
 
   DEVICE void store_rows(const Problem& a, const Item& item, index_t first_row) const {
-    constexpr int WIDTH = Config::VALUE_WIDTH, PAIRS = COLUMNS / 8;
+    constexpr int WIDTH = Config::VALUE_WIDTH, PAIRS = COLUMNS / LANE_SPAN;
     Pack<Element, 2> pairs[2][PAIRS];
     FOR_HALVES {
       const f32 divisor = across_row(total[h], Sum()), factor = approximate_reciprocal(divisor);
@@ -177,7 +182,7 @@ template <class Problem> struct Softmax {
       }
     }
     // Neighbours trade 16-bit pairs, so that the four lanes of a row fill a sector of 32 bytes.
-    constexpr bool TRADES = sizeof(Element) == 2 && WIDTH % 4 == 0;
+    constexpr bool TRADES = LANE_STEP == 1 && sizeof(Element) == 2 && WIDTH % 4 == 0;
     const bool is_odd = threadIdx.x % 2;
     if constexpr (TRADES) FOR_HALVES FOR_HELD(PAIRS / 2) {
       u32 &left = pairs[h][2 * i].word[0], &right = pairs[h][2 * i + 1].word[0];
@@ -186,14 +191,14 @@ template <class Problem> struct Softmax {
     }
     const int first = TRADES ? 8 * is_odd + (lane_column() & 4) : lane_column();
     FOR_HALVES {
-      const index_t row = first_row + 8 * h + lane_row();
+      const index_t row = first_row + HALF_ROWS * h + lane_row();
       if (a.queries % Config::ROWS != 0 && row >= a.queries) break;
       Element* const to = row_at(a.output, item, row) + first;
       UNROLL for (int j = 0; j < PAIRS; j += 1 + TRADES) {
-        if (WIDTH < COLUMNS && first + 8 * j >= WIDTH) break;
-        if constexpr (TRADES) store<4>(to + 8 * j, Pack<Element, 4>{{pairs[h][j].word[0], pairs[h][j + 1].word[0]}});
-        else if (WIDTH % 2 == 0 || first + 8 * j + 1 < WIDTH) store<2 - WIDTH % 2>(to + 8 * j, pairs[h][j]);
-        else store_one(to + 8 * j, pairs[h][j][0]);
+        if (WIDTH < COLUMNS && first + LANE_SPAN * j >= WIDTH) break;
+        if constexpr (TRADES) store<4>(to + LANE_SPAN * j, Pack<Element, 4>{{pairs[h][j].word[0], pairs[h][j + 1].word[0]}});
+        else if (WIDTH % 2 == 0 || first + LANE_SPAN * j + 1 < WIDTH) store<2 - WIDTH % 2>(to + LANE_SPAN * j, pairs[h][j]);
+        else store_one(to + LANE_SPAN * j, pairs[h][j][0]);
       }
     }
   }

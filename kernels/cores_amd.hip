@@ -16,6 +16,9 @@ template <class Part, class Whole> DEVICE Part part(const Whole& whole, int inde
 
 #if defined(__gfx90a__) || defined(__gfx942__) || defined(__gfx950__)
 
+#define HAS_ROW_LANES
+constexpr int ROW_LANES = 4, LANE_STEP = 16;
+
 // MFMA. Lane l holds chunk l / 16 of line l % 16.
 template <class Element> struct Core {
   static constexpr int WAVE = 64, CHUNKS = 4, LANE_ROWS = 1, LANE_COLUMNS = 4;
@@ -29,6 +32,7 @@ template <class Element> struct Core {
 
   template <class At> static DEVICE Rows load_rows(At at) { return *at(threadIdx.x % 16, threadIdx.x % WAVE / 16); }
   template <class At> static DEVICE Columns load_columns(At at) { return load_rows(at); }
+  static DEVICE Rows rows_from_lanes(const Chunk& own) { return own; }
 
   static DEVICE void multiply(Sums& sums, const Rows& rows, const Columns& columns) {
 #define MFMA(name, ...) \
@@ -47,6 +51,9 @@ template <class Element> struct Core {
 
 #elif defined(__GFX11__)
 
+#define HAS_ROW_LANES
+constexpr int ROW_LANES = 2, LANE_STEP = 16;
+
 // RDNA 3's WMMA. Both halves of the wave hold all of line l % 16, and get alternate lines of the result.
 template <class Element> struct Core {
   static constexpr int WAVE = 32, CHUNKS = 2, LANE_ROWS = 1, LANE_COLUMNS = 8;
@@ -60,6 +67,15 @@ template <class Element> struct Core {
 
   template <class At> static DEVICE Rows load_rows(At at) { return {{*at(threadIdx.x % 16, 0), *at(threadIdx.x % 16, 1)}}; }
   template <class At> static DEVICE Columns load_columns(At at) { return load_rows(at); }
+  static DEVICE Rows rows_from_lanes(const Chunk& own) {
+    Rows rows;
+    FOR_LANES(4) {
+      const u32 other = shuffle_word(own.word[lane], 16);
+      rows.chunks[0].word[lane] = column() == 0 ? own.word[lane] : other;
+      rows.chunks[1].word[lane] = column() == 0 ? other : own.word[lane];
+    }
+    return rows;
+  }
 
   static DEVICE void multiply(Sums& sums, const Rows& rows, const Columns& columns) {
     typedef Vector<_Float16, 16> Halves;
@@ -77,6 +93,9 @@ template <class Element> struct Core {
 
 #elif defined(__GFX12__)
 
+#define HAS_ROW_LANES
+constexpr int ROW_LANES = 2, LANE_STEP = 16;
+
 // RDNA 4's WMMA. Lane l holds chunk l / 16 of line l % 16.
 template <class Element> struct Core {
   static constexpr int WAVE = 32, CHUNKS = 2, LANE_ROWS = 1, LANE_COLUMNS = 8;
@@ -90,6 +109,7 @@ template <class Element> struct Core {
 
   template <class At> static DEVICE Rows load_rows(At at) { return *at(threadIdx.x % 16, threadIdx.x % WAVE / 16); }
   template <class At> static DEVICE Columns load_columns(At at) { return load_rows(at); }
+  static DEVICE Rows rows_from_lanes(const Chunk& own) { return own; }
 
   static DEVICE void multiply(Sums& sums, const Rows& rows, const Columns& columns) {
     typedef Vector<_Float16, 8> Halves;

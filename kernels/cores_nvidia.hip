@@ -24,6 +24,8 @@ template <class Element> struct Core {
     return rows;
   }
   template <class At> static DEVICE Columns load_columns(At at) { return load_rows(at); }
+  // Rows of which each lane has computed its own chunk.
+  static DEVICE Rows rows_from_lanes(const Chunk& own) { return own; }
 
   static DEVICE void multiply(Sums& sums, const Rows& rows, const Columns& columns) {
 #define MMA(form, sum) FOR_LANES(2) \

@@ -179,6 +179,15 @@ fn heads_of_many_widths_and_types() {
 }
 
 #[test]
+fn every_lane_layout_under_a_bias() {
+    on_each(&["gfx1100", "gfx1201", "sm_80"], || {
+        Case { bias: PER_HEAD, widths: [40, 24], ..PLAIN }.check();
+        // Without matrix cores for f32, this takes plain multiply-adds.
+        Case { dtype: DType::F32, bias: CAUSAL, widths: [16, 16], ..PLAIN }.check();
+    });
+}
+
+#[test]
 fn blocks_take_several_items_under_a_padding_mask() {
     let many = Case { batches: 3, heads: 5, lengths: [100, 290], widths: [32, 32], ..PLAIN };
     on_each(HOPPER, || {

@@ -14,6 +14,9 @@ use crate::command::{self, Invocation, assert_holds};
 use crate::emulator::{hipwright, is_available, on_each};
 use crate::support::{model_folder, or_skip};
 
+/// Earlier versions do not know the newer architectures.
+const DISASSEMBLER: &str = "llvm-objdump-19";
+
 /// Checks the `count` best of a sample's solutions on cores, and says how many that were.
 fn check_on_cores(sample: Result<Sample>, count: usize) -> usize {
     let (sample, options) = (sample.unwrap(), CompileOptions::default());
@@ -102,7 +105,7 @@ fn disassemble(folder: &Path, kernel: &str) -> (String, String) {
         } else if path.extension().is_some_and(|it| it == "hsaco")
             && path.to_string_lossy().contains(kernel)
         {
-            code += &Invocation(Command::new("llvm-objdump")).arg("-d").arg(&path).stdout();
+            code += &Invocation(Command::new(DISASSEMBLER)).arg("-d").arg(&path).stdout();
         }
     }
     (code, logs)
@@ -111,8 +114,8 @@ fn disassemble(folder: &Path, kernel: &str) -> (String, String) {
 #[test]
 fn hiprtc_gives_minilm_matrix_instructions_and_wide_loads_without_spills() {
     let Some(folder) = or_skip(model_folder("minilm")) else { return };
-    let disassembler = Command::new("llvm-objdump").arg("--version").output();
-    let Some(_) = or_skip(disassembler.map_err(|cause| format!("llvm-objdump: {cause}"))) else {
+    let disassembler = Command::new(DISASSEMBLER).arg("--version").output();
+    let Some(_) = or_skip(disassembler.map_err(|cause| format!("{DISASSEMBLER}: {cause}"))) else {
         return;
     };
     let (vega, rdna) =

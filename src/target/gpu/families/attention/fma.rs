@@ -1,9 +1,8 @@
 //! Attention on any device: `kernels/attention_fma.hip`.
 
-use super::{COMMON, Tile, Workload, describe, input, summarise};
-use crate::Result;
+use super::{COMMON, Tile, Workload, add_block_kernel};
 use crate::plan::Attention;
-use crate::target::gpu::codegen::{Candidate, Entry, Problem, Solution, Source};
+use crate::target::gpu::codegen::{Candidate, Entry, Problem};
 use crate::target::gpu::driver::DeviceFacts;
 use crate::target::gpu::families::cost::Effort;
 
@@ -55,36 +54,17 @@ pub fn candidates<'a>(
         };
         let name = format!("fma {}x{}", tile.rows, tile.keys);
         Candidate::new(name, effort.microseconds(problem), move |solution| {
-            build(solution, attention, &work, tile)
+            let entry = Entry {
+                shared_bytes: shared_bytes(tile, [work.key_width, work.value_width]) as u32,
+                ..Entry::new(
+                    "attention_kernel",
+                    "fma_attention",
+                    tile.items(attention),
+                    THREADS_PER_ROW * tile.rows,
+                )
+            };
+            add_block_kernel(solution, attention, &work, tile, &[COMMON, SKELETON], entry)
         })
     };
     tiles(problem.device, [work.key_width, work.value_width]).map(candidate).collect()
-}
-
-fn build(
-    solution: &mut Solution,
-    attention: &Attention,
-    work: &Workload,
-    tile: Tile,
-) -> Result<()> {
-    let mask = attention.bias.as_ref().filter(|_| work.has_mask && work.keys > 2 * tile.keys);
-    let summaries = mask.map(|mask| summarise(solution, mask, tile.rows)).transpose()?;
-    let bytes = shared_bytes(tile, [work.key_width, work.value_width]);
-    let mut source = Source::new(&solution.problem, &[COMMON, SKELETON]);
-    let problem = describe(
-        &mut source,
-        attention,
-        work,
-        tile,
-        summaries.as_ref(),
-        &[("SHARED_BYTES", &bytes)],
-    );
-    let inputs =
-        [&attention.q, &attention.k, &attention.v].map(|tensor| input(&mut source, tensor));
-    let call = format!("fma_attention({problem}, {})", inputs.join(", "));
-    let entry =
-        Entry::new("attention_kernel", call, tile.items(attention), THREADS_PER_ROW * tile.rows);
-    let kernel = source.finish(Entry { shared_bytes: bytes as u32, ..entry });
-    solution.kernels.push(kernel);
-    Ok(())
 }

@@ -1,5 +1,6 @@
-//! Fused attention: `kernels/attention.hip`, under Hopper's matrix cores or plain multiply-adds.
+//! Fused attention: `kernels/attention.hip`, under matrix cores or plain multiply-adds.
 
+mod cores;
 mod fma;
 mod hopper;
 mod schedule;
@@ -37,12 +38,32 @@ pub fn has_kernel(device: &DeviceFacts, dtype: DType, widths: [usize; 2]) -> boo
 
 pub fn candidates<'a>(problem: &Problem, attention: &'a Attention) -> Vec<Candidate<'a>> {
     let Some(work) = Workload::new(problem, attention) else { return Vec::new() };
-    let on_matrix_cores = hopper::candidates(problem, attention, work);
-    if on_matrix_cores.is_empty() {
-        fma::candidates(problem, attention, work)
-    } else {
-        on_matrix_cores
-    }
+    let fastest_first = [hopper::candidates, cores::candidates, fma::candidates];
+    let mut families = fastest_first.iter().map(|family| family(problem, attention, work));
+    families.find(|candidates| !candidates.is_empty()).unwrap_or_default()
+}
+
+/// Adds a kernel whose blocks take one item each. `entry.call` is only the name of its skeleton,
+/// which takes the `Attention` and views of the three inputs.
+fn add_block_kernel(
+    solution: &mut Solution,
+    attention: &Attention,
+    work: &Workload,
+    tile: Tile,
+    files: &[&'static str],
+    entry: Entry,
+) -> crate::Result<()> {
+    let mask = attention.bias.as_ref().filter(|_| work.has_mask && work.keys > 2 * tile.keys);
+    let summaries = mask.map(|mask| summarise(solution, mask, tile.rows)).transpose()?;
+    let mut source = Source::new(&solution.problem, files);
+    let knobs: [(_, &dyn Display); _] = [("SHARED_BYTES", &entry.shared_bytes)];
+    let problem = describe(&mut source, attention, work, tile, summaries.as_ref(), &knobs);
+    let inputs =
+        [&attention.q, &attention.k, &attention.v].map(|tensor| input(&mut source, tensor));
+    let call = format!("{}({problem}, {})", entry.call, inputs.join(", "));
+    let kernel = source.finish(Entry { call, ..entry });
+    solution.kernels.push(kernel);
+    Ok(())
 }
 
 /// What ranking and tiling need to know, at the likely sizes.

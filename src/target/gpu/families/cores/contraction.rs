@@ -138,7 +138,11 @@ fn build(
     let call = format!("core_contraction<{}, Left, Right, Epilogue, Tile>(p)", stored_type(dtype));
     let entry =
         Entry::new("core_contraction_kernel", call, tile.blocks(region), tile.threads(core));
-    let kernel = source.finish(Entry { shared_bytes: 2 * tile.slab_bytes() as u32, ..entry });
+    let kernel = source.finish(Entry {
+        shared_bytes: 2 * tile.slab_bytes() as u32,
+        resident_blocks: core.resident_blocks(),
+        ..entry
+    });
     solution.kernels.push(kernel);
     Ok(())
 }

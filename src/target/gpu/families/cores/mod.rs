@@ -7,51 +7,94 @@ pub mod trial;
 use crate::DType;
 use crate::target::gpu::driver::{Architecture, DeviceFacts, Family};
 
-const COMMON: &str = include_str!("../../../../../kernels/cores.hip");
+pub const COMMON: &str = include_str!("../../../../../kernels/cores.hip");
 const AMD: &str = include_str!("../../../../../kernels/cores_amd.hip");
 const NVIDIA: &str = include_str!("../../../../../kernels/cores_nvidia.hip");
 
 /// What the device code moves at once.
-const CHUNK_BYTES: usize = 16;
+pub const CHUNK_BYTES: usize = 16;
 
 /// What the host knows of the device code's `Core`.
 #[derive(Clone, Copy, Debug, PartialEq)]
-struct Core {
-    name: &'static str,
-    file: &'static str,
+pub struct Core {
+    pub name: &'static str,
+    pub file: &'static str,
     /// The threads that share a tile.
-    wave: usize,
+    pub wave: usize,
+    /// The depth of one product.
+    pub chunks: usize,
     /// The neighbouring columns that a lane holds.
-    lane_columns: usize,
+    pub lane_columns: usize,
     /// How many sums a lane can hold without spilling.
-    most_sums: usize,
-    /// Its peak rate over that of f32 multiply-adds, from the vendors' figures.
-    speedup: f64,
+    pub most_sums: usize,
+    /// Its rate over that of f32 multiply-adds: roughly, from the vendors' peak figures.
+    pub speedup: f64,
 }
 
+const MFMA: Core = Core {
+    name: "mfma",
+    file: AMD,
+    wave: 64,
+    chunks: 4,
+    lane_columns: 4,
+    most_sums: 128,
+    speedup: 12.0,
+};
+const WMMA: Core = Core {
+    name: "wmma",
+    file: AMD,
+    wave: 32,
+    chunks: 2,
+    lane_columns: 8,
+    most_sums: 64,
+    speedup: 4.0,
+};
+const DOT: Core = Core {
+    name: "dot",
+    file: AMD,
+    wave: 32,
+    chunks: 1,
+    lane_columns: 4,
+    most_sums: 64,
+    speedup: 2.0,
+};
+const MMA: Core = Core {
+    name: "mma",
+    file: NVIDIA,
+    wave: 32,
+    chunks: 2,
+    lane_columns: 4,
+    most_sums: 128,
+    speedup: 6.0,
+};
+
 impl Core {
-    fn of(device: &DeviceFacts, dtype: DType) -> Option<Self> {
+    pub fn of(device: &DeviceFacts, dtype: DType) -> Option<Self> {
         use DType::{BF16, F16, F32, I8};
-        let architecture = device.architecture;
-        let core = |name, wave, lane_columns, most_sums, speedup: f64| {
-            let file = if name == "mma" { NVIDIA } else { AMD };
-            let speedup = speedup * 2.0 / dtype.size() as f64;
-            Some(Self { name, file, wave, lane_columns, most_sums, speedup })
-        };
+        use Family::{Ampere, Cdna2, Cdna3, Cdna4, Hopper, Rdna3, Rdna4};
         let has_dot_products = matches!(
-            architecture,
+            device.architecture,
             Architecture::Gfx(0x906 | 0x908 | 0x1011 | 0x1012 | 0x1030..=0x1036)
         );
-        match (architecture.family(), dtype) {
-            _ if device.distrusts_matrix_cores => None,
-            (Family::Cdna2 | Family::Cdna3 | Family::Cdna4, F16 | BF16 | I8) => {
-                core("mfma", 64, 4, 128, 12.0)
-            }
-            (Family::Cdna2 | Family::Cdna3 | Family::Cdna4, F32) => core("mfma", 64, 4, 128, 4.0),
-            (Family::Rdna3 | Family::Rdna4, F16 | BF16 | I8) => core("wmma", 32, 8, 64, 4.0),
-            (Family::Ampere | Family::Hopper, F16 | BF16 | I8) => core("mma", 32, 4, 128, 6.0),
-            (_, F16 | I8) if has_dot_products => core("dot", 32, 4, 64, 2.0),
-            _ => None,
-        }
+        let core = match (device.architecture.family(), dtype) {
+            _ if device.distrusts_matrix_cores => return None,
+            (Cdna2 | Cdna3 | Cdna4, F16 | BF16 | I8) => MFMA,
+            (Cdna2 | Cdna3 | Cdna4, F32) => Self { speedup: 2.0, ..MFMA },
+            (Rdna3 | Rdna4, F16 | BF16 | I8) => WMMA,
+            (Ampere | Hopper, F16 | BF16 | I8) => MMA,
+            (_, F16 | I8) if has_dot_products => DOT,
+            _ => return None,
+        };
+        Some(if dtype == I8 { Self { speedup: 2.0 * core.speedup, ..core } } else { core })
+    }
+
+    pub fn is_matrix(self) -> bool {
+        self.name != DOT.name
+    }
+
+    /// Given more than 256 registers, LLVM keeps MFMA's sums in a second register file and copies
+    /// them back and forth in every turn of a loop.
+    pub fn resident_blocks(self) -> Option<u32> {
+        (self.name == MFMA.name).then_some(2)
     }
 }
