@@ -4,6 +4,7 @@ mod attention;
 mod cli;
 mod command;
 mod cores;
+mod differential;
 mod emulator;
 mod gpu_kernels;
 mod real_models;
