@@ -10,7 +10,7 @@ use hipwright::target::reference::evaluate;
 use hipwright::tensor::Scalar;
 use hipwright::{DType, Tensor};
 
-const TRIALS: u64 = 32;
+const TRIALS: u64 = 128;
 /// How many times its greatest movement an element may be off.
 const MARGIN: f64 = 3.0;
 
