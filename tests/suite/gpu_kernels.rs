@@ -8,17 +8,45 @@ use hipwright::exec::{Context, Executable};
 use hipwright::ir::{
     Builder, Dim, Op, Program, Range, ReduceKind, ScalarOp, Sizes, Sliding, Symbol, Type, Value,
 };
+use hipwright::target::gpu::{compiler::Compiler, driver::Device};
 use hipwright::target::{Argument, CompileOptions, Target};
 use hipwright::tensor::{Scalar, f16};
 use hipwright::{ErrorKind, Result, Tensor};
 
 use crate::emulator::on_each;
+use crate::support::or_skip;
 
 /// Waves of 64 with builtins, and dependent launch with assembly.
 const BOTH: &[&str] = &["gfx942", "sm_90a"];
 const AMD: &[&str] = &["gfx942"];
 const NVIDIA: &[&str] = &["sm_90a"];
 const SPECIALS: [f64; 8] = [f64::NAN, f64::INFINITY, f64::NEG_INFINITY, 3e9, -3e9, -0.0, 0.0, -1.0];
+
+/// Runs cases on emulated GPUs. Outside the emulator, the vendors' own compilers then build them.
+fn everywhere(architectures: &[&str], cases: impl Fn()) {
+    on_each(architectures, &cases);
+    if !is_emulated() {
+        cases();
+    }
+}
+
+fn is_emulated() -> bool {
+    std::env::var_os("HIPWRIGHT_EMULATOR_ARCH").is_some()
+}
+
+/// Builds a program's first kind of kernels with each vendor's compiler.
+fn compile_for_real(program: &Program, kind: &str) {
+    for arch in ["sm_90a", "gfx1100"] {
+        if or_skip(Compiler::new(arch.parse().unwrap()).describe()).is_some() {
+            compile_with(
+                program,
+                Target::Gpu,
+                kind,
+                CompileOptions { arch: Some(arch.into()), ..Default::default() },
+            );
+        }
+    }
+}
 
 fn tensor(dtype: DType, shape: &[usize], mut element: impl FnMut(usize) -> Scalar) -> Tensor {
     let bytes: Vec<_> =
@@ -43,12 +71,21 @@ struct Case {
     /// The values of the symbol `n` to run, from one compile.
     lengths: &'static [i64],
     integer_limit: i128,
-    has_specials: bool,
+    /// Each run of this many elements starts with NaN, the infinities and such.
+    specials_every: Option<usize>,
+    /// The value of `n` for which kernels are chosen. Without one, each bucket gets its own.
+    expected: Option<i64>,
 }
 
 impl Case {
     fn new() -> Self {
-        Self { b: Builder::new(), lengths: &[0], integer_limit: 100, has_specials: false }
+        Self {
+            b: Builder::new(),
+            lengths: &[0],
+            integer_limit: 100,
+            specials_every: None,
+            expected: Some(70),
+        }
     }
 
     fn input<T: Into<Dim>>(&self, dtype: DType, shape: impl IntoIterator<Item = T>) -> Value {
@@ -71,6 +108,13 @@ impl Case {
     fn check(self, kinds: &[&str], outputs: Vec<Result<Value>>) {
         let program =
             Program::from(self.b.finish(outputs.into_iter().map(Result::unwrap).collect()));
+        if !is_emulated() {
+            compile_for_real(&program, kinds[0]);
+            // A machine with a GPU runs the case too.
+            if Device::all().is_err() {
+                return;
+            }
+        }
         let mut oracle = compile(&program, Target::Ref, "").context().unwrap();
         let mut random = fastrand::Rng::with_seed(1);
         let runs = self.lengths.iter().map(|&length| {
@@ -83,11 +127,9 @@ impl Case {
                     &mut random,
                 );
                 // Each input has them at another spacing, so that they meet in many pairs.
-                let slots = input
-                    .bytes_mut()
-                    .chunks_mut(ty.dtype.size())
-                    .take(64 * usize::from(self.has_specials));
-                for (at, slot) in slots.enumerate() {
+                let slots = input.bytes_mut().chunks_mut(ty.dtype.size()).enumerate();
+                let slots = slots.filter_map(|(at, slot)| Some((at % self.specials_every?, slot)));
+                for (at, slot) in slots.filter(|(at, _)| *at < 64) {
                     let special = SPECIALS[if number % 2 == 0 { at % 8 } else { at / 8 }];
                     slot.copy_from_slice(Scalar::from_f64(ty.dtype, special).bytes());
                 }
@@ -98,7 +140,14 @@ impl Case {
         });
         let runs: Vec<_> = runs.collect();
         for kind in kinds {
-            let executable = compile(&program, Target::Gpu, kind);
+            let expected_sizes =
+                self.expected.iter().map(|&length| (Symbol::new("n"), length)).collect();
+            let executable = compile_with(
+                &program,
+                Target::Gpu,
+                kind,
+                CompileOptions { expected_sizes, ..Default::default() },
+            );
             assert!(executable.to_string().contains(kind), "no `{kind}` in\n{executable}");
             let mut context = executable.context().unwrap();
             for (expected, inputs) in &runs {
@@ -132,11 +181,20 @@ fn tolerance(dtype: DType) -> Tolerance {
 }
 
 fn compile(program: &Program, target: Target, kind: &str) -> Executable {
+    compile_with(program, target, kind, CompileOptions::default())
+}
+
+fn compile_with(
+    program: &Program,
+    target: Target,
+    kind: &str,
+    options: CompileOptions,
+) -> Executable {
     let kind = kind.to_owned();
     let options = CompileOptions {
         offload_copy: true,
         kernel_filter: Some(Arc::new(move |names| names.retain(|name| name.contains(&kind)))),
-        ..Default::default()
+        ..options
     };
     Executable::compile(program, target, &options).unwrap_or_else(|error| panic!("{error}"))
 }
@@ -169,16 +227,22 @@ fn scalar_operations_on_special_values() {
         LessEqual,
     ];
     let casts = [Bool, I8, U16, I32, U64, F16, BF16, F32, F64].map(Cast);
-    on_each(BOTH, || {
+    everywhere(BOTH, || {
         for dtype in [Bool, I8, U16, I32, I64, U64, F16, BF16, F32, F64] {
-            let case = Case { has_specials: true, integer_limit: 9, ..Case::new() };
-            let (b, operands) = (&case.b, [case.input(dtype, [256]), case.input(dtype, [256])]);
-            let ops = [&unary[..], &more, &binary, &casts]
-                .concat()
-                .into_iter()
-                .filter(|op| op.accepts(dtype));
+            let case = Case { specials_every: Some(130), integer_limit: 9, ..Case::new() };
+            let b = &case.b;
+            // Each row takes another operation, so that one kernel has them all.
+            let by_row = |ops: &[ScalarOp], result: DType| {
+                let ops: Vec<_> = ops.iter().filter(|op| op.accepts(dtype)).collect();
+                let operands = [(); 2].map(|()| case.input(dtype, [ops.len(), 130]));
+                let row = b.iota(&b.shape(operands[0]), 0)?;
+                ops.iter().zip(0..).try_fold(b.cast(operands[0], result)?, |others, (&&op, at)| {
+                    let value = b.instruction(Op::Pointwise(op), &operands[..op.arity()])?;
+                    b.select(b.equal(row, at)?, b.cast(value, result)?, others)
+                })
+            };
             let outputs =
-                ops.map(|op| b.instruction(Op::Pointwise(op), &operands[..op.arity()])).collect();
+                vec![by_row(&[&unary[..], &more, &binary].concat(), dtype), by_row(&casts, F64)];
             case.check(&["pointwise"], outputs);
         }
     });
@@ -208,7 +272,7 @@ fn fast_functions_are_within_one_step_for_every_f16() {
 
 #[test]
 fn approximations_do_not_reach_a_floor() {
-    on_each(NVIDIA, || {
+    everywhere(NVIDIA, || {
         let case = Case::new();
         let (b, x, y) = (&case.b, case.input(F16, [4096]), case.input(F16, [4096]));
         let outputs = vec![b.floor(b.div(x, y)), b.floor(b.div(x, 0.375))];
@@ -218,7 +282,7 @@ fn approximations_do_not_reach_a_floor() {
 
 #[test]
 fn views_pads_and_lookups_at_symbolic_sizes() {
-    on_each(BOTH, || {
+    everywhere(BOTH, || {
         let case = Case { lengths: &[3, 0, 1, 70], integer_limit: 5, ..Case::new() };
         let (b, n) = (&case.b, Dim::symbol("n"));
         let x = case.input(F16, [Dim::from(5), n.clone(), 24.into()]);
@@ -241,7 +305,7 @@ fn views_pads_and_lookups_at_symbolic_sizes() {
 
 #[test]
 fn transposes_through_a_tile() {
-    on_each(AMD, || {
+    everywhere(AMD, || {
         let case = Case { lengths: &[37, 1], ..Case::new() };
         let b = &case.b;
         let x = case.input(F16, [Dim::from(2), Dim::symbol("n"), 7.into(), 7.into()]);
@@ -256,14 +320,19 @@ fn transposes_through_a_tile() {
 
 #[test]
 fn rows_of_several_passes() {
-    on_each(BOTH, || {
+    everywhere(BOTH, || {
         let case = Case::new();
         let (b, x) = (&case.b, case.input(F16, [9, 520]));
         let outputs =
             vec![b.mul(layer_norm(b, x, &[1]).unwrap(), case.weight(F16, &[520])), b.mean(x, &[1])];
         case.check(&["parts=8 ", "parts=32 ", "parts=128 ", "parts=1 "], outputs);
 
-        let case = Case { lengths: &[50, 1, 0, 700], has_specials: true, ..Case::new() };
+        let case = Case {
+            lengths: &[50, 1, 0, 700],
+            expected: None,
+            specials_every: Some(5000),
+            ..Case::new()
+        };
         let (b, x) = (&case.b, case.input(F32, [Dim::from(12), Dim::symbol("n")]));
         let outputs = vec![b.softmax(b.mul(x, 0.3), &[1]), b.reduce(ReduceKind::Min, x, &[1])];
         case.check(&["along", "across"], outputs);
@@ -272,7 +341,7 @@ fn rows_of_several_passes() {
 
 #[test]
 fn a_constant_row_normalises_to_zeros() {
-    on_each(NVIDIA, || {
+    everywhere(NVIDIA, || {
         let case = Case::new();
         let b = &case.b;
         let rows = b.broadcast(case.input(F16, [64, 1]), &[64.into(), 328.into()]).unwrap();
@@ -284,7 +353,7 @@ fn a_constant_row_normalises_to_zeros() {
 
 #[test]
 fn columns_and_long_rows_are_split() {
-    on_each(BOTH, || {
+    everywhere(BOTH, || {
         let case = Case::new();
         let (b, x) = (&case.b, case.input(F16, [3, 49, 40]));
         let outputs = vec![
@@ -307,7 +376,7 @@ fn columns_and_long_rows_are_split() {
 
 #[test]
 fn depthwise_convolutions_and_pooling() {
-    on_each(NVIDIA, || {
+    everywhere(NVIDIA, || {
         for (side, stride, dilation) in [(3, 1, 1), (5, 2, 1), (3, 1, 2)] {
             let case = Case::new();
             let (b, x) = (&case.b, case.image(F16, [2, 16, 9, 12]));
@@ -332,7 +401,7 @@ fn depthwise_convolutions_and_pooling() {
 
 #[test]
 fn contractions_on_multiply_adds() {
-    on_each(&["gfx1030"], || {
+    everywhere(&["gfx1030"], || {
         for dtype in [F32, F16, I8, F64] {
             let case = Case { lengths: &[70, 0, 5], ..Case::new() };
             let (b, n) = (&case.b, Dim::symbol("n"));
@@ -359,7 +428,7 @@ fn contractions_on_multiply_adds() {
 
 #[test]
 fn primitives() {
-    on_each(BOTH, || {
+    everywhere(BOTH, || {
         let case = Case { lengths: &[5, 0, 2049, 9000], integer_limit: 3, ..Case::new() };
         let (b, n) = (&case.b, Dim::symbol("n"));
         let (x, short) = (case.input(F32, [n.clone(), 2.into()]), case.input(I8, [70, 5]));
@@ -386,12 +455,42 @@ fn primitives() {
         }
         case.check(&["sort"], outputs);
 
-        let case = Case { has_specials: true, ..Case::new() };
+        let case = Case { specials_every: Some(5000), ..Case::new() };
         let sorted = case.b.instruction_results(
             Op::Sort { axis: 1, descending: false },
             &[case.input(F16, [3, 50])],
         );
         case.check(&["sort"], sorted.unwrap().into_iter().map(Ok).collect());
+    });
+}
+
+#[test]
+fn indices_of_64_bits() {
+    on_each(NVIDIA, || {
+        let case = Case { lengths: &[9], expected: Some(1 << 31), integer_limit: 3, ..Case::new() };
+        let (b, x) = (&case.b, case.input(F32, [3.into(), Dim::symbol("n"), 8.into()]));
+        let outputs = vec![
+            b.permute(x, &[2, 1, 0]),
+            b.softmax(x, &[1]),
+            b.matmul(x, case.weight(F32, &[8, 12])),
+            b.gather(x, 1, &[case.input(I32, [2])]),
+            b.instruction(Op::Scan { kind: ReduceKind::Sum, axis: 1 }, &[x]),
+        ];
+        case.check(&["fma"], outputs);
+    });
+}
+
+#[test]
+fn branches_run_side_by_side() {
+    everywhere(BOTH, || {
+        // The second run at a size makes its graph, and the third replays it.
+        let case = Case { lengths: &[20, 20, 20, 7, 7, 20], expected: Some(20), ..Case::new() };
+        let (b, x) = (&case.b, case.input(F32, [Dim::symbol("n"), 24.into()]));
+        let layer = |x| b.matmul(x, case.weight(F32, &[24, 24])).unwrap();
+        let branches: Vec<_> =
+            (0..5).map(|_| layer(layer(b.softmax(layer(x), &[1]).unwrap()))).collect();
+        let outputs = vec![b.softmax(b.mul(b.concat(&branches, 1).unwrap(), 0.01), &[1])];
+        case.check(&["reduce"], outputs);
     });
 }
 

@@ -10,7 +10,8 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::backend::no_device;
 use super::codegen::Kernel;
 use super::compiler::{CodeObject, Compiler, Source};
-use super::driver::{Device, Function, Vendor};
+use super::driver::{Architecture, Device, Function, Vendor};
+use crate::ir::Dim;
 use crate::target::CompileOptions;
 use crate::{Error, Result, file};
 
@@ -70,7 +71,11 @@ impl Code {
             Some(function) => function,
             None => {
                 let device = self.device.as_ref().ok_or_else(no_device)?;
-                device.load_module(&built.object.image)?.function(kernel.entry)?
+                let function = device.load_module(&built.object.image)?.function(kernel.entry)?;
+                if overlaps_neighbours(kernel, device) {
+                    function.prefer_shared_memory()?;
+                }
+                function
             }
         };
         if kernel.shared_bytes > 0 {
@@ -104,6 +109,14 @@ impl Code {
     fn built(&self) -> MutexGuard<'_, FxHashMap<Arc<str>, Built>> {
         self.built.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// Whether a kernel gains more from starting beside its neighbours than from a larger L1 cache.
+fn overlaps_neighbours(kernel: &Kernel, device: &Device) -> bool {
+    let threads = Dim::product(&kernel.grid).estimate().saturating_mul(kernel.threads.into());
+    let is_one_wave = threads <= 2048 * device.facts().multiprocessors as i64;
+    matches!(device.architecture(), Architecture::Sm(90..))
+        && (is_one_wave || kernel.shared_bytes > 0)
 }
 
 /// What listings, messages and dumps call a kernel.

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::code::Code;
-use super::codegen::{Field, Kernel, Solution};
+use super::codegen::{Field, Kernel};
 use super::program::{Buffer, Linked, Place, Variant};
+use super::tuning::Choice;
 use crate::Result;
 use crate::ir::{Dim, Origins};
 use crate::plan::{BufferId, Home, Plan};
@@ -54,7 +55,7 @@ impl<'a> Linker<'a> {
     /// `originals` are the plan's buffers for the problem's own.
     pub fn link(
         &mut self,
-        solution: &Solution,
+        Choice { solution, microseconds, .. }: &Choice,
         originals: &[BufferId],
         origins: &Origins,
     ) -> Result<Variant> {
@@ -87,7 +88,13 @@ impl<'a> Linker<'a> {
             kernels.push(Linked { kernel, function, is_shared });
         }
         let results = problem.likely(&problem.results());
-        Ok(Variant { results, is_wide: problem.is_wide, buffers, kernels })
+        Ok(Variant {
+            results,
+            microseconds: *microseconds,
+            is_wide: problem.is_wide,
+            buffers,
+            kernels,
+        })
     }
 
     /// If an equal kernel came before, points `buffers` at its results. An element of a plan's

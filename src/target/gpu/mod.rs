@@ -4,6 +4,8 @@
 //! one, `program` joins the picks and loads their weights, and a `runner` launches them.
 
 mod backend;
+mod binding;
+mod branches;
 mod buckets;
 mod code;
 pub mod codegen;

@@ -57,6 +57,7 @@ pub struct Step {
 pub struct Variant {
     /// How many results the step has in that bucket.
     pub results: f64,
+    pub microseconds: f64,
     pub is_wide: bool,
     /// The program's buffer for each of the solution's.
     pub buffers: Vec<BufferId>,
@@ -72,8 +73,8 @@ pub struct Linked {
 }
 
 impl Step {
-    /// Nothing if the step has nothing to do at these sizes.
-    pub fn variant(&self, sizes: &Sizes) -> Result<Option<&Variant>> {
+    /// The nearest variant, and how many times its bucket's results there are. Nothing if none.
+    pub fn variant(&self, sizes: &Sizes) -> Result<Option<(&Variant, f64)>> {
         let results = self.results.evaluate_extent(sizes)?;
         if results == 0 {
             return Ok(None);
@@ -86,14 +87,16 @@ impl Step {
         let fitting =
             self.variants.iter().filter(|variant| variant.is_wide || largest < INDEX_LIMIT);
         let nearest = fitting.min_by(|a, b| distance(a).total_cmp(&distance(b)));
-        nearest.map(Some).ok_or_else(|| {
-            let message = format!(
-                "a symbolic size comes to {largest} elements, and the limit is {INDEX_LIMIT}"
-            );
-            Error::new(ErrorKind::OutOfMemory, message)
-                .at_nodes(&self.origins)
-                .help("fix the sizes with `--input-dim`, which allows 64-bit indices")
-        })
+        nearest
+            .map(|variant| Some((variant, results as f64 / variant.results.max(1.0))))
+            .ok_or_else(|| {
+                let message = format!(
+                    "a symbolic size comes to {largest} elements, and the limit is {INDEX_LIMIT}"
+                );
+                Error::new(ErrorKind::OutOfMemory, message)
+                    .at_nodes(&self.origins)
+                    .help("fix the sizes with `--input-dim`, which allows 64-bit indices")
+            })
     }
 }
 
@@ -173,7 +176,7 @@ impl Program {
         for (step, (problem, originals, chosen)) in plan.steps.iter().zip(&posed) {
             let chosen: Vec<_> = chosen.iter().map(|&number| &choices[number]).collect();
             let variants =
-                chosen.iter().map(|choice| linker.link(&choice.solution, originals, &step.origins));
+                chosen.iter().map(|choice| linker.link(choice, originals, &step.origins));
             steps.push(Step {
                 origins: step.origins.clone(),
                 results: problem.results(),

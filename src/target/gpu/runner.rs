@@ -1,21 +1,18 @@
 //! One caller's stream, arena and replays for a program.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::backend::no_device;
-use super::codegen::Addresses;
+use super::binding::{Binding, Schedule, Setting, Stamps};
 use super::driver::{Device, DeviceAddress, DeviceBuffer, Graph, PinnedBuffer, Stream};
-use super::program::{ALIGNMENT, Call, Linked, Place, Program, Variant};
+use super::program::Program;
 use super::staging::Staging;
-use crate::ir::{Origins, Sizes};
-use crate::plan::Arena;
+use crate::ir::Sizes;
 use crate::target::{Argument, DeviceTensor, Runner, StepTime, index_error};
-use crate::{Error, Result, Tensor};
+use crate::{Result, Tensor};
 
 /// How many sets of sizes and addresses keep their launches and graph.
 const MOST_BINDINGS: usize = 32;
-/// A start and an end: see `kernels/stamps.hip`.
-type Stamps = [u64; 2];
 
 pub struct GpuRunner {
     program: Arc<Program>,
@@ -27,18 +24,10 @@ pub struct GpuRunner {
     /// The most recently used is last.
     bindings: Vec<Binding>,
     uses_graphs: bool,
+    /// Whether branches are faster side by side, once that has been tried.
+    forks: Option<bool>,
     /// For each step, in two timed runs.
     stamps: Option<DeviceBuffer>,
-}
-
-/// The launches of a run with certain sizes and addresses.
-struct Binding {
-    sizes: Sizes,
-    /// Those of the inputs, then of the outputs.
-    addresses: Vec<DeviceAddress>,
-    stamps: DeviceAddress,
-    calls: Vec<Call>,
-    graph: Option<Graph>,
 }
 
 impl GpuRunner {
@@ -50,6 +39,7 @@ impl GpuRunner {
             staging: Staging::default(),
             bindings: Vec::new(),
             uses_graphs: !program.plain_launches,
+            forks: None,
             stamps: None,
             program,
         })
@@ -61,39 +51,40 @@ impl GpuRunner {
         sizes: &Sizes,
         inputs: &[Argument],
         outputs: &[Argument],
-        stamps: DeviceAddress,
+        stamps: Option<DeviceAddress>,
     ) -> Result<()> {
-        let addresses = || {
-            inputs
+        let addresses = |arguments: &[Argument]| {
+            arguments
                 .iter()
-                .chain(outputs)
-                .map(|argument| argument.as_device().map(DeviceTensor::address))
+                .map(|argument| Ok(argument.as_device()?.address()))
+                .collect::<Result<_>>()
         };
-        let known = self.bindings.iter().rposition(|binding| {
-            let is_same = binding
-                .addresses
-                .iter()
-                .map(|&address| Some(address))
-                .eq(addresses().map(Result::ok));
-            is_same && binding.stamps == stamps && binding.sizes == *sizes
-        });
+        let setting = Setting {
+            sizes: sizes.clone(),
+            inputs: addresses(inputs)?,
+            outputs: addresses(outputs)?,
+            stamps,
+        };
+        let known = self.bindings.iter().rposition(|binding| binding.setting == setting);
         let mut binding = match known {
             Some(position) => self.bindings.remove(position),
-            None => self.bind(sizes, addresses().collect::<Result<_>>()?, inputs.len(), stamps)?,
+            None => self.bind(setting)?,
         };
-        let stream = &self.stream;
-        // SAFETY: the program and the arena outlive the bindings, the arguments are where they were
-        // when bound, and freeing device memory waits for queued work.
-        let enqueue = || binding.calls.iter().try_for_each(|call| unsafe { call.enqueue(stream) });
         if known.is_some() && binding.graph.is_none() && self.uses_graphs && binding.calls.len() > 1
         {
-            let captured = stream.capture(enqueue);
+            let captured = self.capture(&binding);
             binding.graph =
                 captured.inspect_err(|error| tracing::warn!("using plain launches: {error}")).ok();
             self.uses_graphs = binding.graph.is_some();
         }
-        // SAFETY: as above.
-        binding.graph.as_ref().map_or_else(enqueue, |graph| unsafe { stream.replay(graph) })?;
+        // SAFETY: the program and the arena outlive the bindings, the arguments are where they were
+        // when bound, and freeing device memory waits for queued work.
+        unsafe {
+            match &binding.graph {
+                Some(graph) => self.stream.replay(graph)?,
+                None => binding.enqueue(&self.stream)?,
+            }
+        }
         if self.bindings.len() == MOST_BINDINGS {
             self.bindings.remove(0);
         }
@@ -101,73 +92,47 @@ impl GpuRunner {
         Ok(())
     }
 
-    fn bind(
-        &mut self,
-        sizes: &Sizes,
-        addresses: Vec<DeviceAddress>,
-        inputs: usize,
-        stamps: DeviceAddress,
-    ) -> Result<Binding> {
-        if let Some(address) = addresses.iter().find(|&address| address % 16 != 0) {
-            return Err(Error::invalid_input(format!(
-                "the device buffer at {address:#x} is not aligned to 16 bytes"
-            )));
-        }
+    fn bind(&mut self, setting: Setting) -> Result<Binding> {
         let program = self.program.clone();
-        let (mut launches, mut is_written) = (Vec::new(), vec![false; program.buffers.len()]);
-        for (number, step) in program.steps.iter().enumerate() {
-            let Some(Variant { kernels, buffers, .. }) = step.variant(sizes)? else { continue };
-            for Linked { kernel, function, is_shared } in kernels {
-                if !(*is_shared && kernel.writes.iter().all(|&id| is_written[buffers[id]])) {
-                    kernel.writes.iter().for_each(|&id| is_written[buffers[id]] = true);
-                    launches.push((
-                        number,
-                        kernel,
-                        function.as_ref().ok_or_else(no_device)?,
-                        buffers,
-                    ));
-                }
-            }
-        }
-        let touched: Vec<Vec<_>> = (launches.iter())
-            .map(|(_, kernel, _, buffers)| {
-                kernel.reads.iter().chain(&kernel.writes).map(|&id| buffers[id]).collect()
-            })
-            .collect();
-        let mut lengths = vec![0; program.buffers.len()];
-        for &id in touched
-            .iter()
-            .flatten()
-            .filter(|&&id| matches!(program.buffers[id].place, Place::Arena))
-        {
-            lengths[id] = program.buffers[id].bytes.evaluate_extent(sizes)?;
-        }
-        let layout = Arena::from_uses(&lengths, &touched, ALIGNMENT)?;
-        self.reserve(layout.bytes)?;
+        // Steps that overlap have no times of their own.
+        let may_fork = self.uses_graphs && self.forks != Some(false) && setting.stamps.is_none();
+        let schedule = Schedule::new(&program, &setting.sizes, may_fork)?;
+        self.reserve(schedule.arena.bytes)?;
+        let status = self.status.as_ref().map_or(0, PinnedBuffer::address);
+        schedule.bind(self.stream.device(), setting, self.arena.address(), status)
+    }
 
-        let address = |id: usize| match program.buffers[id].place {
-            Place::Input(position) => addresses[position],
-            Place::Output(position) => addresses[inputs + position],
-            Place::Loaded(address) => address,
-            Place::Arena => self.arena.address() + layout.offsets[id] as u64,
-            Place::Pending(_) => unreachable!("constants that steps read are loaded"),
-        };
-        let fault = |origins: &Origins| {
-            let code = program
-                .faults
-                .iter()
-                .position(|known| known == origins)
-                .map_or(0, |position| position + 1);
-            [self.status.as_ref().map_or(0, PinnedBuffer::address), code as u64]
-        };
-        let mut calls = Vec::with_capacity(launches.len());
-        for (step, kernel, function, buffers) in launches {
-            let stamps = if stamps == 0 { 0 } else { stamps + (step * size_of::<Stamps>()) as u64 };
-            let at = Addresses { buffer: &|id| address(buffers[id]), fault: &fault, stamps };
-            let call = Call::new(kernel, function, self.stream.device(), sizes, &at);
-            calls.extend(call.map_err(|error| error.at_nodes(&program.steps[step].origins))?);
+    /// Drivers differ in what a fork costs, so the first graph with branches is raced against one
+    /// without. Both give the same bits.
+    fn capture(&mut self, binding: &Binding) -> Result<Graph> {
+        match self.forks {
+            Some(true) if binding.has_branches() => return binding.capture_branches(&self.stream),
+            None if binding.has_branches() => {}
+            _ => return binding.capture(&self.stream),
         }
-        Ok(Binding { sizes: sizes.clone(), addresses, stamps, calls, graph: None })
+        let serial = binding.capture(&self.stream)?;
+        self.forks = Some(false);
+        let forked = binding.capture_branches(&self.stream);
+        let Ok(forked) = forked.inspect_err(|error| tracing::debug!("no forks: {error}")) else {
+            return Ok(serial);
+        };
+        let (serial_time, forked_time) = (self.time(&serial)?, self.time(&forked)?);
+        tracing::debug!("a run takes {serial_time:?} in one stream and {forked_time:?} with forks");
+        self.forks = Some(forked_time < serial_time);
+        Ok(if forked_time < serial_time { forked } else { serial })
+    }
+
+    /// A run writes only its outputs and the arena, so it can be repeated.
+    fn time(&self, graph: &Graph) -> Result<Duration> {
+        let [start, end] =
+            [self.stream.device().timed_event()?, self.stream.device().timed_event()?];
+        // The first replay uploads the graph.
+        for event in [&start, &end, &end] {
+            // SAFETY: as in `launch`.
+            unsafe { self.stream.replay(graph)? };
+            self.stream.record(event)?;
+        }
+        end.elapsed_since(&start)
     }
 
     /// Grows the arena, by at least an eighth so that slowly rising sizes do not move it every time.
@@ -190,7 +155,7 @@ impl Runner for GpuRunner {
         inputs: &[Argument],
         outputs: &mut [Argument],
     ) -> Result<()> {
-        self.launch(sizes, inputs, outputs, 0)
+        self.launch(sizes, inputs, outputs, None)
     }
 
     fn wait(&mut self) -> Result<()> {
@@ -218,7 +183,7 @@ impl Runner for GpuRunner {
         // Devices' clocks tick at various rates. The time between two runs' ends gives this one's.
         let ends = [device.timed_event()?, device.timed_event()?];
         for (run, end) in ends.iter().enumerate() {
-            self.launch(sizes, inputs, outputs, address + (run * bytes) as u64)?;
+            self.launch(sizes, inputs, outputs, Some(address + (run * bytes) as u64))?;
             self.stream.record(end)?;
         }
         let mut stamps = vec![Stamps::default(); 2 * steps];
