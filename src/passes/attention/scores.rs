@@ -18,7 +18,8 @@ enum Term {
         bias: Value,
         factor: f64,
     },
-    /// The score stays where `condition` equals `keeps`, and elsewhere becomes `fill`.
+    /// The score stays where `condition` equals `keeps`, and elsewhere becomes `fill`. As a bias,
+    /// this no longer hides a score that is NaN or infinite.
     Selected {
         condition: Value,
         keeps: bool,
@@ -86,17 +87,18 @@ impl Scores {
 
     /// Refuses the terms that no bias of type `dtype` can stand for.
     pub fn check_masks(&self, module: &Module, dtype: DType) -> Outcome<()> {
-        self.terms.iter().try_for_each(|term| match *term {
+        self.terms.iter().enumerate().try_for_each(|(position, term)| match *term {
             Term::Added { bias, factor } => {
                 require(is_held_by(module, bias, dtype), "the bias is wider than the queries")?;
                 require(factor.abs() <= 1.0 || dtype != DType::F16, "the scaled bias may overflow")
             }
             Term::Selected { fill, .. } => {
                 require(fill <= MASKING, "the selected value is no mask")?;
-                require(
-                    is_absorbing(fill, dtype) || self.terms.len() == 1,
-                    "a weak mask meets another term",
-                )
+                let absorbs = fill.max(mask_value(fill, dtype)) <= ABSORBING;
+                // The lowest f16 is as strong as any mask of that type that may be added later.
+                let prevails =
+                    position == 0 && (self.terms.len() == 1 || fill == mask_value(fill, dtype));
+                require(absorbs || prevails, "a weak mask meets another term")
             }
         })
     }
@@ -121,7 +123,7 @@ impl Scores {
                 }
                 Term::Selected { condition, keeps, fill } => {
                     let (kept, fill) =
-                        (total.map_or_else(|| full(0.0), Ok), full(representable(fill, dtype)));
+                        (total.map_or_else(|| full(0.0), Ok), full(mask_value(fill, dtype)));
                     let (yes, no) = if keeps { (kept, fill) } else { (fill, kept) };
                     b.select(shaped(condition), yes, no)?
                 }
@@ -139,8 +141,8 @@ impl Scores {
         shape: &[Dim],
         dtype: DType,
     ) -> Result<Value> {
-        let [Term::Selected { condition, keeps, fill }] = self.terms[..] else { return Ok(q) };
-        if is_absorbing(fill, dtype) {
+        let [Term::Selected { condition, keeps, fill }, ..] = self.terms[..] else { return Ok(q) };
+        if mask_value(fill, dtype) <= ABSORBING {
             return Ok(q);
         }
         let (b, last) = (&rewrite.b, rewrite.old.ty(condition).rank() - 1);
@@ -153,18 +155,19 @@ impl Scores {
     }
 }
 
-/// A finite mask stays finite in `dtype`, so that no row turns into NaN.
-fn representable(fill: f64, dtype: DType) -> f64 {
+/// The bias for a selected `fill`. A finite one stays finite, so that no row turns into NaN, and a
+/// weak one grows, so that no large score comes through it.
+fn mask_value(fill: f64, dtype: DType) -> f64 {
     let lowest = match dtype {
         DType::F16 => f16::MIN.to_f64(),
         DType::BF16 => bf16::MIN.to_f64(),
         _ => f32::MIN.into(),
     };
-    if fill.is_finite() { fill.max(lowest) } else { fill }
-}
-
-fn is_absorbing(fill: f64, dtype: DType) -> bool {
-    representable(fill, dtype) <= ABSORBING
+    match () {
+        () if fill.is_infinite() => fill,
+        () if fill <= ABSORBING => fill.max(lowest),
+        () => lowest,
+    }
 }
 
 /// Whether a bias has type `dtype`, or was widened from it.

@@ -66,6 +66,17 @@ fn biases_and_masks_are_recognized() {
 }
 
 #[test]
+fn a_causal_mask_and_a_padding_mask_combine_in_half_precision() {
+    let masked = |g: &Graph, s| {
+        let at = |axis| g.iota(&shape([5, 2]), axis);
+        let causal = g.select(g.less_equal(at(1), at(0)), s, -65504.0);
+        g.add(causal, g.input(F16, &[3, 1, 1, 2]))
+    };
+    let ops = attention(F16, &masked, &same);
+    assert!(is_fused(&ops) && !ops.contains("select"), "{ops}");
+}
+
+#[test]
 fn casts_and_reshapes_around_the_softmax_are_looked_through() {
     let widened = |g: &Graph, s| g.add(g.cast(s, F32), g.cast(g.input(F16, &[2]), F32));
     assert!(is_fused(&attention(F16, &widened, &|g, p| g.cast(p, F16))));

@@ -38,7 +38,11 @@ pub(super) fn expand_power(s: &Simplifier, op: &Op, inputs: &[Value]) -> Outcome
     Ok(match s.splat(exponent).map(Scalar::to_f64) {
         Some(2.0) => s.apply(ScalarOp::Mul, &[x, x])?,
         Some(3.0) => s.apply(ScalarOp::Mul, &[s.apply(ScalarOp::Mul, &[x, x])?, x])?,
-        Some(0.5) => s.apply(ScalarOp::Sqrt, &[x])?,
+        Some(0.5) => {
+            // Unlike the root, the power is positive at negative zero and at negative infinity.
+            let root = s.b.abs(s.b.sqrt(x));
+            s.b.select(s.b.equal(x, f64::NEG_INFINITY), f64::INFINITY, root)?
+        }
         _ => return Err(Skip::Guard("the exponent has no shorter form")),
     })
 }

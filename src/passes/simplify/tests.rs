@@ -86,7 +86,11 @@ fn only_evenly_spaced_indices_make_a_view() {
 fn only_exact_algebra_is_used() {
     let of = |f: fn(&Graph, Value) -> Result<Value>| optimized(|g| f(g, g.abs(g.input(F32, &[]))?));
     assert_eq!(of(|g, x| g.sub(g.div(g.mul(1.0, x), 1.0), 0.0)), "abs");
-    assert_eq!(of(|g, x| g.pow(g.pow(x, 3.0), 0.5)), "abs mul mul sqrt");
+    assert_eq!(of(|g, x| g.pow(x, 3.0)), "abs mul mul");
+    for special in [-0.0, f64::NEG_INFINITY] {
+        let ops = optimized(|g| g.div(1.0, g.pow(g.mul(g.abs(g.input(F32, &[])), special), 0.5)));
+        assert!(ops.contains("sqrt"), "{ops}");
+    }
     assert_eq!(of(|g, x| g.pow(g.div(1.0, g.add(x, 0.0)), 2.5)), "abs add div pow");
     assert_eq!(of(|g, x| g.div(g.mul(x, 0.0), x)), "abs mul div");
 }

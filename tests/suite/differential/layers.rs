@@ -146,13 +146,16 @@ pub fn attention(g: &mut Graph) -> Result<Value> {
     if g.one_in(2) {
         keys[last - 1] = g.dim();
     }
-    let k = b.mul(b.transpose(g.like(dtype, &keys)), g.pick(&[1.0, 0.5]));
-    let mut scores = b.matmul(q, k)?;
+    // A selected mask becomes a bias, which is the same only on ordinary scores.
+    let may_select = g.one_in(2);
+    let tame = |x: Value| if may_select { b.select(b.less(b.abs(x), 4.0), x, 0.0) } else { Ok(x) };
+    let k = b.mul(b.transpose(tame(g.like(dtype, &keys)?)), g.pick(&[1.0, 0.5]));
+    let mut scores = b.matmul(tame(q), k)?;
     let shape = b.shape(scores);
     for _ in 0..g.rng.usize(..3) {
-        scores = match g.rng.u8(..5) {
+        scores = match g.rng.u8(..if may_select { 7 } else { 4 }) {
             0 | 1 => b.mul(scores, g.pick(&[0.25, 0.25, 0.125, -0.25])),
-            2 | 3 => b.add(scores, g.like(dtype, &shape)),
+            2 | 3 => b.add(scores, tame(g.like(dtype, &shape)?)),
             _ => b.select(
                 g.like(DType::Bool, &shape),
                 scores,
