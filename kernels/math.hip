@@ -16,8 +16,8 @@ template <class N> DEVICE N multiply(N a, N b) { return N(Wrapping<N>(a) * Wrapp
 template <class N> DEVICE N negate(N x) { return N(-Wrapping<N>(x)); }
 template <class N> DEVICE N magnitude(N x) { return is_signed<N> && x < N(0) ? negate(x) : x; }
 
-template <class N> DEVICE N minimum(N a, N b) { return a < b || a != a ? a : b; }
-template <class N> DEVICE N maximum(N a, N b) { return b < a || a != a ? a : b; }
+template <class N> DEVICE N minimum(N a, N b) { return (a < b) | (a != a) ? a : b; }
+template <class N> DEVICE N maximum(N a, N b) { return (b < a) | (a != a) ? a : b; }
 
 template <class N> DEVICE N integer_divide(N a, N b) {
   return b == 0 ? N(0) : is_signed<N> && b == N(-1) ? negate(a) : N(a / b);
@@ -75,7 +75,7 @@ DEVICE f64 gelu(f64 x) { return 0.5 * x * erfc(x * -0.7071067811865476); }
 
 // Within two units in the last place, over the whole range. Divisions by one value share its reciprocal.
 DEVICE f32 divide_by_reciprocal(f32 a, f32 b) {
-  const f32 scale = fabsf(b) > 0x1p126f ? 0.25f : fabsf(b) < 0x1p-126f ? 0x1p24f : 1.0f;
+  const f32 up = fabsf(b) < 0x1p-126f ? 0x1p24f : 1.0f, scale = fabsf(b) > 0x1p126f ? 0.25f : up;
   return a * scale * approximate_reciprocal(b * scale);
 }
 
@@ -83,7 +83,8 @@ DEVICE f32 divide_by_reciprocal(f32 a, f32 b) {
 DEVICE f32 divide_by_plain(f32 a, f32 b) {
   const f32 reciprocal = 1.0f / b, rough = a * reciprocal, rest = fmaf(-rough, b, a);
   // The rest is NaN or infinite if the quotient is not finite, and zero if it is exact.
-  return rest != 0.0f && fabsf(rest) < 0x1p127f ? fmaf(rest, reciprocal, rough) : rough;
+  const f32 refined = fmaf(rest, reciprocal, rough);
+  return (rest != 0.0f) & (fabsf(rest) < 0x1p127f) ? refined : rough;
 }
 
 // For results of the 16-bit types: each errs by less than their rounding.

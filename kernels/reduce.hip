@@ -1,8 +1,8 @@
 // Regions with reductions, whose reduced loops are the columns.
 //
 // `Body` is generated. It makes `PASSES` passes over a row, each of which may use the `Totals` of
-// those before, and then stores. Its lanes lie along the columns (a softmax), or, with
-// `LANES_ARE_ROWS`, along the rows (pooling), and then each lane has its own totals.
+// those before and what is `Derived` from them, and then stores. Its lanes lie along the columns (a
+// softmax), or, with `LANES_ARE_ROWS`, along the rows (pooling), where each has its own totals.
 //
 // `Shape::PARTS` threads share a row. Each holds `Shape::ITEMS` packs at a time; with `Shape::HOLDS`
 // those cover the row, which is then read only once.
@@ -26,6 +26,7 @@ template <class Body, class Shape> struct Reduction {
   typename Body::RowInputs row_inputs;
   typename Body::Inputs inputs[ITEMS];
   Totals totals;
+  typename Body::Derived derived;
 
   // A block takes the columns of one of `slices` slices.
   DEVICE Reduction(const Params& p, int slice, int slices) : p(p) {
@@ -46,6 +47,7 @@ template <class Body, class Shape> struct Reduction {
     wait_for_inputs();
     Body::fetch_row(p, row, 0, row_inputs);
     if constexpr (Shape::HOLDS) fetch(begin);
+    Body::derive(p, Tag<0>{}, row, 0, row_inputs, totals, derived);
   }
 
   DEVICE bool has(index_t first, int item) const {
@@ -99,6 +101,7 @@ template <class Body, class Shape> struct Reduction {
       copy<PASS>(totals, partial[0][slot]);
       UNROLL for (int warp = 1; warp < WARPS; ++warp) merge<PASS>(totals, partial[warp][slot]);
     }
+    Body::derive(p, Tag<PASS + 1>{}, row, 0, row_inputs, totals, derived);
   }
 
   static DEVICE auto& exchange() {
@@ -115,7 +118,7 @@ template <class Body, class Shape> struct Reduction {
   template <int PASS> DEVICE void accumulate() {
     for_columns([&](bool counts, index_t column, const typename Body::Inputs& held) {
       Totals next = totals;
-      Body::accumulate(p, Tag<PASS>{}, row, column, row_inputs, held, next);
+      Body::accumulate(p, Tag<PASS>{}, row, column, row_inputs, derived, held, next);
       Body::each_total(Tag<PASS>{}, totals, next, [=](auto& total, const auto& updated, auto) {
         FOR_LANES(ROW_LANES) total[lane] = counts ? updated[lane] : total[lane];
       });
@@ -143,10 +146,10 @@ template <class Body, class Shape> struct Reduction {
 
   DEVICE void finish(bool stores_row) {
     if (!is_real) return;
-    if (stores_row && part == 0) Body::finish_row(p, row, 0, row_inputs, totals);
+    if (stores_row && part == 0) Body::finish_row(p, row, 0, row_inputs, derived, totals);
     if constexpr (Body::STORES_POINTS)
       for_columns([&](bool counts, index_t column, const typename Body::Inputs& held) {
-        if (counts) Body::finish(p, row, column, row_inputs, held, totals);
+        if (counts) Body::finish(p, row, column, row_inputs, derived, held, totals);
       });
   }
 };

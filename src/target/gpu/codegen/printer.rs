@@ -185,24 +185,37 @@ impl<'s, 'a> Printer<'s, 'a> {
             let pack = self.guarded_load(load, count, false, target);
             return self.after_values(&indices, pack);
         }
-        let values = self.values(&indices);
+
         let stored = stored_type(self.dtype_of(&load.access));
         let one = self.guarded_load(load, 1, true, "one");
-        format!(
-            "{target} = {{}};\nFOR_LANES({count}) {{\n{values}Pack<{stored}, 1> one;\n{one}\
-             {target}.insert(lane, one.bits());\n}}\n"
-        )
+        let insert = format!("Pack<{stored}, 1> one;\n{one}{target}.insert(lane, one.bits());\n");
+        format!("{target} = {{}};\n{}", self.for_lanes(count, &indices, &insert))
     }
 
-    /// Statements, for the inside of a loop over `lane`, that define `v{id}` for each root.
-    pub fn values(&mut self, roots: &[ExprId]) -> String {
+    /// Runs `statements` for `count` lanes, with `v{id}` defined for each root. What all lanes share
+    /// comes before the loop: compilers do not merge copies of code that has a branch.
+    pub fn for_lanes(&mut self, count: usize, roots: &[ExprId], statements: &str) -> String {
         let (mut needed, mut pending) = (BTreeSet::new(), roots.to_vec());
         while let Some(id) = pending.pop() {
             if needed.insert(id) && !self.held.contains_key(&id) {
                 pending.extend(self.region.body[id].expr.operands());
             }
         }
-        needed.into_iter().map(|id| self.value(id)).collect()
+        let (own, shared): (Vec<_>, Vec<_>) =
+            needed.into_iter().partition(|&id| self.varies_by_lane[id]);
+        let [shared, own] =
+            [shared, own].map(|ids| ids.into_iter().map(|id| self.value(id)).collect::<String>());
+        let lanes = format!("FOR_LANES({count}) {{\n{own}{statements}}}\n");
+        if shared.is_empty() { lanes } else { format!("{{\n{shared}{lanes}}}\n") }
+    }
+
+    /// Whether an expression may differ between lanes.
+    pub fn varies_by_lane(&self, id: ExprId) -> bool {
+        self.varies_by_lane[id]
+    }
+
+    pub fn is_held(&self, id: ExprId) -> bool {
+        self.held.contains_key(&id)
     }
 
     /// Statements that compute and make these stores.
@@ -234,7 +247,7 @@ impl<'s, 'a> Printer<'s, 'a> {
         if roots.is_empty() {
             return writes;
         }
-        format!("{arrays}FOR_LANES({lanes}) {{\n{}{results}}}\n{writes}", self.values(&roots))
+        format!("{arrays}{}{writes}", self.for_lanes(lanes, &roots, &results))
     }
 
     /// An index at the first lane, as an `index_t`.
@@ -298,11 +311,7 @@ impl<'s, 'a> Printer<'s, 'a> {
 
     /// Puts statements in a scope that has these values at the first lane.
     fn after_values(&mut self, roots: &[ExprId], statements: String) -> String {
-        if roots.is_empty() {
-            statements
-        } else {
-            format!("FOR_LANES(1) {{\n{}{statements}}}\n", self.values(roots))
-        }
+        if roots.is_empty() { statements } else { self.for_lanes(1, roots, &statements) }
     }
 
     /// Skips a last conversion to a 16-bit float, as storing rounds in the same way.
@@ -334,7 +343,10 @@ impl<'s, 'a> Printer<'s, 'a> {
         let mut before = String::new();
         let value = match (self.held.get(&id), &typed.expr) {
             (Some((array, has_lanes)), _) => {
-                format!("{array}[{}]", if *has_lanes { "lane" } else { "0" })
+                format!(
+                    "{array}[{}]",
+                    if *has_lanes && self.varies_by_lane[id] { "lane" } else { "0" }
+                )
             }
             (_, Expr::Constant(scalar)) => literal(*scalar),
             (_, Expr::Index(affine)) => {

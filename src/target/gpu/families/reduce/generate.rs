@@ -1,6 +1,8 @@
 //! The source of a reduction's kernels.
 
-use super::{Shape, Total, is_for_each_point, passes, totals, totals_bytes};
+use std::collections::BTreeSet;
+
+use super::{Shape, Total, is_for_each_point, passes, passes_before, totals, totals_bytes};
 use crate::DType;
 use crate::ir::{Dim, ScalarOp};
 use crate::plan::{Expr, ExprId, Region, Role};
@@ -71,13 +73,13 @@ fn generate<'a>(problem: &'a Problem, region: &Region, shape: &Shape) -> Source<
         function(
             "void",
             "finish_row",
-            &format!("{POINT}, const RowInputs& row_inputs, const Totals& totals"),
+            &format!("{POINT}, {ROW_VALUES}, const Totals& totals"),
             &printer.stores(&row_stores),
         ),
         function(
             "void",
             "finish",
-            &format!("{POINT}, {ALL_INPUTS}, const Totals& totals"),
+            &format!("{POINT}, {ROW_VALUES}, const Inputs& inputs, const Totals& totals"),
             &printer.stores(&point_stores),
         ),
     ];
@@ -85,9 +87,57 @@ fn generate<'a>(problem: &'a Problem, region: &Region, shape: &Shape) -> Source<
     source
 }
 
-const ALL_INPUTS: &str = "const RowInputs& row_inputs, const Inputs& inputs";
+const ROW_VALUES: &str = "const RowInputs& row_inputs, const Derived& derived";
 
-/// `Totals` and `start`, and for each pass `accumulate` and `each_total`.
+/// The values that are computed once for a row and used at each of its points, such as a mean.
+fn derived(printer: &Printer, region: &Region) -> Vec<ExprId> {
+    let varies = region.varies_along(region.loops_of(Role::Reduced));
+    let users = region
+        .body
+        .iter()
+        .zip(&varies)
+        .filter(|(typed, varies)| **varies && matches!(typed.expr, Expr::Apply(..)));
+    let is_computed = |&id: &ExprId| {
+        !varies[id] && !printer.is_held(id) && matches!(region.body[id].expr, Expr::Apply(..))
+    };
+    let found: BTreeSet<_> =
+        users.flat_map(|(typed, _)| typed.expr.operands()).filter(is_computed).collect();
+    found.into_iter().collect()
+}
+
+/// `Derived`, and `derive` for the start of each pass and for the end of the last.
+fn define_derived(
+    printer: &mut Printer,
+    region: &Region,
+    shape: &Shape,
+    totals: &[Total],
+) -> String {
+    let (all, passes_before) = (derived(printer, region), passes_before(region));
+    let (mut members, mut functions) = (String::new(), String::new());
+    for pass in 0..=passes(totals) {
+        let ready: Vec<_> = all.iter().copied().filter(|&id| passes_before[id] == pass).collect();
+        let mut assignments = String::new();
+        for &id in &ready {
+            let (count, lane) =
+                if printer.varies_by_lane(id) { (shape.row_lanes(), "lane") } else { (1, "0") };
+            members += &format!("{} v{id}[{count}];\n", value_type(region.body[id].dtype));
+            assignments += &format!("derived.v{id}[{lane}] = v{id};\n");
+        }
+        let parameters = format!(
+            "Tag<{pass}>, {POINT}, const RowInputs& row_inputs, const Totals& totals, Derived& derived"
+        );
+        functions += &function(
+            "void",
+            "derive",
+            &parameters,
+            &printer.for_lanes(shape.row_lanes(), &ready, &assignments),
+        );
+        ready.iter().for_each(|&id| printer.hold(id, format!("derived.v{id}"), true));
+    }
+    format!("struct Derived {{\n{members}}};\n{functions}")
+}
+
+/// `Totals` and `start`, `Derived` and `derive`, and for each pass `accumulate` and `each_total`.
 fn define_totals(
     printer: &mut Printer,
     region: &Region,
@@ -108,12 +158,13 @@ fn define_totals(
     let mut text = format!(
         "struct Totals {{\n{members}}};\nstatic DEVICE Totals start() {{\nTotals totals;\n{start}return totals;\n}}\n"
     );
+    text += &define_derived(printer, region, shape, totals);
     let lane = if count > 1 { "lane" } else { "0" };
     for pass in 0..passes(totals) {
         let made: Vec<_> = totals.iter().filter(|total| total.pass == pass).collect();
         let roots: Vec<_> =
             made.iter().flat_map(|total| terms(region, total, total.operand)).collect();
-        let (mut steps, mut visits) = (printer.values(&roots), String::new());
+        let (mut steps, mut visits) = (String::new(), String::new());
         for total in made {
             let (id, combine) = (total.id, combiner(total.kind));
             for term in terms(region, total, total.operand) {
@@ -123,12 +174,13 @@ fn define_totals(
             }
             visits += &format!("visit(totals.v{id}, others.v{id}, {combine}());\n");
         }
-        let parameters = format!("Tag<{pass}>, {POINT}, {ALL_INPUTS}, Totals& totals");
+        let parameters =
+            format!("Tag<{pass}>, {POINT}, {ROW_VALUES}, const Inputs& inputs, Totals& totals");
         text += &function(
             "void",
             "accumulate",
             &parameters,
-            &format!("FOR_LANES(LANES) {{\n{steps}}}"),
+            &printer.for_lanes(shape.lanes.count, &roots, &steps),
         );
         text += &format!(
             "template <class Visit>\n\

@@ -83,18 +83,25 @@ struct Total {
     pass: usize,
 }
 
-fn totals(region: &Region) -> Vec<Total> {
-    let (mut passes_before, mut totals) = (Vec::<usize>::new(), Vec::new());
-    for (id, typed) in region.body.iter().enumerate() {
-        let pass =
-            typed.expr.operands().iter().map(|&operand| passes_before[operand]).max().unwrap_or(0);
-        passes_before.push(pass);
-        if let Expr::Reduce(kind, operand) = typed.expr {
-            passes_before[id] += 1;
-            totals.push(Total { id, kind, operand, pass });
-        }
+/// For each expression, how many passes must have ended before it is known.
+fn passes_before(region: &Region) -> Vec<usize> {
+    let mut all = Vec::with_capacity(region.body.len());
+    for typed in &region.body {
+        let operands = typed.expr.operands().iter().map(|&operand| all[operand]).max();
+        all.push(operands.unwrap_or(0) + usize::from(matches!(typed.expr, Expr::Reduce(..))));
     }
-    totals
+    all
+}
+
+fn totals(region: &Region) -> Vec<Total> {
+    let passes_before = passes_before(region);
+    let totals = region.body.iter().enumerate().filter_map(|(id, typed)| match typed.expr {
+        Expr::Reduce(kind, operand) => {
+            Some(Total { id, kind, operand, pass: passes_before[operand] })
+        }
+        _ => None,
+    });
+    totals.collect()
 }
 
 fn passes(totals: &[Total]) -> usize {
@@ -169,11 +176,7 @@ fn layouts(problem: &Problem, region: &Region) -> Vec<Shape> {
             columns.retain(|&position| jam.is_none_or(|jam| jam.window != Some(position)));
             // Fewer lanes make more threads, and leave registers for a jam.
             let counts = [widest.count, widest.count / 2, widest.count / 4];
-            for count in counts
-                .into_iter()
-                .take(if lanes_are_rows { 3 } else { 1 })
-                .filter(|&count| count == widest.count || count > 1)
-            {
+            for count in counts.into_iter().filter(|&count| count == widest.count || count > 1) {
                 all.push(Shape {
                     loops: Loops { batch: None, rows: rows.clone(), columns: columns.clone() },
                     lanes: Lanes { count, ..widest },
@@ -308,6 +311,6 @@ impl<'a> Workload<'a> {
             bytes: traffic * sweeps.sqrt(),
         };
         let more_launches = if shape.slices > 1 { self.passes as f64 } else { 0.0 };
-        effort.microseconds(self.problem) + 2.0 * more_launches
+        effort.microseconds(self.problem) + 1.5 * more_launches
     }
 }
