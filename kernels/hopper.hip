@@ -123,6 +123,8 @@ DEVICE void load_fragments(u32 (&words)[4], u32 row_address) {
 template <int COUNT> DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
+DEVICE void sync_warp() { __syncwarp(); }
+
 // The warp's position in its block, in a form that the compiler knows to be the same in all lanes.
 DEVICE int uniform_warp() { return __shfl_sync(0xffffffffu, int(threadIdx.x / WARP), 0); }
 

@@ -142,7 +142,12 @@ impl Gatherer<'_> {
             .then_some(())?;
         let (mut region, mut renamed, mut row) =
             (Region { body: Vec::new(), ..old.clone() }, Vec::new(), None);
+        let mut is_normalised = Vec::new();
         for typed in &old.body {
+            // The first narrowing ends the norm: any later one is the model's own.
+            let is_statistic = matches!(&typed.expr, Expr::Load(load) if store_of(load).is_some());
+            let inherits = typed.expr.operands().iter().any(|&operand| is_normalised[operand]);
+            is_normalised.push(typed.dtype == DType::F32 && (is_statistic || inherits));
             let id = match &typed.expr {
                 Expr::Load(load) if let Some(store) = store_of(load) => {
                     let at = &load.access.at;
@@ -156,6 +161,12 @@ impl Gatherer<'_> {
                     )
                 }
                 Expr::Load(load) if !load.lookups.is_empty() => return None,
+                // A norm's result is an f16 intermediate like any other, and needs no rounding.
+                Expr::Apply(ScalarOp::Cast(DType::F16), wide) if is_normalised[wide[0]] => {
+                    let one =
+                        region.push(Expr::Constant(Scalar::from_f64(DType::F16, 1.0)), DType::F16);
+                    region.push(Expr::Apply(ScalarOp::Mul, vec![renamed[wide[0]], one]), DType::F16)
+                }
                 expr => region.push(expr.renamed(&renamed), typed.dtype),
             };
             renamed.push(id);

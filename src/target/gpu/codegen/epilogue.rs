@@ -1,7 +1,10 @@
 //! A contraction's epilogue, in phases that any main loop can hoist and prefetch.
 
+use std::collections::BTreeSet;
+
 use super::{Lanes, Loops, Printer, Problem, Source, function, value_type};
 use crate::DType;
+use crate::ir::Dim;
 use crate::plan::{Access, Expr, ExprId, Region, Role, Store};
 
 /// The type in which products of this type are summed.
@@ -33,8 +36,8 @@ pub fn epilogue_lanes(region: &Region, limit: usize) -> usize {
 /// ```
 ///
 /// Where buffers of rows' moments are involved, `MERGED_PARTS` and `WRITTEN_PARTS` are not zero.
-/// `merged(Row)` and `written(Row)` then give a row's parts, `set_moments(PointInputs&, sum,
-/// deviations)` completes the inputs, and `finish` returns the values whose moments are wanted.
+/// `merged(Row)` and `written(Row)` then give a row's parts, `finish` takes the row's
+/// `statistics(sum, deviations)` as well, and it returns the values whose moments are wanted.
 pub fn define_epilogue(source: &mut Source, region: &Region, acc: DType, lane_limit: usize) {
     let [batch, rows, columns] = [Role::Batch, Role::Row, Role::Column]
         .map(|role| region.loops_of(role).collect::<Vec<_>>());
@@ -47,19 +50,17 @@ pub fn define_epilogue(source: &mut Source, region: &Region, acc: DType, lane_li
     let (by_column, by_point): (Vec<_>, Vec<_>) = printer
         .early_loads()
         .into_iter()
+        .filter(|id| !moments.loads.iter().any(|(load, _)| load == id))
         .partition(|&id| printer.is_constant(id) && !varies_by_row[id]);
     for id in (0..region.body.len()).filter(|&id| region.body[id].expr == Expr::Product) {
         printer.hold(id, "product".into(), true);
     }
-    let fetched: Vec<_> = by_point
-        .iter()
-        .copied()
-        .filter(|id| !moments.loads.iter().any(|(load, _)| load == id))
-        .collect();
     let members = [
         format!("typedef {} acc_t;\n", value_type(acc)),
         printer.holder("ColumnInputs", "column_inputs", &by_column),
         printer.holder("PointInputs", "point_inputs", &by_point),
+        moments.addresses(&mut printer),
+        moments.statistics(&mut printer, region),
         printer.extent("batches", &batch),
         printer.extent("rows", &rows),
         printer.extent("columns", &columns),
@@ -76,16 +77,16 @@ pub fn define_epilogue(source: &mut Source, region: &Region, acc: DType, lane_li
             "PointInputs",
             "load_points",
             "const Row& row, index_t column",
-            &format!("PointInputs point_inputs;\n{}return point_inputs;", printer.fetch(&fetched)),
+            &format!("PointInputs point_inputs;\n{}return point_inputs;", printer.fetch(&by_point)),
         ),
         function(
             "auto",
             "finish",
             "const Row& row, index_t column, const acc_t (&product)[LANES], \
-             const ColumnInputs& column_inputs, const PointInputs& point_inputs",
+             const ColumnInputs& column_inputs, const PointInputs& point_inputs, \
+             const Statistics& statistics = {}",
             &moments.stores(&mut printer, region),
         ),
-        moments.members(&mut printer),
     ];
     printer.finish("Epilogue", &members.concat());
 }
@@ -121,9 +122,7 @@ impl<'a> Moments<'a> {
                 .unwrap_or_default()
     }
 
-    fn members(&self, printer: &mut Printer) -> String {
-        // The sum lies at an even place, and the deviations after it.
-        let which = |access: &Access| &access.at.offset - access.at.offset.floor_div(2) * 2;
+    fn addresses(&self, printer: &mut Printer) -> String {
         let merged = self.loads.first().map(|(_, access)| *access);
         let mut text = String::new();
         for (name, access) in
@@ -146,17 +145,55 @@ impl<'a> Moments<'a> {
                 format!("return {start} + ({} - {});", printer.index(&access.at), which(access));
             text += &function("auto", name, "const Row& row", &body);
         }
-        let assignments = self.loads.iter().map(|(id, access)| {
-            format!(
-                "inputs.v{id} = pack_one<f32>({});\n",
-                if which(access) == 0 { "sum" } else { "deviations" }
-            )
-        });
-        text + &function(
-            "void",
-            "set_moments",
-            "PointInputs& inputs, f32 sum, f32 deviations",
-            &assignments.collect::<String>(),
-        )
+        text
     }
+
+    /// Computes what follows from a row's moments alone, which is then done once for the row.
+    fn statistics(&self, printer: &mut Printer, region: &Region) -> String {
+        let (mut is_uniform, mut is_statistic) = (Vec::new(), Vec::new());
+        for (id, typed) in region.body.iter().enumerate() {
+            let is_moment = self.loads.iter().any(|(load, _)| *load == id);
+            let operands = typed.expr.operands();
+            let is_arithmetic = matches!(typed.expr, Expr::Constant(_) | Expr::Apply(..));
+            is_uniform.push(
+                is_moment || (is_arithmetic && operands.iter().all(|&operand| is_uniform[operand])),
+            );
+            is_statistic.push(
+                is_moment
+                    || (is_uniform[id] && operands.iter().any(|&operand| is_statistic[operand])),
+            );
+        }
+        let others = region.body.iter().enumerate().filter(|(id, _)| !is_statistic[*id]);
+        let used = others
+            .flat_map(|(_, typed)| typed.expr.operands())
+            .chain(region.stores.iter().map(|store| store.value));
+        let needed: Vec<_> =
+            used.filter(|&id| is_statistic[id]).collect::<BTreeSet<_>>().into_iter().collect();
+        for (id, access) in &self.loads {
+            printer.hold(
+                *id,
+                if which(access) == 0 { "(&sum)" } else { "(&deviations)" }.into(),
+                false,
+            );
+        }
+        let (mut members, mut body) =
+            (String::new(), printer.values(&needed) + "Statistics statistics;\n");
+        for id in needed {
+            members += &format!("{} v{id}[1];\n", value_type(region.body[id].dtype));
+            body += &format!("statistics.v{id}[0] = v{id};\n");
+            printer.hold(id, format!("statistics.v{id}"), false);
+        }
+        format!("struct Statistics {{\n{members}}};\n")
+            + &function(
+                "Statistics",
+                "statistics",
+                "f32 sum, f32 deviations",
+                &(body + "return statistics;"),
+            )
+    }
+}
+
+/// A row's sum lies at an even place, and its deviations after it.
+fn which(access: &Access) -> Dim {
+    &access.at.offset - access.at.offset.floor_div(2) * 2
 }

@@ -92,7 +92,7 @@ pub fn choose<'a>(gpu: &Gpu, problems: &[Problem<'a>], runs: &[Run]) -> Result<V
     };
     let mut database = Database::open(&gpu.facts);
     let share =
-        (KERNELS_PER_CORE * rayon::current_num_threads() / problems.len().max(1)).clamp(3, 16);
+        (KERNELS_PER_CORE * rayon::current_num_threads() / problems.len().max(1)).clamp(3, 12);
     let mut contests: Vec<_> = problems
         .par_iter()
         .map(|problem| Contest::new(problem, tuning, share, &database, gpu))

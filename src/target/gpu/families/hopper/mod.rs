@@ -1,4 +1,4 @@
-//! Contractions on Hopper's matrix cores: `kernels/hopper_contraction.hip`.
+//! Contractions on Hopper's matrix cores: `kernels/hopper_contraction/`.
 
 mod operands;
 mod tiling;
@@ -19,7 +19,14 @@ use crate::target::gpu::driver::{DeviceFacts, Family};
 use crate::{DType, Result};
 
 pub(super) const HEADER: &str = include_str!("../../../../../kernels/hopper.hip");
-const SKELETON: &str = include_str!("../../../../../kernels/hopper_contraction.hip");
+const FILES: [&str; 6] = [
+    HEADER,
+    include_str!("../../../../../kernels/hopper_contraction/layout.hip"),
+    include_str!("../../../../../kernels/hopper_contraction/produce.hip"),
+    include_str!("../../../../../kernels/hopper_contraction/accumulate.hip"),
+    include_str!("../../../../../kernels/hopper_contraction/finish.hip"),
+    include_str!("../../../../../kernels/hopper_contraction/kernel.hip"),
+];
 /// The matrix cores give each thread its columns in pairs.
 const LEAST_RUN: usize = 2;
 
@@ -53,6 +60,7 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Vec<Candidate<'a
     let operand_bytes = bytes(&left.load.access) + bytes(&right.load.access);
     let [batches, rows, columns] = [Role::Batch, Role::Row, Role::Column].map(likely);
     let lanes = Lanes::along(region, &region.loops_of(Role::Column).collect::<Vec<_>>(), 8);
+    let by_column = region.varies_along(region.loops_of(Role::Column));
     let work = Arc::new(Workload {
         batches,
         rows,
@@ -61,11 +69,16 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Vec<Candidate<'a
         is_f32: dtype == DType::F32,
         gathers: left.as_matrices().is_none() && left.can_gather(),
         processors: problem.device.multiprocessors,
-        epilogue_instructions: cost::instructions(problem, region, lanes, |_| true)
+        epilogue_instructions: cost::instructions(problem, region, lanes, |id| by_column[id])
             / lanes.count as f64,
         epilogue_bytes: (cost::accesses(region).map(bytes).sum::<f64>() - operand_bytes)
             / (batches * rows * columns) as f64,
         operand_bytes,
+        is_unaligned: lanes.count < 4
+            && columns > 64
+            && region.stores.iter().any(|store| {
+                lanes.position.is_some_and(|inner| store.access.at.strides[inner] == 1)
+            }),
         patch_registers: patch_registers(problem, region, 16 / dtype.size()),
         writes_moments: region
             .stores
@@ -101,8 +114,13 @@ fn build(
         .map(|store| solution.problem.buffers[store.access.buffer].dtype.size());
     let widest =
         (16 / stored.max().unwrap_or(2)).min(if tiling.columns.is_multiple_of(32) { 8 } else { 4 });
-    let widest = if work.writes_moments { 8 } else { widest };
-    let lanes = epilogue_lanes(region, if unpacked.is_some() { LEAST_RUN } else { widest });
+    let widest = match () {
+        () if tiling.turns_patches(work) => 1,
+        () if unpacked.is_some() => LEAST_RUN,
+        () if work.writes_moments => 8,
+        () => widest,
+    };
+    let lanes = epilogue_lanes(region, widest);
     let run = lanes.max(LEAST_RUN);
     let right_matrices = unpacked.map_or_else(|| right.pack(solution, run, planes), Ok)?;
     let left_matrices = match left.as_matrices() {
@@ -111,7 +129,7 @@ fn build(
     };
 
     let problem = &solution.problem;
-    let mut source = Source::new(problem, &[HEADER, SKELETON]);
+    let mut source = Source::new(problem, &FILES);
     let right_is_constant = problem.buffers[right_matrices.buffer].is_constant;
     let depth = ROW_BYTES / left.dtype.size();
     let mut members = format!("typedef {} Element;\n", stored_type(left.dtype));
@@ -158,6 +176,7 @@ fn build(
             ("PATCH_REGISTERS", &patch_registers(problem, region, run).max(1)),
             ("GATHER", &work.gathers),
             ("REREADS", &(region.loops_of(Role::Reduced).len() > 1)),
+            ("UNALIGNED", &tiling.turns_patches(work)),
             ("ONE_TILE", &one_tile),
             ("RIGHT_IS_CONSTANT", &right_is_constant),
             ("RAGGED_ROWS", &is_ragged(&rows, tiling.rows() * tiling.pair)),
@@ -192,6 +211,9 @@ fn patch_registers(problem: &Problem, region: &Region, run: usize) -> usize {
         [Role::Row, Role::Column].map(|role| region.varies_along(region.loops_of(role)));
     let registers = |(id, typed): (usize, &crate::plan::Typed)| {
         let Expr::Load(load) = &typed.expr else { return 0 };
+        if problem.buffers[load.access.buffer].moment_parts.is_some() {
+            return 0;
+        }
         let bytes =
             problem.buffers[load.access.buffer].dtype.size() * if by_column[id] { run } else { 1 };
         bytes.div_ceil(4) * if by_row[id] { 2 } else { 1 }

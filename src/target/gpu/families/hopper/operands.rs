@@ -10,7 +10,7 @@ use crate::target::gpu::driver::{Swizzle, TensorMapLayout};
 use crate::target::gpu::families::POINT;
 use crate::{DType, Result};
 
-const PACK: &str = include_str!("../../../../../kernels/hopper_pack.hip");
+const PACK: &str = include_str!("../../../../../kernels/hopper_contraction/pack.hip");
 const PACK_THREADS: usize = 256;
 /// The unit of all copies to shared memory.
 pub const CHUNK_BYTES: usize = 16;
@@ -149,7 +149,7 @@ impl Operand<'_> {
         printer.finish("Left", &members);
     }
 
-    /// Adds the kernel of `hopper_pack.hip`, and gives what it writes.
+    /// Adds the kernel of `pack.hip`, and gives what it writes.
     pub fn pack(&self, solution: &mut Solution, run: usize, planes: usize) -> Result<Matrices> {
         let (depth, batches, lines) =
             (self.padded_depth(), self.region.extent(Role::Batch), self.region.extent(self.lines));

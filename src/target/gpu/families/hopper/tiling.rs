@@ -39,9 +39,11 @@ pub struct Workload {
     /// For the epilogue's inputs in one patch.
     pub patch_registers: usize,
     pub writes_moments: bool,
+    /// Whether rows of results are contiguous, but start where vector stores cannot.
+    pub is_unaligned: bool,
 }
 
-/// The knobs, which `kernels/hopper_contraction.hip` explains.
+/// The knobs, which `kernels/hopper_contraction/layout.hip` explains.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tiling {
     pub consumers: usize,
@@ -138,10 +140,10 @@ impl Tiling {
     /// How many clusters run at once. A cluster cannot straddle the groups of 16 or 18 processors.
     pub fn workers(&self, work: &Workload) -> usize {
         let places = work.processors * self.resident;
-        let usable = if self.cluster() > 2 {
-            places * 32 / 33 - places / 33 * usize::from(self.resident == 1) * 2
-        } else {
-            places
+        let usable = match self.cluster() {
+            ..=2 => places,
+            3 | 6 => places * 9 / 11,
+            _ => places * 10 / 11,
         };
         (usable / self.cluster()).max(1)
     }
@@ -154,21 +156,26 @@ impl Tiling {
         (self.rows() + self.columns * if work.is_f32 { 2 } else { 1 }) * ROW_BYTES
     }
 
-    fn fixed_bytes(&self) -> usize {
+    pub fn turns_patches(&self, work: &Workload) -> bool {
+        work.is_unaligned && self.split == 1 && self.columns.is_multiple_of(32)
+    }
+
+    fn fixed_bytes(&self, work: &Workload) -> usize {
         // Patches are dealt out whole, so a block may get one more than its share from each sender.
         let partials = self.rows() * self.columns * 4 + (self.split - 1) * 16 * 32 * 4;
-        BARRIER_BYTES + if self.split > 1 { partials } else { 0 }
+        let turning = usize::from(self.turns_patches(work)) * self.consumers * 64 * 160;
+        BARRIER_BYTES + if self.split > 1 { partials } else { turning }
     }
 
     pub fn stages(&self, work: &Workload) -> usize {
         let room =
-            (SHARED_BYTES / self.resident - RESERVED_BYTES).saturating_sub(self.fixed_bytes());
+            (SHARED_BYTES / self.resident - RESERVED_BYTES).saturating_sub(self.fixed_bytes(work));
         let useful = self.slices(work) * self.tiles(work).div_ceil(self.workers(work));
         (room / self.stage_bytes(work)).min(useful.clamp(2, MOST_STAGES))
     }
 
     pub fn shared_bytes(&self, work: &Workload) -> usize {
-        self.stages(work) * self.stage_bytes(work) + self.fixed_bytes()
+        self.stages(work) * self.stage_bytes(work) + self.fixed_bytes(work)
     }
 
     fn sums(&self) -> usize {

@@ -1,0 +1,72 @@
+// A contraction on Hopper's matrix cores.
+//
+// A producer fills a ring of stages in shared memory, each one slice of depth of both operands.
+// Consumer warpgroups multiply the stages and run the epilogue straight from their registers.
+// Blocks are persistent, so the producer loads the next tile during an epilogue.
+//
+// `Knobs` is generated:
+//   Element             f16, bf16, or f32 (see `split_float`)
+//   SLABS, COLUMNS      a consumer's part of a tile: 64 * SLABS rows by COLUMNS
+//   CONSUMERS           warpgroups; they share each tile, or with ALTERNATE take tiles in turn,
+//                       which hides one's epilogue behind the other's products
+//   SPLIT               blocks of a cluster that share a tile's depth
+//   PAIR                blocks of a cluster, above one another, that share their right operand
+//   SPARE_REGISTERS     for epilogue inputs that are loaded early, PATCH_REGISTERS to a patch
+//   GATHER, REREADS     threads gather the left operand; windows overlap, so L1 should keep it
+//   UNALIGNED           rows of results are not aligned, so a thread stores single elements
+//   ONE_TILE            the grid has a block, or a cluster, for each tile
+
+template <class Knobs> struct Layout {
+  static constexpr int DEPTH = ROW_BYTES / sizeof(typename Knobs::Element);
+  static constexpr int PLANES = is_same<typename Knobs::Element, f32> ? 2 : 1;
+  static constexpr int SHARING = Knobs::ALTERNATE ? 1 : Knobs::CONSUMERS, ROWS = 64 * Knobs::SLABS * SHARING;
+  static constexpr int CLUSTER = Knobs::SPLIT * Knobs::PAIR;
+  static constexpr int LEFT_BYTES = ROWS * ROW_BYTES, PLANE_BYTES = Knobs::COLUMNS * ROW_BYTES;
+  static constexpr int STAGE_BYTES = LEFT_BYTES + PLANES * PLANE_BYTES;
+  static constexpr int BARRIERS = Knobs::STAGES * STAGE_BYTES, EXCHANGE = BARRIERS + 512;
+  static constexpr bool REUSED = !Knobs::ONE_TILE || Knobs::STAGES * Knobs::SPLIT * DEPTH < Knobs::DEPTH;
+
+  u32 base;
+
+  // Steps count the slices of depth that a block has gone through, over all of its tiles.
+  static DEVICE u32 parity(u32 step) { return step / Knobs::STAGES % 2; }
+  DEVICE u32 left(u32 step) const { return base + step % Knobs::STAGES * STAGE_BYTES; }
+  DEVICE u32 right(u32 step) const { return left(step) + LEFT_BYTES; }
+  DEVICE u32 filled(u32 step) const { return base + BARRIERS + step % Knobs::STAGES * 8; }
+  DEVICE u32 emptied(u32 step) const { return filled(step) + Knobs::STAGES * 8; }
+  DEVICE u32 turn(u32 consumer) const { return base + BARRIERS + Knobs::STAGES * 16 + consumer * 8; }
+  DEVICE u32 partials_arrived() const { return turn(2); }
+};
+
+struct Tile {
+  index_t batch, row, column;
+};
+
+// Which tiles, and which slices of their depth, are this block's.
+template <class Knobs, class Epilogue> struct Schedule {
+  typedef Layout<Knobs> Shared;
+  // Tiles go down a band of this many before they go across, so that neighbours share the L2 cache.
+  static constexpr u32 BAND = 8 / Knobs::PAIR;
+  u32 rank, first, stride, count, down, across, first_slice, slices;
+
+  DEVICE Schedule(const Params& p) {
+    rank = blockIdx.x % Shared::CLUSTER, first = blockIdx.x / Shared::CLUSTER, stride = gridDim.x / Shared::CLUSTER;
+    down = u32(ceil_div<index_t>(Epilogue::rows(p), Shared::ROWS * Knobs::PAIR));
+    across = u32(ceil_div<index_t>(Epilogue::columns(p), Knobs::COLUMNS));
+    count = u32(Epilogue::batches(p)) * down * across;
+    constexpr u32 ALL = (Knobs::DEPTH + Shared::DEPTH - 1) / Shared::DEPTH;
+    const u32 part = rank % Knobs::SPLIT;
+    first_slice = ALL * part / Knobs::SPLIT;
+    slices = ALL % Knobs::SPLIT == 0 ? ALL / Knobs::SPLIT : ALL * (part + 1) / Knobs::SPLIT - first_slice;
+  }
+
+  DEVICE Tile operator[](u32 number) const {
+    const u32 batch = number / (down * across), place = number % (down * across);
+    const u32 top = place / (BAND * across) * BAND, within_band = place % (BAND * across);
+    const bool is_full = down % BAND == 0 || top + BAND <= down;
+    const u32 height = is_full ? BAND : down % BAND;
+    const u32 column = is_full ? within_band / BAND : within_band / greatest(down % BAND, 1u);
+    const u32 row = (top + within_band - column * height) * Knobs::PAIR + rank % Knobs::PAIR;
+    return {index_t(batch), index_t(row) * Shared::ROWS, index_t(column) * Knobs::COLUMNS};
+  }
+};

@@ -1,0 +1,91 @@
+// The producer: loads both operands into the ring.
+
+// Loads the left operand with the copy engine. One thread does it all.
+template <class Knobs> struct TileLoader {
+  typedef Layout<Knobs> Shared;
+  static constexpr int ENGINE_BYTES = Shared::LEFT_BYTES, ARRIVALS = 0;
+  Tile tile;
+
+  static DEVICE void prepare(const Params& p) { prefetch_map(Knobs::left_map(p)); }
+  DEVICE TileLoader(const Params&, Tile tile) : tile(tile) {}
+  DEVICE void load(const Params& p, u32 to, u32 barrier, u32 slice) const {
+    load_tile(to, Knobs::left_map(p), barrier, slice * Shared::DEPTH, int(tile.row), int(tile.batch));
+  }
+};
+
+// Gathers the left operand 16 bytes at a time, as a convolution needs. A thread keeps to a few rows.
+template <class Knobs, class Left, class Epilogue> struct GatherLoader {
+  typedef Layout<Knobs> Shared;
+  static constexpr int ENGINE_BYTES = 0, ARRIVALS = WARPGROUP;
+  static constexpr int ROWS_AT_ONCE = WARPGROUP / 8, OWN_ROWS = Shared::ROWS / ROWS_AT_ONCE;
+  typename Left::Row rows[OWN_ROWS];
+  int thread;
+
+  static DEVICE void prepare(const Params&) {}
+  DEVICE GatherLoader(const Params& p, Tile tile) : thread(threadIdx.x % WARPGROUP) {
+    UNROLL for (int i = 0; i < OWN_ROWS; ++i) {
+      rows[i] = Left::locate(p, tile.batch, least<index_t>(tile.row + thread / 8 + i * ROWS_AT_ONCE, Epilogue::rows(p) - 1));
+    }
+  }
+  DEVICE void load(const Params& p, u32 to, u32 barrier, u32 slice) const {
+    const index_t depth = slice * Shared::DEPTH + thread % 8 * (Shared::DEPTH / 8);
+    const bool has_depth = Knobs::DEPTH % Shared::DEPTH == 0 || depth < Knobs::DEPTH;
+    to += swizzled(thread / 8, thread % 8);
+    UNROLL for (int i = 0; i < OWN_ROWS; ++i) {
+      const bool present = has_depth & Left::present(p, rows[i], depth);
+      copy_chunk<Knobs::REREADS>(to + i * ROWS_AT_ONCE * ROW_BYTES, Left::address(p, rows[i], depth), present);
+    }
+    barrier_arrive_after_copies(barrier);
+  }
+};
+
+template <class Knobs, class Loader, class Epilogue>
+DEVICE void produce(const Params& p, Layout<Knobs> shared, const Schedule<Knobs, Epilogue>& schedule, bool leads) {
+  typedef Layout<Knobs> Shared;
+  const auto drives_engine = [&] { return !Knobs::GATHER || (leads && elect()); };
+  const auto load_right = [&](u32 step, Tile tile, u32 slice) {
+    constexpr int SHARE = Knobs::COLUMNS / Knobs::PAIR;
+    barrier_expect(shared.filled(step), Loader::ENGINE_BYTES + Shared::PLANES * Shared::PLANE_BYTES);
+    const int skipped = schedule.rank % Knobs::PAIR * SHARE;
+    UNROLL for (int plane = 0; plane < Shared::PLANES; ++plane) {
+      const u32 to = shared.right(step) + plane * Shared::PLANE_BYTES + skipped * ROW_BYTES;
+      const int x = slice * Shared::DEPTH, y = int(tile.column) + skipped, z = int(tile.batch) * Shared::PLANES + plane;
+      if constexpr (Knobs::PAIR == 1) load_tile(to, Knobs::right_map(p), shared.filled(step), x, y, z);
+      else multicast_tile((1 << Knobs::PAIR) - 1, to, Knobs::right_map(p), shared.filled(step), x, y, z);
+    }
+  };
+
+  // Weights do not depend on the kernel before, so they are on their way while it still runs.
+  const u32 early = Knobs::RIGHT_IS_CONSTANT ? least<u32>(Knobs::STAGES, schedule.slices) : 0;
+  Tile tile = schedule[schedule.first];
+  if (drives_engine()) {
+    for (u32 step = 0; step < early; ++step) load_right(step, tile, schedule.first_slice + step);
+    for (u32 step = early; Knobs::RIGHT_IS_CONSTANT && step < least(schedule.slices, 4 * early); ++step) {
+      UNROLL for (int plane = 0; plane < Shared::PLANES; ++plane) {
+        const int z = int(tile.batch) * Shared::PLANES + plane;
+        prefetch_tile(Knobs::right_map(p), (schedule.first_slice + step) * Shared::DEPTH, int(tile.column), z);
+      }
+    }
+  }
+  Loader left(p, tile);
+  wait_for_inputs();
+
+  u32 step = 0;
+  for (u32 number = schedule.first;;) {
+    _Pragma("unroll 1") for (u32 slice = schedule.first_slice; slice < schedule.first_slice + schedule.slices; ++slice, ++step) {
+      if (step >= early) {
+        barrier_wait(shared.emptied(step), Shared::parity(step) ^ 1);
+        if (drives_engine()) load_right(step, tile, slice);
+      }
+      left.load(p, shared.left(step), shared.filled(step), slice);
+    }
+    if (Knobs::ONE_TILE || (number += schedule.stride) >= schedule.count) break;
+    tile = schedule[number];
+    left = Loader(p, tile);
+  }
+  if constexpr (Knobs::GATHER) wait_for_copies();
+  // The partner's consumers still arrive at these barriers, and must find the block alive.
+  if constexpr (Knobs::PAIR > 1 && Shared::REUSED) {
+    for (u32 last = step - least<u32>(step, Knobs::STAGES); last < step; ++last) barrier_wait(shared.emptied(last), Shared::parity(last));
+  }
+}
