@@ -48,8 +48,9 @@ template <class Knobs, class Epilogue> struct Schedule {
   // Tiles go down a band of this many before they go across, so that neighbours share the L2 cache.
   static constexpr u32 BAND = 8 / Knobs::PAIR;
   u32 rank, first, stride, count, down, across, first_slice, slices;
+  bool backwards;
 
-  DEVICE Schedule(const Params& p) {
+  DEVICE Schedule(const Params& p) : backwards(Knobs::backwards(p)) {
     rank = blockIdx.x % Shared::CLUSTER, first = blockIdx.x / Shared::CLUSTER, stride = gridDim.x / Shared::CLUSTER;
     down = u32(ceil_div<index_t>(Epilogue::rows(p), Shared::ROWS * Knobs::PAIR));
     across = u32(ceil_div<index_t>(Epilogue::columns(p), Knobs::COLUMNS));
@@ -61,6 +62,7 @@ template <class Knobs, class Epilogue> struct Schedule {
   }
 
   DEVICE Tile operator[](u32 number) const {
+    if (backwards) number = count - 1 - number;
     const u32 batch = number / (down * across), place = number % (down * across);
     const u32 top = place / (BAND * across) * BAND, within_band = place % (BAND * across);
     const bool is_full = down % BAND == 0 || top + BAND <= down;

@@ -110,7 +110,12 @@ impl<'a> Schedule<'a> {
         let calls = jobs.iter().zip(kernels).map(|(job, (kernel, function, buffers))| {
             let stamps =
                 setting.stamps.map_or(0, |first| first + (job.step * size_of::<Stamps>()) as u64);
-            let at = Addresses { buffer: &|id| address(buffers[id]), fault: &fault, stamps };
+            let at = Addresses {
+                buffer: &|id| address(buffers[id]),
+                fault: &fault,
+                stamps,
+                backwards: job.step % 2 == 1,
+            };
             Call::new(kernel, function, device, &setting.sizes, &at)
                 .map_err(|error| error.at_nodes(&program.steps[job.step].origins))
         });

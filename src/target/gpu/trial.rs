@@ -18,7 +18,12 @@ pub fn matrix_cores_work(device: &Device, code: &Code) -> Result<bool> {
     let mut verdicts = vec![0; kernel.threads as usize];
     let (stream, buffer) = (device.stream()?, device.allocate(verdicts.len())?);
     stream.fill(buffer.address(), 0, verdicts.len())?;
-    let at = Addresses { buffer: &|_| buffer.address(), fault: &|_| [0; 2], stamps: 0 };
+    let at = Addresses {
+        buffer: &|_| buffer.address(),
+        fault: &|_| [0; 2],
+        stamps: 0,
+        backwards: false,
+    };
     if let Some(call) = Call::new(&kernel, &code.function(&kernel)?, device, &Sizes::new(), &at)? {
         // SAFETY: the buffer outlives the download.
         unsafe { call.enqueue(&stream)? };

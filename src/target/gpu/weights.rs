@@ -57,7 +57,12 @@ pub fn load(
     };
     for (Preparation { kernel, buffers }, touched) in preparations.iter().zip(&touched) {
         upload(touched)?;
-        let at = Addresses { buffer: &|id| address(buffers[id]), fault: &|_| [0, 0], stamps: 0 };
+        let at = Addresses {
+            buffer: &|id| address(buffers[id]),
+            fault: &|_| [0, 0],
+            stamps: 0,
+            backwards: false,
+        };
         if let Some(call) = Call::new(kernel, &code.function(kernel)?, device, &sizes, &at)? {
             // SAFETY: freeing either allocation waits for the device.
             unsafe { call.enqueue(&stream)? };

@@ -19,6 +19,9 @@ pub enum Field {
     Fault(Origins),
     /// Where to note when the kernel starts and ends; null unless the run is being timed.
     Stamps,
+    /// Whether to walk the data from its end. Steps alternate, so that each starts where the one
+    /// before has left its results in the L2 cache.
+    Backwards,
     I64(Dim),
     /// The low 32 bits: index arithmetic wraps, and only its results are known to fit.
     I32(Dim),
@@ -47,6 +50,7 @@ pub struct Addresses<'a> {
     /// The status word, and the code to write there for a lookup.
     pub fault: &'a dyn Fn(&Origins) -> [u64; 2],
     pub stamps: DeviceAddress,
+    pub backwards: bool,
 }
 
 impl Kernel {
@@ -78,6 +82,7 @@ impl Kernel {
                 Field::Pointer(buffer) => arguments.push((at.buffer)(*buffer)),
                 Field::Fault(origins) => arguments.push((at.fault)(origins)),
                 Field::Stamps => arguments.push(at.stamps),
+                Field::Backwards => arguments.push(i32::from(at.backwards)),
                 Field::I64(dim) => arguments.push(dim.evaluate(sizes)?),
                 Field::I32(dim) => arguments.push(dim.evaluate(sizes)? as i32),
                 Field::Divisor(dim) => arguments.push(divisor(dim.evaluate(sizes)? as u32)),
@@ -94,7 +99,7 @@ impl Kernel {
             match field {
                 Field::TensorMap(..) => return None,
                 Field::I64(dim) | Field::I32(dim) | Field::Divisor(dim) => sizes.push(dim.clone()),
-                Field::Pointer(_) | Field::Fault(_) | Field::Stamps => {}
+                Field::Pointer(_) | Field::Fault(_) | Field::Stamps | Field::Backwards => {}
             }
         }
         let updates = self.writes.iter().any(|buffer| self.reads.contains(buffer));

@@ -133,6 +133,11 @@ impl<'a> Source<'a> {
         }
     }
 
+    /// See [`Field::Backwards`].
+    pub fn backwards(&mut self) -> String {
+        self.field(Field::Backwards)
+    }
+
     /// A `Fault`, for `resolve`.
     pub fn fault(&mut self, origins: &Origins) -> String {
         self.field(Field::Fault(origins.clone()))
@@ -232,7 +237,7 @@ impl<'a> Source<'a> {
             Field::Fault(_) => "Fault".into(),
             Field::Stamps => "u64*".into(),
             Field::I64(_) => "i64".into(),
-            Field::I32(_) => "i32".into(),
+            Field::I32(_) | Field::Backwards => "i32".into(),
             Field::Divisor(_) => "Divisor".into(),
         }
     }
@@ -245,6 +250,7 @@ fn name_of(field: &Field, number: usize) -> String {
         Field::Fault(_) => "fault",
         Field::I64(_) | Field::I32(_) => "size",
         Field::Stamps => "stamps",
+        Field::Backwards => "backwards",
         Field::Divisor(_) => "divisor",
     };
     format!("{kind}{number}")

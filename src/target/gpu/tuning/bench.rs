@@ -101,6 +101,7 @@ impl<'a> Bench<'a> {
             buffer: &|buffer| starts[buffer],
             fault: &|_| [self.status.address(), 1],
             stamps: 0,
+            backwards: false,
         };
         let kernels = kernels.filter(|_| problem.likely(&problem.results()) > 0.0);
         let call = |kernel| {

@@ -157,6 +157,8 @@ fn build(
         * rows.ceil_div(tiling.rows() * tiling.pair)
         * columns.ceil_div(tiling.columns);
     let one_tile = tiling.split > 1 || tiles.at_most(&tiling.workers(work).into());
+    let backwards = if one_tile { "false".into() } else { source.backwards() };
+    members += &function("bool", "backwards", "", &format!("return {backwards};"));
     let [producer_registers, consumer_registers] =
         tiling.register_handover(work).unwrap_or_default();
     let is_ragged = |extent: &Dim, step: usize| extent.exact_div(&step.into()).is_none();
