@@ -47,7 +47,8 @@ Word nanoseconds();
 // `operands` has the address of each output and the bits of each input.
 void run_ptx(void*& site, const char* text, const char* constraints, Word* operands);
 
-// d = a * b + c by the AMD matrix instruction `name`, on this lane's registers. `d` holds c on entry.
+// d = a * b + c by the AMD matrix instruction `name`, on this lane's registers. `d` holds c on
+// entry.
 void run_amd_matrix(const char* name, const void* a, const void* b, void* d);
 
 }  // namespace emulator

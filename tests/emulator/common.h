@@ -76,7 +76,9 @@ inline bool is_poison(const Byte* start, const Byte* end) {
   return std::all_of(start, end, [](Byte byte) { return byte == POISON; });
 }
 
-inline size_t round_up(size_t value, size_t multiple) { return (value + multiple - 1) / multiple * multiple; }
+inline size_t round_up(size_t value, size_t multiple) {
+  return (value + multiple - 1) / multiple * multiple;
+}
 inline Word volume(Dim3 size) { return Word(size.x) * size.y * size.z; }
 
 inline Word setting(const char* variable, Word otherwise) {
@@ -113,7 +115,10 @@ struct Gpu {
   explicit Gpu(const std::string& name) : architecture(name), is_amd(name.starts_with("gfx")) {
     capability = name.starts_with("sm_") ? atoi(name.c_str() + 3) : 0;
     wave_size = name.starts_with("gfx9") ? 64 : 32;
-    const unsigned nvidia_kib = capability == 90 ? 227 : capability == 80 ? 163 : capability > 80 ? 99 : 64;
+    const unsigned nvidia_kib = capability == 90   ? 227
+                                : capability == 80 ? 163
+                                : capability > 80  ? 99
+                                                   : 64;
     shared_per_block = 1024 * (!is_amd ? nvidia_kib : name == "gfx950" ? 160 : 64);
     shared_per_multiprocessor = shared_per_block + reserved_shared();
   }
@@ -123,7 +128,8 @@ struct Gpu {
 
   // Registers are not counted: the emulator does not know how many a kernel needs.
   unsigned resident_blocks(unsigned threads, size_t shared_bytes) const {
-    const size_t by_shared = shared_per_multiprocessor / std::max<size_t>(shared_bytes + reserved_shared(), 1);
+    const size_t by_shared =
+        shared_per_multiprocessor / std::max<size_t>(shared_bytes + reserved_shared(), 1);
     return std::min<size_t>({2048 / threads, 32, by_shared});
   }
 };

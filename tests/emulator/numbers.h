@@ -21,7 +21,9 @@ inline uint32_t to_bf16(float value) {
 
 enum class Element { F16, BF16, TF32, F32, S8, U8 };
 
-inline unsigned size_of(Element type) { return type <= Element::BF16 ? 2 : type <= Element::F32 ? 4 : 1; }
+inline unsigned size_of(Element type) {
+  return type <= Element::BF16 ? 2 : type <= Element::F32 ? 4 : 1;
+}
 
 // Reads `count` packed elements.
 inline void decode(Element type, const void* packed, size_t count, float* values) {

@@ -1,4 +1,5 @@
-// Host twins of what hipRTC and NVRTC declare by themselves. It follows abi.h, ahead of each source.
+// Host twins of what hipRTC and NVRTC declare by themselves. It follows abi.h, ahead of each
+// source.
 
 #define __device__
 #define __host__
@@ -31,16 +32,23 @@ template <class Declaration> Declaration* shared() {
   return static_cast<Declaration*>(static_shared(&site, sizeof(Declaration), alignof(Declaration)));
 }
 
-template <class Type> struct Plain { using type = Type; };
-template <class Type> struct Plain<const Type&> { using type = Type; };
+template <class Type> struct Plain {
+  using type = Type;
+};
+template <class Type> struct Plain<const Type&> {
+  using type = Type;
+};
 template <class Parameter> typename Plain<Parameter>::type parameter_of(void (*)(Parameter));
 
-constexpr unsigned most_threads(unsigned threads = 1024, unsigned = 0, unsigned = 0) { return threads; }
+constexpr unsigned most_threads(unsigned threads = 1024, unsigned = 0, unsigned = 0) {
+  return threads;
+}
 constexpr Dim3 cluster(unsigned x = 0, unsigned y = 1, unsigned z = 1) { return {x, y, z}; }
 
 template <auto FUNCTION> constexpr Kernel describe(unsigned threads, Dim3 cluster) {
   using Parameter = decltype(parameter_of(FUNCTION));
-  return {[](const void* p) { FUNCTION(*static_cast<const Parameter*>(p)); }, sizeof(Parameter), threads, cluster};
+  return {[](const void* p) { FUNCTION(*static_cast<const Parameter*>(p)); }, sizeof(Parameter),
+          threads, cluster};
 }
 
 template <class Value> Value shuffle_value(Word lanes, Value value, unsigned source) {
@@ -57,19 +65,51 @@ inline unsigned lane_at(unsigned position, unsigned width) {
 
 }  // namespace emulator
 
-#define EMULATOR_MATH_1(name) float name##f(float) noexcept; double name(double) noexcept;
-#define EMULATOR_MATH_2(name) float name##f(float, float) noexcept; double name(double, double) noexcept;
+#define EMULATOR_MATH_1(name) \
+  float name##f(float) noexcept; \
+  double name(double) noexcept;
+#define EMULATOR_MATH_2(name) \
+  float name##f(float, float) noexcept; \
+  double name(double, double) noexcept;
 extern "C" {
-EMULATOR_MATH_1(exp) EMULATOR_MATH_1(exp2) EMULATOR_MATH_1(expm1) EMULATOR_MATH_1(log)
-EMULATOR_MATH_1(log2) EMULATOR_MATH_1(log10) EMULATOR_MATH_1(log1p) EMULATOR_MATH_1(sqrt)
-EMULATOR_MATH_1(sin) EMULATOR_MATH_1(cos) EMULATOR_MATH_1(tan) EMULATOR_MATH_1(asin)
-EMULATOR_MATH_1(acos) EMULATOR_MATH_1(atan) EMULATOR_MATH_1(sinh) EMULATOR_MATH_1(cosh)
-EMULATOR_MATH_1(tanh) EMULATOR_MATH_1(asinh) EMULATOR_MATH_1(acosh) EMULATOR_MATH_1(atanh)
-EMULATOR_MATH_1(erf) EMULATOR_MATH_1(erfc) EMULATOR_MATH_1(floor) EMULATOR_MATH_1(ceil)
-EMULATOR_MATH_1(trunc) EMULATOR_MATH_1(rint) EMULATOR_MATH_1(nearbyint) EMULATOR_MATH_1(round)
-EMULATOR_MATH_1(fabs) EMULATOR_MATH_1(cbrt)
-EMULATOR_MATH_2(pow) EMULATOR_MATH_2(fmod) EMULATOR_MATH_2(fmin) EMULATOR_MATH_2(fmax)
-EMULATOR_MATH_2(atan2) EMULATOR_MATH_2(copysign) EMULATOR_MATH_2(hypot) EMULATOR_MATH_2(nextafter)
+EMULATOR_MATH_1(exp)
+EMULATOR_MATH_1(exp2)
+EMULATOR_MATH_1(expm1)
+EMULATOR_MATH_1(log)
+EMULATOR_MATH_1(log2)
+EMULATOR_MATH_1(log10)
+EMULATOR_MATH_1(log1p)
+EMULATOR_MATH_1(sqrt)
+EMULATOR_MATH_1(sin)
+EMULATOR_MATH_1(cos)
+EMULATOR_MATH_1(tan)
+EMULATOR_MATH_1(asin)
+EMULATOR_MATH_1(acos)
+EMULATOR_MATH_1(atan)
+EMULATOR_MATH_1(sinh)
+EMULATOR_MATH_1(cosh)
+EMULATOR_MATH_1(tanh)
+EMULATOR_MATH_1(asinh)
+EMULATOR_MATH_1(acosh)
+EMULATOR_MATH_1(atanh)
+EMULATOR_MATH_1(erf)
+EMULATOR_MATH_1(erfc)
+EMULATOR_MATH_1(floor)
+EMULATOR_MATH_1(ceil)
+EMULATOR_MATH_1(trunc)
+EMULATOR_MATH_1(rint)
+EMULATOR_MATH_1(nearbyint)
+EMULATOR_MATH_1(round)
+EMULATOR_MATH_1(fabs)
+EMULATOR_MATH_1(cbrt)
+EMULATOR_MATH_2(pow)
+EMULATOR_MATH_2(fmod)
+EMULATOR_MATH_2(fmin)
+EMULATOR_MATH_2(fmax)
+EMULATOR_MATH_2(atan2)
+EMULATOR_MATH_2(copysign)
+EMULATOR_MATH_2(hypot)
+EMULATOR_MATH_2(nextafter)
 float fmaf(float, float, float) noexcept;
 double fma(double, double, double) noexcept;
 float ldexpf(float, int) noexcept;
@@ -98,7 +138,9 @@ inline int __float_as_int(float x) { return emulator::as<int>(x); }
 inline float __uint_as_float(unsigned x) { return emulator::as<float>(x); }
 inline float __int_as_float(int x) { return emulator::as<float>(x); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return emulator::Word(a) * b >> 32; }
-inline emulator::Word __umul64hi(emulator::Word a, emulator::Word b) { return (unsigned __int128)a * b >> 64; }
+inline emulator::Word __umul64hi(emulator::Word a, emulator::Word b) {
+  return (unsigned __int128)a * b >> 64;
+}
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __popcll(emulator::Word x) { return __builtin_popcountll(x); }
 inline int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }
@@ -116,7 +158,9 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   struct alignas(4 * sizeof(Element)) name##4 { Element x, y, z, w; }; \
   inline name##2 make_##name##2(Element x, Element y) { return {x, y}; } \
   inline name##4 make_##name##4(Element x, Element y, Element z, Element w) { return {x, y, z, w}; }
-EMULATOR_VECTORS(float, float) EMULATOR_VECTORS(int, int) EMULATOR_VECTORS(uint, unsigned)
+EMULATOR_VECTORS(float, float)
+EMULATOR_VECTORS(int, int)
+EMULATOR_VECTORS(uint, unsigned)
 
 inline void __syncthreads() { emulator::sync_block(false); }
 inline int __syncthreads_count(int vote) { return emulator::sync_block(vote); }
@@ -133,14 +177,21 @@ template <class Value> Value __ldg(const Value* from) { return *from; }
     if ((*at = updated) == old) emulator::poll(); \
     return old; \
   }
-EMULATOR_ATOMIC(atomicAdd, old + x) EMULATOR_ATOMIC(atomicSub, old - x) EMULATOR_ATOMIC(atomicExch, x)
-EMULATOR_ATOMIC(atomicMin, min(old, x)) EMULATOR_ATOMIC(atomicMax, max(old, x))
-EMULATOR_ATOMIC(atomicOr, old | x) EMULATOR_ATOMIC(atomicAnd, old & x)
+EMULATOR_ATOMIC(atomicAdd, old + x)
+EMULATOR_ATOMIC(atomicSub, old - x)
+EMULATOR_ATOMIC(atomicExch, x)
+EMULATOR_ATOMIC(atomicMin, min(old, x))
+EMULATOR_ATOMIC(atomicMax, max(old, x))
+EMULATOR_ATOMIC(atomicOr, old | x)
+EMULATOR_ATOMIC(atomicAnd, old& x)
 EMULATOR_ATOMIC(atomicInc, old >= x ? 0 : old + 1)
-template <class Value>
-Value atomicCAS(Value* at, typename emulator::Plain<Value>::type expected, typename emulator::Plain<Value>::type x) {
+template <class Value> Value atomicCAS(Value* at, typename emulator::Plain<Value>::type expected,
+                                       typename emulator::Plain<Value>::type x) {
   const Value old = *at;
-  if (old == expected) *at = x; else emulator::poll();
+  if (old == expected)
+    *at = x;
+  else
+    emulator::poll();
   return old;
 }
 
@@ -149,14 +200,20 @@ Value atomicCAS(Value* at, typename emulator::Plain<Value>::type expected, typen
 template <class Value> Value __shfl_sync(unsigned lanes, Value value, int source, int width = 32) {
   return emulator::shuffle_value(lanes, value, emulator::lane_at(source & (width - 1), width));
 }
-template <class Value> Value __shfl_xor_sync(unsigned lanes, Value value, int mask, int width = 32) {
-  return emulator::shuffle_value(lanes, value, emulator::lane_at(emulator::place->lane % width ^ mask, width));
+template <class Value>
+Value __shfl_xor_sync(unsigned lanes, Value value, int mask, int width = 32) {
+  return emulator::shuffle_value(lanes, value,
+                                 emulator::lane_at(emulator::place->lane % width ^ mask, width));
 }
-template <class Value> Value __shfl_up_sync(unsigned lanes, Value value, unsigned by, int width = 32) {
-  return emulator::shuffle_value(lanes, value, emulator::lane_at(emulator::place->lane % width - by, width));
+template <class Value>
+Value __shfl_up_sync(unsigned lanes, Value value, unsigned by, int width = 32) {
+  return emulator::shuffle_value(lanes, value,
+                                 emulator::lane_at(emulator::place->lane % width - by, width));
 }
-template <class Value> Value __shfl_down_sync(unsigned lanes, Value value, unsigned by, int width = 32) {
-  return emulator::shuffle_value(lanes, value, emulator::lane_at(emulator::place->lane % width + by, width));
+template <class Value>
+Value __shfl_down_sync(unsigned lanes, Value value, unsigned by, int width = 32) {
+  return emulator::shuffle_value(lanes, value,
+                                 emulator::lane_at(emulator::place->lane % width + by, width));
 }
 inline unsigned __ballot_sync(unsigned lanes, int vote) { return emulator::ballot(lanes, vote); }
 inline int __any_sync(unsigned lanes, int vote) { return emulator::ballot(lanes, vote) != 0; }
@@ -164,7 +221,9 @@ inline int __all_sync(unsigned lanes, int vote) { return emulator::ballot(lanes,
 inline void __syncwarp(unsigned lanes = ~0u) { emulator::ballot(lanes, false); }
 inline void __nanosleep(unsigned) { emulator::poll(); }
 inline void __trap() { emulator::trap(); }
-inline size_t __cvta_generic_to_shared(const void* pointer) { return emulator::shared_address(pointer); }
+inline size_t __cvta_generic_to_shared(const void* pointer) {
+  return emulator::shared_address(pointer);
+}
 inline void* __cvta_shared_to_generic(size_t address) { return emulator::generic_address(address); }
 inline size_t __cvta_generic_to_global(const void* pointer) { return size_t(pointer); }
 template <class Value> Value __ldcg(const Value* from) { return *from; }
@@ -179,12 +238,15 @@ namespace emulator {
 constexpr Word WAVE = ~Word(0) >> (64 - warpSize);
 
 // AMD's shuffles run on whichever lanes are active, so half a wave of 64 may shuffle by itself.
-inline Word lanes_within(unsigned span) { return span <= 32 ? Word(~0u) << (place->lane & 32) : WAVE; }
+inline Word lanes_within(unsigned span) {
+  return span <= 32 ? Word(~0u) << (place->lane & 32) : WAVE;
+}
 
 }  // namespace emulator
 
 template <class Value> Value __shfl(Value value, int source, int width = warpSize) {
-  return emulator::shuffle_value(emulator::lanes_within(width), value, emulator::lane_at(source & (width - 1), width));
+  return emulator::shuffle_value(emulator::lanes_within(width), value,
+                                 emulator::lane_at(source & (width - 1), width));
 }
 template <class Value> Value __shfl_xor(Value value, int mask, int width = warpSize) {
   const unsigned source = emulator::lane_at(emulator::place->lane % width ^ mask, width);
@@ -211,27 +273,36 @@ inline float __builtin_amdgcn_sqrtf(float x) { return sqrtf(x); }
 
 // Operand types and architectures are left to the real compiler to check.
 #define EMULATOR_MATRIX(name) \
-  template <class Operand, class Sums> Sums __builtin_amdgcn_##name(Operand a, Operand b, Sums sums, int = 0, int = 0, int = 0) { \
+  template <class Operand, class Sums> \
+  Sums __builtin_amdgcn_##name(Operand a, Operand b, Sums sums, int = 0, int = 0, int = 0) { \
     emulator::run_amd_matrix(#name, &a, &b, &sums); \
     return sums; \
   }
 #define EMULATOR_SIGNED_MATRIX(name) \
-  template <class Operand, class Sums> Sums __builtin_amdgcn_##name(bool a_is_signed, Operand a, bool b_is_signed, Operand b, Sums sums, bool clamps) { \
+  template <class Operand, class Sums> Sums __builtin_amdgcn_##name( \
+      bool a_is_signed, Operand a, bool b_is_signed, Operand b, Sums sums, bool clamps) { \
     if (!a_is_signed || !b_is_signed || clamps) emulator::trap(); \
     emulator::run_amd_matrix(#name, &a, &b, &sums); \
     return sums; \
   }
-EMULATOR_MATRIX(mfma_f32_16x16x16f16) EMULATOR_MATRIX(mfma_f32_16x16x16bf16_1k) EMULATOR_MATRIX(mfma_f32_16x16x4f32)
-EMULATOR_MATRIX(mfma_i32_16x16x16i8) EMULATOR_MATRIX(mfma_i32_16x16x32_i8)
-EMULATOR_MATRIX(wmma_f32_16x16x16_f16_w32) EMULATOR_MATRIX(wmma_f32_16x16x16_f16_w32_gfx12)
-EMULATOR_MATRIX(wmma_f32_16x16x16_bf16_w32) EMULATOR_MATRIX(wmma_f32_16x16x16_bf16_w32_gfx12)
-EMULATOR_SIGNED_MATRIX(wmma_i32_16x16x16_iu8_w32) EMULATOR_SIGNED_MATRIX(wmma_i32_16x16x16_iu8_w32_gfx12)
+EMULATOR_MATRIX(mfma_f32_16x16x16f16)
+EMULATOR_MATRIX(mfma_f32_16x16x16bf16_1k)
+EMULATOR_MATRIX(mfma_f32_16x16x4f32)
+EMULATOR_MATRIX(mfma_i32_16x16x16i8)
+EMULATOR_MATRIX(mfma_i32_16x16x32_i8)
+EMULATOR_MATRIX(wmma_f32_16x16x16_f16_w32)
+EMULATOR_MATRIX(wmma_f32_16x16x16_f16_w32_gfx12)
+EMULATOR_MATRIX(wmma_f32_16x16x16_bf16_w32)
+EMULATOR_MATRIX(wmma_f32_16x16x16_bf16_w32_gfx12)
+EMULATOR_SIGNED_MATRIX(wmma_i32_16x16x16_iu8_w32)
+EMULATOR_SIGNED_MATRIX(wmma_i32_16x16x16_iu8_w32_gfx12)
 
 template <class Pair> float __builtin_amdgcn_fdot2(Pair a, Pair b, float sum, bool) {
   return sum + float(a[0]) * float(b[0]) + float(a[1]) * float(b[1]);
 }
 inline int __builtin_amdgcn_sdot4(int a, int b, int sum, bool) {
-  for (int shift = 0; shift < 32; shift += 8) sum += (signed char)(a >> shift) * (signed char)(b >> shift);
+  for (int shift = 0; shift < 32; shift += 8)
+    sum += (signed char)(a >> shift) * (signed char)(b >> shift);
   return sum;
 }
 

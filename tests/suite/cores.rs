@@ -8,7 +8,9 @@ use hipwright::DType::{BF16, F16, F32, I8};
 use hipwright::Result;
 use hipwright::check::Sample;
 use hipwright::target::CompileOptions;
-use hipwright::target::gpu::compiler::{CodeObject, Compiler};
+use hipwright::target::gpu::compiler::{CodeObject, Compiler, Source};
+use hipwright::target::gpu::driver::DeviceFacts;
+use hipwright::target::gpu::families::core_trial;
 
 use crate::command::{self, Invocation, assert_holds};
 use crate::emulator::{hipwright, is_available, on_each};
@@ -78,10 +80,7 @@ fn cores_that_fail_their_trial_are_not_used() {
     }
     let verify =
         |words| hipwright("gfx942", words).env("HIPWRIGHT_EMULATOR_BROKEN_CORES", "1").exits(0);
-    assert_holds(
-        &verify("verify --gpu models/example.onnx").stderr,
-        &["matrix instructions give wrong sums"],
-    );
+    assert_holds(&verify("verify --gpu models/example.onnx").stderr, &["they give wrong sums"]);
 }
 
 #[test]
@@ -94,6 +93,46 @@ fn the_device_check_reports_each_family() {
         &report,
         &["gfx1100", "ok      gemm in f16: wmma ", "softmax", "sort", "checks passed"],
     );
+}
+
+/// The trial uses each of an architecture's instructions.
+#[test]
+fn the_real_compilers_take_every_instruction() {
+    for name in ["gfx906", "gfx90a", "gfx942", "gfx1030", "gfx1100", "gfx1151", "gfx1201", "sm_86"]
+    {
+        let compiler = Compiler::new(name.parse().unwrap());
+        let Some(_) = or_skip(compiler.describe()) else { continue };
+        let trial = core_trial(&DeviceFacts::typical(compiler.architecture())).unwrap();
+        let code = compiler.compile(&Source { name: name.into(), text: trial.source.to_string() });
+        assert!(code.unwrap_or_else(|error| panic!("{error}")).image.starts_with(b"\x7fELF"));
+    }
+}
+
+#[test]
+fn an_architecture_that_hiprtc_does_not_know_is_refused_before_it_can_crash() {
+    let Some(_) = or_skip(Compiler::new("gfx942".parse().unwrap()).describe()) else { return };
+    command::hipwright("compile --gpu --test --arch gfx1999")
+        .refuses(1, &["does not know gfx1999"]);
+}
+
+#[test]
+fn the_real_hip_runtime_has_every_function() {
+    let devices = command::hipwright("devices").env("HIP_VISIBLE_DEVICES", "-1");
+    let listed = devices.env("CUDA_VISIBLE_DEVICES", "-1").stdout();
+    let is_installed = !listed.contains("libamdhip64.so.7) was not found");
+    if or_skip(is_installed.then_some(()).ok_or("HIP is not installed")).is_some() {
+        assert_holds(&listed, &["HIP runtime is installed but finds no GPU"]);
+    }
+}
+
+#[test]
+fn a_transformer_and_a_convolutional_network_verify_in_both_wave_sizes() {
+    let Some(minilm) = or_skip(model_folder("minilm")).filter(|_| is_available()) else { return };
+    for architecture in ["gfx942", "gfx1100"] {
+        let verify = |flags: &str| hipwright(architecture, &format!("verify --gpu --fp16 {flags}"));
+        verify("--batch 2 models/example.onnx").stdout();
+        verify("--dim-param @sequence_length 9 --batch 1").arg(minilm.join("model.onnx")).stdout();
+    }
 }
 
 /// The disassembly of the AMD code objects in a folder that hold `kernel`, and their logs.

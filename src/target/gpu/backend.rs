@@ -36,18 +36,11 @@ pub fn open(options: &CompileOptions) -> Result<Arc<dyn Backend>> {
         }
     };
     let code = Code::new(compiler, device.clone(), options.clone());
-    if let Some(device) = &device {
-        facts.distrusts_matrix_cores = match trial::matrix_cores_work(device, &code) {
-            Ok(work) => !work,
-            // Without a compiler only a saved program's own kernels can run.
-            Err(error) if error.kind() == ErrorKind::Unavailable => false,
-            Err(error) => return Err(error),
-        };
-    }
-    if facts.distrusts_matrix_cores {
-        tracing::warn!(
-            "this GPU's matrix instructions give wrong sums, so slower kernels are used"
-        );
+    if let Some(device) = &device
+        && let Some(fault) = trial::fault_of_matrix_cores(device, &code)?
+    {
+        tracing::warn!("using slower kernels, without matrix instructions: {fault}");
+        facts.distrusts_matrix_cores = true;
     }
     Ok(Arc::new(Gpu {
         facts,

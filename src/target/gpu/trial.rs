@@ -5,16 +5,21 @@ use super::codegen::Addresses;
 use super::driver::{Device, Family};
 use super::families;
 use super::program::Call;
-use crate::Result;
 use crate::ir::Sizes;
+use crate::{ErrorKind, Result};
 
-/// False if they give wrong sums, as they may where a card poses as another architecture.
-pub fn matrix_cores_work(device: &Device, code: &Code) -> Result<bool> {
+/// What is wrong with them, as something may be where a card poses as another architecture.
+pub fn fault_of_matrix_cores(device: &Device, code: &Code) -> Result<Option<String>> {
     let has_been_run = device.architecture().family() == Family::Hopper;
     let Some(kernel) = families::core_trial(device.facts()).filter(|_| !has_been_run) else {
-        return Ok(true);
+        return Ok(None);
     };
-    code.compile([&kernel].into_iter())?;
+    match code.compile([&kernel].into_iter()) {
+        Err(error) if error.kind() == ErrorKind::Compile => return Ok(Some(error.to_string())),
+        // Without a compiler, only the kernels of a saved program can run.
+        Err(error) if error.kind() == ErrorKind::Unavailable => return Ok(None),
+        compiled => compiled?,
+    }
     let mut verdicts = vec![0; kernel.threads as usize];
     let (stream, buffer) = (device.stream()?, device.allocate(verdicts.len())?);
     stream.fill(buffer.address(), 0, verdicts.len())?;
@@ -29,5 +34,5 @@ pub fn matrix_cores_work(device: &Device, code: &Code) -> Result<bool> {
         unsafe { call.enqueue(&stream)? };
     }
     stream.download(&mut verdicts, buffer.address())?;
-    Ok(verdicts.iter().all(|&verdict| verdict == 1))
+    Ok(verdicts.contains(&0).then(|| "they give wrong sums on this GPU".into()))
 }

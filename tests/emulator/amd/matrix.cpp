@@ -46,7 +46,8 @@ void multiply_on_wave(const char* name, LaneRegisters* const* lanes) {
     FAULT_UNLESS(lanes[lane], "%s needs a whole wave", name);
     if (is_replicated && lane >= 16) {
       const size_t bytes = held * size_of(element);
-      FAULT_UNLESS(!memcmp(lanes[lane]->a, lanes[lane - 16]->a, bytes) && !memcmp(lanes[lane]->b, lanes[lane - 16]->b, bytes),
+      FAULT_UNLESS(!memcmp(lanes[lane]->a, lanes[lane - 16]->a, bytes) &&
+                       !memcmp(lanes[lane]->b, lanes[lane - 16]->b, bytes),
                    "the halves of a wave give %s different operands", name);
       continue;
     }
@@ -63,14 +64,17 @@ void multiply_on_wave(const char* name, LaneRegisters* const* lanes) {
   float products[16][16] = {};
   for (unsigned row = 0; row < 16; ++row)
     for (unsigned step = 0; step < depth; ++step)
-      for (unsigned column = 0; column < 16; ++column) products[row][column] += left[step][row] * right[step][column];
+      for (unsigned column = 0; column < 16; ++column)
+        products[row][column] += left[step][row] * right[step][column];
 
   for (unsigned lane = 0; lane < gpu.wave_size; ++lane) {
     const unsigned group = lane / 16 ^ swaps_groups, sums = 16 / groups;
     for (unsigned i = 0; i < sums; ++i) {
       const float product = products[is_replicated ? 2 * i + group : group * sums + i][lane % 16];
-      if (element == Element::S8) static_cast<uint32_t*>(lanes[lane]->d)[i] += int32_t(product);
-      else static_cast<float*>(lanes[lane]->d)[i] += product;
+      if (element == Element::S8)
+        static_cast<uint32_t*>(lanes[lane]->d)[i] += int32_t(product);
+      else
+        static_cast<float*>(lanes[lane]->d)[i] += product;
     }
   }
 }
@@ -79,8 +83,9 @@ void multiply_on_wave(const char* name, LaneRegisters* const* lanes) {
 
 void run_amd_matrix(const char* name, const void* a, const void* b, void* d) {
   LaneRegisters registers = {a, b, d};
-  meet(group_of(gpu.wave_size), name, &registers,
-       [name](void* const* lanes) { multiply_on_wave(name, reinterpret_cast<LaneRegisters* const*>(lanes)); });
+  meet(group_of(gpu.wave_size), name, &registers, [name](void* const* lanes) {
+    multiply_on_wave(name, reinterpret_cast<LaneRegisters* const*>(lanes));
+  });
 }
 
 }  // namespace emulator

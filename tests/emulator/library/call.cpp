@@ -32,8 +32,10 @@ int call(Needs needs, const std::function<void()>& body) {
   const bool injected = ++calls_made == failing_call;
   const bool on_device = needs >= Needs::CONTEXT;
   try {
-    REQUIRE(needs == Needs::NOTHING || is_initialised, NOT_INITIALIZED, "the runtime is not initialised");
-    REQUIRE(!on_device || gpu.is_amd || has_context, INVALID_CONTEXT, "this thread has no current context");
+    REQUIRE(needs == Needs::NOTHING || is_initialised, NOT_INITIALIZED,
+            "the runtime is not initialised");
+    REQUIRE(!on_device || gpu.is_amd || has_context, INVALID_CONTEXT,
+            "this thread has no current context");
     const bool fails = injected || (on_device && !sticky_fault.empty());
     if (!fails || needs == Needs::CONTEXT_TO_RELEASE) body();
     REQUIRE(!injected, UNKNOWN, "an injected failure");

@@ -43,7 +43,8 @@ template <class Object> Object* create(Object object) {
 }
 
 template <class Object> Object& checked(Object* handle) {
-  REQUIRE(live<Object>.contains(handle), INVALID_HANDLE, "a handle is invalid or has been destroyed");
+  REQUIRE(live<Object>.contains(handle), INVALID_HANDLE,
+          "a handle is invalid or has been destroyed");
   return *handle;
 }
 

@@ -35,7 +35,8 @@ struct Program {
 class Scratch {
  public:
   explicit Scratch(const std::string& contents = "") : file(memfd_create("scratch", MFD_CLOEXEC)) {
-    REQUIRE(write(file, contents.data(), contents.size()) == ssize_t(contents.size()), UNKNOWN, "%s", strerror(errno));
+    REQUIRE(write(file, contents.data(), contents.size()) == ssize_t(contents.size()), UNKNOWN,
+            "%s", strerror(errno));
   }
   ~Scratch() { close(file); }
 
@@ -43,7 +44,8 @@ class Scratch {
 
   std::string read() const {
     std::string contents(lseek(file, 0, SEEK_END), '\0');
-    REQUIRE(pread(file, contents.data(), contents.size(), 0) == ssize_t(contents.size()), UNKNOWN, "%s", strerror(errno));
+    REQUIRE(pread(file, contents.data(), contents.size(), 0) == ssize_t(contents.size()), UNKNOWN,
+            "%s", strerror(errno));
     return contents;
   }
 
@@ -54,7 +56,8 @@ class Scratch {
 // Runs g++ on `source` and returns what it wrote, or fails with its messages.
 std::string run_host_compiler(const std::string& source, std::vector<std::string> arguments) {
   const Scratch input(source), output, messages;
-  arguments.insert(arguments.begin(), {"g++", "-std=c++20", "-w", "-fmax-errors=5", "-o", output.path()});
+  arguments.insert(arguments.begin(),
+                   {"g++", "-std=c++20", "-w", "-fmax-errors=5", "-o", output.path()});
   arguments.push_back("-");
   std::vector<char*> pointers;
   for (std::string& argument : arguments) pointers.push_back(argument.data());
@@ -63,7 +66,8 @@ std::string run_host_compiler(const std::string& source, std::vector<std::string
   posix_spawn_file_actions_t redirections;
   posix_spawn_file_actions_init(&redirections);
   posix_spawn_file_actions_addopen(&redirections, STDIN_FILENO, input.path().c_str(), O_RDONLY, 0);
-  posix_spawn_file_actions_addopen(&redirections, STDERR_FILENO, messages.path().c_str(), O_WRONLY, 0);
+  posix_spawn_file_actions_addopen(&redirections, STDERR_FILENO, messages.path().c_str(), O_WRONLY,
+                                   0);
   pid_t child;
   int status = posix_spawnp(&child, "g++", &redirections, nullptr, pointers.data(), environ);
   posix_spawn_file_actions_destroy(&redirections);
@@ -80,7 +84,8 @@ std::vector<std::string> macros_of(const Gpu& target) {
     macros.insert(macros.end(), {"-D__HIP_DEVICE_COMPILE__", "-D__HIPCC_RTC__", "-D__AMDGCN__",
                                  "-D__" + target.architecture + "__", "-D__GFX" + family + "__"});
   } else {
-    macros.insert(macros.end(), {"-D__CUDACC_RTC__", format("-D__CUDA_ARCH__=%u0", target.capability)});
+    macros.insert(macros.end(),
+                  {"-D__CUDACC_RTC__", format("-D__CUDA_ARCH__=%u0", target.capability)});
     if (target.architecture == "sm_90a") macros.push_back("-D__CUDA_ARCH_FEAT_SM90_ALL");
   }
   return macros;
@@ -91,12 +96,28 @@ std::string build_image(const std::string& source, const Gpu& target) {
   preprocess.insert(preprocess.end(), {"-E", "-nostdinc", "-x", "c++"});
   const std::string whole = emulator_prelude + ("#line 1 \"kernel.hip\"\n" + source);
   // A GPU faults on a misaligned access. Kernels leave the emulator's symbols and libm's undefined.
-  const std::string code = run_host_compiler(
-      rewrite_for_host(run_host_compiler(whole, preprocess)),
-      {"-O1", "-march=native", "-pipe", "-fno-strict-aliasing", "-ffp-contract=off", "-fno-math-errno", "-fwrapv",
-       "-fno-exceptions", "-fno-threadsafe-statics", "-fno-gnu-unique", "-fsanitize=alignment",
-       "-fsanitize-undefined-trap-on-error", "-fvisibility-inlines-hidden", "-fno-semantic-interposition", "-fPIC",
-       "-shared", "-nostdlib", "-s", "-Wl,-Bsymbolic", "-x", "c++-cpp-output"});
+  const std::string code = run_host_compiler(rewrite_for_host(run_host_compiler(whole, preprocess)),
+                                             {"-O1",
+                                              "-march=native",
+                                              "-pipe",
+                                              "-fno-strict-aliasing",
+                                              "-ffp-contract=off",
+                                              "-fno-math-errno",
+                                              "-fwrapv",
+                                              "-fno-exceptions",
+                                              "-fno-threadsafe-statics",
+                                              "-fno-gnu-unique",
+                                              "-fsanitize=alignment",
+                                              "-fsanitize-undefined-trap-on-error",
+                                              "-fvisibility-inlines-hidden",
+                                              "-fno-semantic-interposition",
+                                              "-fPIC",
+                                              "-shared",
+                                              "-nostdlib",
+                                              "-s",
+                                              "-Wl,-Bsymbolic",
+                                              "-x",
+                                              "c++-cpp-output"});
   ImageHeader header;
   snprintf(header.architecture, sizeof header.architecture, "%s", target.architecture.c_str());
   header.bytes = code.size();
@@ -111,17 +132,20 @@ BOTH(hiprtcVersion, nvrtcVersion, (int* major, int* minor)) {
 }
 
 BOTH(hiprtcCreateProgram, nvrtcCreateProgram,
-     (Program** program, const char* source, const char*, int, const char* const*, const char* const*)) {
+     (Program * *program, const char* source, const char*, int, const char* const*,
+      const char* const*)) {
   *program = new Program{source, {}, {}};
   return SUCCESS;
 }
 
-BOTH(hiprtcDestroyProgram, nvrtcDestroyProgram, (Program** program)) {
+BOTH(hiprtcDestroyProgram, nvrtcDestroyProgram, (Program * *program)) {
   delete *program;
   return SUCCESS;
 }
 
-BOTH(hiprtcCompileProgram, nvrtcCompileProgram, (Program* program, int count, const char* const* options)) try {
+BOTH(hiprtcCompileProgram, nvrtcCompileProgram,
+     (Program * program, int count, const char* const* options))
+try {
   const auto target = std::find_if(options, options + count, [](std::string_view option) {
     return option.starts_with("--offload-arch=") || option.starts_with("--gpu-architecture=");
   });
@@ -133,22 +157,22 @@ BOTH(hiprtcCompileProgram, nvrtcCompileProgram, (Program* program, int count, co
   return COMPILATION_FAILED;
 }
 
-BOTH(hiprtcGetProgramLogSize, nvrtcGetProgramLogSize, (Program* program, size_t* bytes)) {
+BOTH(hiprtcGetProgramLogSize, nvrtcGetProgramLogSize, (Program * program, size_t* bytes)) {
   *bytes = program->log.size() + 1;
   return SUCCESS;
 }
 
-BOTH(hiprtcGetProgramLog, nvrtcGetProgramLog, (Program* program, char* log)) {
+BOTH(hiprtcGetProgramLog, nvrtcGetProgramLog, (Program * program, char* log)) {
   strcpy(log, program->log.c_str());
   return SUCCESS;
 }
 
-BOTH(hiprtcGetCodeSize, nvrtcGetCUBINSize, (Program* program, size_t* bytes)) {
+BOTH(hiprtcGetCodeSize, nvrtcGetCUBINSize, (Program * program, size_t* bytes)) {
   *bytes = program->image.size();
   return SUCCESS;
 }
 
-BOTH(hiprtcGetCode, nvrtcGetCUBIN, (Program* program, char* image)) {
+BOTH(hiprtcGetCode, nvrtcGetCUBIN, (Program * program, char* image)) {
   std::ranges::copy(program->image, image);
   return SUCCESS;
 }

@@ -24,10 +24,12 @@ struct LaunchConfig {
 
 Launch launch_of(const LaunchConfig& config) {
   constexpr int CLUSTER_DIMENSION = 4, PROGRAMMATIC_STREAM_SERIALIZATION = 6;
-  Launch launch = {{}, nullptr, config.grid, config.block, {1, 1, 1}, config.shared_bytes, false, {}};
+  Launch launch = {{},    nullptr, config.grid, config.block, {1, 1, 1}, config.shared_bytes,
+                   false, {}};
   for (unsigned i = 0; i < config.attribute_count; ++i) {
     const auto& [id, value] = config.attributes[i];
-    REQUIRE(id == CLUSTER_DIMENSION || id == PROGRAMMATIC_STREAM_SERIALIZATION, INVALID_VALUE, "launch attribute %d", id);
+    REQUIRE(id == CLUSTER_DIMENSION || id == PROGRAMMATIC_STREAM_SERIALIZATION, INVALID_VALUE,
+            "launch attribute %d", id);
     if (id == CLUSTER_DIMENSION) launch.cluster = {value[0], value[1], value[2]};
     if (id == PROGRAMMATIC_STREAM_SERIALIZATION) launch.overlaps = value[0];
   }
@@ -87,51 +89,73 @@ extern "C" int cuCtxSetCurrent(void* context) {
 }
 
 extern "C" int cuFuncSetAttribute(Function* function, int attribute, int value) {
-  constexpr int MAX_DYNAMIC_SHARED_BYTES = 8, PREFERRED_CARVEOUT = 9, NON_PORTABLE_CLUSTER_SIZE = 14;
+  constexpr int MAX_DYNAMIC_SHARED_BYTES = 8, PREFERRED_CARVEOUT = 9,
+                NON_PORTABLE_CLUSTER_SIZE = 14;
   return call([&] {
     loaded(function);
     if (attribute == MAX_DYNAMIC_SHARED_BYTES) {
-      REQUIRE(unsigned(value) <= gpu.shared_per_block, INVALID_VALUE, "a block has %u bytes at most", gpu.shared_per_block);
+      REQUIRE(unsigned(value) <= gpu.shared_per_block, INVALID_VALUE,
+              "a block has %u bytes at most", gpu.shared_per_block);
       function->most_dynamic_shared = value;
     } else if (attribute == NON_PORTABLE_CLUSTER_SIZE) {
       function->allows_large_clusters = value;
     } else {
-      REQUIRE(attribute == PREFERRED_CARVEOUT && value >= -1 && value <= 100, INVALID_VALUE, "function attribute %d", attribute);
+      REQUIRE(attribute == PREFERRED_CARVEOUT && value >= -1 && value <= 100, INVALID_VALUE,
+              "function attribute %d", attribute);
     }
   });
 }
 
-extern "C" int cuLaunchKernelEx(const LaunchConfig* config, Function* function, void** parameters, void** extra) {
-  return call([&] { launch_kernel(function, launch_of(*config), config->stream, parameters, extra); });
+extern "C" int cuLaunchKernelEx(const LaunchConfig* config, Function* function, void** parameters,
+                                void** extra) {
+  return call(
+      [&] { launch_kernel(function, launch_of(*config), config->stream, parameters, extra); });
 }
 
-extern "C" int cuOccupancyMaxActiveClusters(int* clusters, Function* function, const LaunchConfig* config) {
+extern "C" int cuOccupancyMaxActiveClusters(int* clusters, Function* function,
+                                            const LaunchConfig* config) {
   return call([&] {
     const Launch launch = launch_of(*config);
-    REQUIRE(launch.shared_bytes <= loaded(function).most_dynamic_shared, INVALID_VALUE, "too much shared memory");
-    *clusters = gpu.multiprocessors * gpu.resident_blocks(volume(launch.block), launch.shared_bytes) / volume(launch.cluster);
+    REQUIRE(launch.shared_bytes <= loaded(function).most_dynamic_shared, INVALID_VALUE,
+            "too much shared memory");
+    *clusters = gpu.multiprocessors *
+                gpu.resident_blocks(volume(launch.block), launch.shared_bytes) /
+                volume(launch.cluster);
   });
 }
 
-extern "C" int cuTensorMapEncodeTiled(TensorMap* map, unsigned type, unsigned rank, Byte* address, const Word* sizes,
-                                      const Word* byte_strides, const unsigned* box, const unsigned* steps,
-                                      unsigned interleave, unsigned swizzle, unsigned promotion, unsigned fill) {
+extern "C" int cuTensorMapEncodeTiled(TensorMap* map, unsigned type, unsigned rank, Byte* address,
+                                      const Word* sizes, const Word* byte_strides,
+                                      const unsigned* box, const unsigned* steps,
+                                      unsigned interleave, unsigned swizzle, unsigned promotion,
+                                      unsigned fill) {
   static constexpr uint8_t ELEMENT_BYTES[] = {1, 2, 4, 4, 8, 8, 2, 4, 8, 2};
   return call([&] {
     REQUIRE(gpu.capability >= 90, INVALID_VALUE, "tensor maps need compute capability 9.0");
-    REQUIRE(type < std::size(ELEMENT_BYTES) && interleave == 0 && swizzle <= 3 && promotion <= 3 && fill == 0,
+    REQUIRE(type < std::size(ELEMENT_BYTES) && interleave == 0 && swizzle <= 3 && promotion <= 3 &&
+                fill == 0,
             INVALID_VALUE, "the emulator has no model of this type, interleave, swizzle or fill");
     REQUIRE(uintptr_t(map) % 64 == 0, INVALID_VALUE, "the map is not aligned to 64 bytes");
     REQUIRE(rank >= 1 && rank <= 5, INVALID_VALUE, "the rank is not from 1 to 5");
     REQUIRE(uintptr_t(address) % 16 == 0, INVALID_VALUE, "the address is not a multiple of 16");
-    *map = {TensorMap::MAGIC, uint8_t(rank), ELEMENT_BYTES[type], uint8_t(swizzle ? 16 << swizzle : 0), address, {}, {}, {}};
+    *map = {TensorMap::MAGIC,
+            uint8_t(rank),
+            ELEMENT_BYTES[type],
+            uint8_t(swizzle ? 16 << swizzle : 0),
+            address,
+            {},
+            {},
+            {}};
     Word box_bytes = map->element_bytes;
     for (unsigned axis = 0; axis < rank; ++axis) {
-      REQUIRE(sizes[axis] >= 1 && sizes[axis] <= Word(1) << 32, INVALID_VALUE, "a size is not from 1 to 2^32");
-      REQUIRE(box[axis] >= 1 && box[axis] <= 256, INVALID_VALUE, "a side of the box is not from 1 to 256");
+      REQUIRE(sizes[axis] >= 1 && sizes[axis] <= Word(1) << 32, INVALID_VALUE,
+              "a size is not from 1 to 2^32");
+      REQUIRE(box[axis] >= 1 && box[axis] <= 256, INVALID_VALUE,
+              "a side of the box is not from 1 to 256");
       REQUIRE(steps[axis] == 1, INVALID_VALUE, "the emulator has no model of element strides");
       const Word stride = axis == 0 ? map->element_bytes : byte_strides[axis - 1];
-      REQUIRE(axis == 0 || (stride % 16 == 0 && stride >> 40 == 0), INVALID_VALUE, "a stride is not a multiple of 16 below 2^40");
+      REQUIRE(axis == 0 || (stride % 16 == 0 && stride >> 40 == 0), INVALID_VALUE,
+              "a stride is not a multiple of 16 below 2^40");
       map->sizes[axis] = sizes[axis];
       map->byte_strides[axis] = stride;
       map->box[axis] = box[axis];
@@ -139,8 +163,10 @@ extern "C" int cuTensorMapEncodeTiled(TensorMap* map, unsigned type, unsigned ra
     }
     const unsigned row_bytes = box[0] * map->element_bytes;
     REQUIRE(row_bytes % 16 == 0, INVALID_VALUE, "a row of the box is not a multiple of 16 bytes");
-    REQUIRE(!swizzle || row_bytes <= map->swizzle_bytes, INVALID_VALUE, "a row of the box is wider than the swizzle");
-    REQUIRE(box_bytes <= gpu.shared_per_multiprocessor, INVALID_VALUE, "the box is larger than shared memory");
+    REQUIRE(!swizzle || row_bytes <= map->swizzle_bytes, INVALID_VALUE,
+            "a row of the box is wider than the swizzle");
+    REQUIRE(box_bytes <= gpu.shared_per_multiprocessor, INVALID_VALUE,
+            "the box is larger than shared memory");
   });
 }
 

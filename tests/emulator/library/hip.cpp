@@ -8,14 +8,17 @@ namespace emulator {
 extern "C" const char* hipGetErrorString(int status) { return explain(status); }
 
 extern "C" int hipSetDevice(int ordinal) {
-  return call(Needs::INITIALISATION, [&] { REQUIRE(ordinal == 0, INVALID_DEVICE, "no such device"); });
+  return call(Needs::INITIALISATION,
+              [&] { REQUIRE(ordinal == 0, INVALID_DEVICE, "no such device"); });
 }
 
 // The offsets are those of `hipDeviceProp_tR0600` in HIP's header.
 extern "C" int hipGetDevicePropertiesR0600(char* properties, int ordinal) {
   return call(Needs::INITIALISATION, [&] {
     REQUIRE(ordinal == 0, INVALID_DEVICE, "no such device");
-    const auto put = [&](size_t offset, auto value) { memcpy(properties + offset, &value, sizeof value); };
+    const auto put = [&](size_t offset, auto value) {
+      memcpy(properties + offset, &value, sizeof value);
+    };
     memset(properties, 0, 1472);
     strcpy(properties, "Emulated GPU");
     put(288, gpu.memory_bytes);
@@ -23,14 +26,16 @@ extern "C" int hipGetDevicePropertiesR0600(char* properties, int ordinal) {
     put(308, gpu.wave_size);
     put(388, gpu.multiprocessors);
     put(616, int(gpu.l2_bytes));
-    snprintf(properties + 1160, 256, "%s%s", gpu.architecture.c_str(), gpu.wave_size == 64 ? ":sramecc+:xnack-" : "");
+    snprintf(properties + 1160, 256, "%s%s", gpu.architecture.c_str(),
+             gpu.wave_size == 64 ? ":sramecc+:xnack-" : "");
     put(1416, size_t(gpu.shared_per_multiprocessor));
   });
 }
 
-extern "C" int hipModuleLaunchKernel(Function* function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
-                                     unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
-                                     Stream* stream, void** parameters, void** extra) {
+extern "C" int hipModuleLaunchKernel(Function* function, unsigned grid_x, unsigned grid_y,
+                                     unsigned grid_z, unsigned block_x, unsigned block_y,
+                                     unsigned block_z, unsigned shared_bytes, Stream* stream,
+                                     void** parameters, void** extra) {
   return call([&] {
     Launch launch = {};
     launch.grid = {grid_x, grid_y, grid_z};

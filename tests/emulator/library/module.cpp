@@ -27,7 +27,8 @@ void* load_code(const ImageHeader& header) {
   for (Word bits = ++serial; bits; bits >>= 1) path += bits & 1 ? "./" : "/";
   void* code = written ? dlopen((path + std::to_string(file)).c_str(), RTLD_NOW) : nullptr;
   close(file);
-  REQUIRE(code, INVALID_IMAGE, "the image does not load: %s", written ? dlerror() : strerror(errno));
+  REQUIRE(code, INVALID_IMAGE, "the image does not load: %s",
+          written ? dlerror() : strerror(errno));
   return code;
 }
 
@@ -37,29 +38,35 @@ void check_shape(const Function& function, const Launch& launch) {
   REQUIRE(volume(grid) > 0 && volume(block) > 0, INVALID_VALUE, "an empty grid or block");
   REQUIRE(volume(block) <= most_threads && (gpu.is_amd || block.z <= 64), INVALID_VALUE,
           "%llu threads in a block, of %u at most", volume(block), most_threads);
-  const bool grid_fits = gpu.is_amd ? Word(grid.x) * block.x >> 32 == 0 && grid.y <= 65536 && grid.z <= 65536
-                                    : grid.x >> 31 == 0 && grid.y <= 65535 && grid.z <= 65535;
+  const bool grid_fits =
+      gpu.is_amd ? Word(grid.x) * block.x >> 32 == 0 && grid.y <= 65536 && grid.z <= 65536
+                 : grid.x >> 31 == 0 && grid.y <= 65535 && grid.z <= 65535;
   REQUIRE(grid_fits, INVALID_VALUE, "the grid is too large");
   REQUIRE(launch.shared_bytes <= function.most_dynamic_shared, INVALID_VALUE,
-          "%u bytes of dynamic shared memory, of %u at most", launch.shared_bytes, function.most_dynamic_shared);
+          "%u bytes of dynamic shared memory, of %u at most", launch.shared_bytes,
+          function.most_dynamic_shared);
   const unsigned most_blocks = gpu.capability < 90 ? 1 : function.allows_large_clusters ? 16 : 8;
   REQUIRE(volume(cluster) > 0 && volume(cluster) <= most_blocks, INVALID_VALUE,
           "%llu blocks in a cluster, of %u at most", volume(cluster), most_blocks);
-  REQUIRE(grid.x % cluster.x == 0 && grid.y % cluster.y == 0 && grid.z % cluster.z == 0, INVALID_VALUE,
-          "the cluster does not divide the grid");
-  REQUIRE(function.kernel->parameter_bytes <= 4096, INVALID_VALUE, "a parameter of more than 4096 bytes");
+  REQUIRE(grid.x % cluster.x == 0 && grid.y % cluster.y == 0 && grid.z % cluster.z == 0,
+          INVALID_VALUE, "the cluster does not divide the grid");
+  REQUIRE(function.kernel->parameter_bytes <= 4096, INVALID_VALUE,
+          "a parameter of more than 4096 bytes");
 }
 
 }  // namespace
 
 const Function& loaded(const Function* function) {
-  REQUIRE(live<Function>.contains(function), INVALID_HANDLE, "the function is invalid, or its module is unloaded");
+  REQUIRE(live<Function>.contains(function), INVALID_HANDLE,
+          "the function is invalid, or its module is unloaded");
   return *function;
 }
 
-void launch_kernel(const Function* handle, Launch launch, Stream* stream, void** parameters, void** extra) {
+void launch_kernel(const Function* handle, Launch launch, Stream* stream, void** parameters,
+                   void** extra) {
   const Function& function = loaded(handle);
-  REQUIRE(parameters && !extra, INVALID_VALUE, "the emulator takes parameters only as an array of pointers");
+  REQUIRE(parameters && !extra, INVALID_VALUE,
+          "the emulator takes parameters only as an array of pointers");
   if (function.kernel->cluster.x) launch.cluster = function.kernel->cluster;
   check_shape(function, launch);
   launch.name = function.name;
@@ -67,20 +74,22 @@ void launch_kernel(const Function* handle, Launch launch, Stream* stream, void**
   launch.parameter.resize(round_up(function.kernel->parameter_bytes, 64) / 64);
   memcpy(launch.parameter.data(), parameters[0], function.kernel->parameter_bytes);
   // A graph may outlive the module.
-  enqueue(checked(stream), {std::make_shared<Launch>(std::move(launch)), [handle] { loaded(handle); }, {}});
+  enqueue(checked(stream),
+          {std::make_shared<Launch>(std::move(launch)), [handle] { loaded(handle); }, {}});
 }
 
-BOTH(hipModuleLoadData, cuModuleLoadData, (Module** module, const ImageHeader* image)) {
+BOTH(hipModuleLoadData, cuModuleLoadData, (Module * *module, const ImageHeader* image)) {
   return call([&] {
     forbid_while_thread_captures("loading a module");
     REQUIRE(memcmp(image->magic, ImageHeader().magic, sizeof image->magic) == 0, INVALID_IMAGE,
             "the image is not from the emulator's compiler");
-    REQUIRE(image->architecture == gpu.architecture, NO_BINARY_FOR_GPU, "the image is for %s", image->architecture);
+    REQUIRE(image->architecture == gpu.architecture, NO_BINARY_FOR_GPU, "the image is for %s",
+            image->architecture);
     *module = create(Module{load_code(*image), {}});
   });
 }
 
-BOTH(hipModuleUnload, cuModuleUnload, (Module* module)) {
+BOTH(hipModuleUnload, cuModuleUnload, (Module * module)) {
   return call(Needs::CONTEXT_TO_RELEASE, [&] {
     forbid_while_thread_captures("unloading a module");
     drain();
@@ -90,9 +99,11 @@ BOTH(hipModuleUnload, cuModuleUnload, (Module* module)) {
   });
 }
 
-BOTH(hipModuleGetFunction, cuModuleGetFunction, (Function** function, Module* module, const char* name)) {
+BOTH(hipModuleGetFunction, cuModuleGetFunction,
+     (Function * *function, Module* module, const char* name)) {
   return call([&] {
-    const void* kernel = dlsym(checked(module).code, (std::string("emulator_kernel_") + name).c_str());
+    const void* kernel =
+        dlsym(checked(module).code, (std::string("emulator_kernel_") + name).c_str());
     REQUIRE(kernel, NOT_FOUND, "the module has no kernel of that name");
     for (Function* known : module->functions)
       if (known->kernel == kernel) return void(*function = known);
@@ -102,20 +113,14 @@ BOTH(hipModuleGetFunction, cuModuleGetFunction, (Function** function, Module* mo
   });
 }
 
-// A host function has no register count, and static shared memory is known only once it runs.
-BOTH(hipFuncGetAttribute, cuFuncGetAttribute, (int* value, int attribute, Function* function)) {
-  constexpr int MAX_THREADS_PER_BLOCK = 0;
-  return call([&] {
-    const Kernel& kernel = *loaded(function).kernel;
-    *value = attribute == MAX_THREADS_PER_BLOCK ? kernel.most_threads : 0;
-  });
-}
-
-BOTH(hipModuleOccupancyMaxActiveBlocksPerMultiprocessor, cuOccupancyMaxActiveBlocksPerMultiprocessor,
+BOTH(hipModuleOccupancyMaxActiveBlocksPerMultiprocessor,
+     cuOccupancyMaxActiveBlocksPerMultiprocessor,
      (int* blocks, Function* function, int threads, size_t shared_bytes)) {
   return call([&] {
     REQUIRE(threads > 0, INVALID_VALUE, "an empty block");
-    *blocks = shared_bytes <= loaded(function).most_dynamic_shared ? gpu.resident_blocks(threads, shared_bytes) : 0;
+    *blocks = shared_bytes <= loaded(function).most_dynamic_shared
+                  ? gpu.resident_blocks(threads, shared_bytes)
+                  : 0;
   });
 }
 

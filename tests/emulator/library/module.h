@@ -22,6 +22,7 @@ struct Function {
 const Function& loaded(const Function* function);
 
 // Checks the launch's shape, fills in its kernel and parameter, and queues it.
-void launch_kernel(const Function* function, Launch launch, Stream* stream, void** parameters, void** extra);
+void launch_kernel(const Function* function, Launch launch, Stream* stream, void** parameters,
+                   void** extra);
 
 }  // namespace emulator

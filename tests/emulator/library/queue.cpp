@@ -38,7 +38,8 @@ std::vector<Node*> schedule(const Nodes& wanted) {
 }  // namespace
 
 void enqueue(Stream& stream, Node node) {
-  REQUIRE(!stream.capture || !stream.capture->invalidated, CAPTURE_INVALIDATED, "an earlier call spoiled the capture");
+  REQUIRE(!stream.capture || !stream.capture->invalidated, CAPTURE_INVALIDATED,
+          "an earlier call spoiled the capture");
   node.dependencies.insert(node.dependencies.end(), stream.tail.begin(), stream.tail.end());
   stream.tail = {std::make_shared<Node>(std::move(node))};
   (stream.capture ? stream.capture->nodes : queued_nodes).push_back(stream.tail[0]);
@@ -56,13 +57,14 @@ void record(Event& event, Stream& stream) {
 
 void wait_for(Stream& stream, const Event& event) {
   if (event.capture && !stream.capture) {
-    REQUIRE(!event.capture->ended, INVALID_VALUE, "the event was recorded in a capture that has ended");
+    REQUIRE(!event.capture->ended, INVALID_VALUE,
+            "the event was recorded in a capture that has ended");
     stream.capture = event.capture;
     stream.capture->streams.push_back(&stream);
     stream.tail_before_capture = std::exchange(stream.tail, {});
   }
-  REQUIRE(event.capture == stream.capture || (!event.capture && event.marked.empty()), CAPTURE_ISOLATION,
-          "a capture cannot wait for work outside it");
+  REQUIRE(event.capture == stream.capture || (!event.capture && event.marked.empty()),
+          CAPTURE_ISOLATION, "a capture cannot wait for work outside it");
   stream.tail.insert(stream.tail.end(), event.marked.begin(), event.marked.end());
 }
 
@@ -102,15 +104,16 @@ void run_everything() { run(Nodes(queued_nodes)); }
 
 void begin_capture(Stream& stream) {
   REQUIRE(!stream.capture, ILLEGAL_STATE, "the stream is already capturing");
-  stream.capture = std::make_shared<Capture>(Capture{&stream, std::this_thread::get_id(), {}, {&stream}});
+  stream.capture =
+      std::make_shared<Capture>(Capture{&stream, std::this_thread::get_id(), {}, {&stream}});
   stream.tail_before_capture = std::exchange(stream.tail, {});
   captures.push_back(stream.capture);
 }
 
 Graph end_capture(Stream& stream) {
   const auto capture = stream.capture;
-  REQUIRE(capture && capture->origin == &stream && capture->thread == std::this_thread::get_id(), ILLEGAL_STATE,
-          "this thread began no capture on this stream");
+  REQUIRE(capture && capture->origin == &stream && capture->thread == std::this_thread::get_id(),
+          ILLEGAL_STATE, "this thread began no capture on this stream");
   const bool joined = schedule(stream.tail).size() == capture->nodes.size();
   for (Stream* member : capture->streams) {
     member->capture = nullptr;

@@ -69,7 +69,8 @@ class Rewriter {
   // The tokens from `first` to `last`, on one line.
   std::string copy(size_t first, size_t last) {
     std::string joined;
-    for (size_t at = first; at <= last; ++at) joined += (tokens[at].before.empty() ? "" : " ") + text(at);
+    for (size_t at = first; at <= last; ++at)
+      joined += (tokens[at].before.empty() ? "" : " ") + text(at);
     return joined;
   }
 
@@ -79,7 +80,9 @@ class Rewriter {
   }
 
   size_t start_of_statement(size_t at) {
-    const auto ends_statement = [](const std::string& text) { return text.ends_with(';') || text == "{" || text == "}"; };
+    const auto ends_statement = [](const std::string& text) {
+      return text.ends_with(';') || text == "{" || text == "}";
+    };
     while (at > 0 && !text(at - 1).empty() && !ends_statement(text(at - 1))) --at;
     return at;
   }
@@ -102,7 +105,8 @@ class Rewriter {
     }
     replace(first, close,
             "({ static void* asm_site; ::emulator::Word asm_operands[] = {" + operands + "0}; " +
-                "::emulator::run_ptx(asm_site, " + code + ", \"" + constraints + "\", asm_operands); })");
+                "::emulator::run_ptx(asm_site, " + code + ", \"" + constraints +
+                "\", asm_operands); })");
   }
 
   // __shared__ float a[4];  =>  struct S { float a[4]; }; auto& a = shared<S>()->a;
@@ -120,10 +124,12 @@ class Rewriter {
     }
     std::string members = copy(first, last);
     if (is_dynamic) members.replace(members.rfind("[]"), 2, "[1 << 18]");
-    const std::string instance = is_dynamic ? "static_cast<" + holder + "*>(::emulator::dynamic_shared())"
-                                            : "::emulator::shared<" + holder + ">()";
+    const std::string instance = is_dynamic
+                                     ? "static_cast<" + holder + "*>(::emulator::dynamic_shared())"
+                                     : "::emulator::shared<" + holder + ">()";
     std::string replacement = "struct " + holder + " {" + members + "};";
-    for (const std::string& name : names) replacement += " auto& " + name + " = " + instance + "->" + name + ";";
+    for (const std::string& name : names)
+      replacement += " auto& " + name + " = " + instance + "->" + name + ";";
     replace(first, last, replacement);
   }
 
@@ -146,8 +152,9 @@ class Rewriter {
       text(close - 1).insert(0, "&");
     }
     const std::string name = text(open - 1);
-    exports += "extern \"C\" const ::emulator::Kernel emulator_kernel_" + name + " = ::emulator::describe<" + name +
-               ">(::emulator::most_threads" + bounds + ", ::emulator::cluster" + cluster + ");\n";
+    exports += "extern \"C\" const ::emulator::Kernel emulator_kernel_" + name +
+               " = ::emulator::describe<" + name + ">(::emulator::most_threads" + bounds +
+               ", ::emulator::cluster" + cluster + ");\n";
   }
 
   std::vector<Token> tokens;

@@ -11,17 +11,19 @@ struct Replay {
 };
 
 void require_device(const void* start, size_t bytes) {
-  REQUIRE(is_inside(Memory::DEVICE, start, bytes), INVALID_VALUE, "%zu bytes at %s are not device memory", bytes,
-          locate(start).c_str());
+  REQUIRE(is_inside(Memory::DEVICE, start, bytes), INVALID_VALUE,
+          "%zu bytes at %s are not device memory", bytes, locate(start).c_str());
 }
 
 // A buffer may be freed between capturing a copy and replaying it.
 void enqueue_copy(Stream& stream, void* to, const void* from, size_t bytes) {
-  enqueue(stream, {nullptr, [=] {
+  enqueue(stream, {nullptr,
+                   [=] {
                      require_global(to, bytes);
                      require_global(from, bytes);
                      memmove(to, from, bytes);
-                   }, {}});
+                   },
+                   {}});
 }
 
 int allocate_call(Memory kind, void** start, size_t bytes) {
@@ -57,31 +59,32 @@ BOTH(hipGetDeviceCount, cuDeviceGetCount, (int* count)) {
   return call(Needs::INITIALISATION, [&] { *count = 1; });
 }
 
-BOTH(hipMemGetInfo, cuMemGetInfo_v2, (size_t* free, size_t* total)) {
-  return call([&] {
-    *total = gpu.memory_bytes;
-    *free = gpu.memory_bytes - allocated_bytes();
-  });
+BOTH(hipMalloc, cuMemAlloc_v2, (void** start, size_t bytes)) {
+  return allocate_call(Memory::DEVICE, start, bytes);
 }
-
-BOTH(hipMalloc, cuMemAlloc_v2, (void** start, size_t bytes)) { return allocate_call(Memory::DEVICE, start, bytes); }
 BOTH(hipFree, cuMemFree_v2, (void* start)) { return free_call(Memory::DEVICE, start); }
 BOTH(hipHostMalloc, cuMemHostAlloc, (void** start, size_t bytes, unsigned)) {
   return allocate_call(Memory::PINNED, start, bytes);
 }
 BOTH(hipHostFree, cuMemFreeHost, (void* start)) { return free_call(Memory::PINNED, start); }
 
-BOTH(hipMemcpyHtoDAsync, cuMemcpyHtoDAsync_v2, (Byte* to, const Byte* from, size_t bytes, Stream* stream)) {
+BOTH(hipMemcpyHtoDAsync, cuMemcpyHtoDAsync_v2,
+     (Byte * to, const Byte* from, size_t bytes, Stream* stream)) {
   return call([&] {
     require_device(to, bytes);
-    if (is_inside(Memory::PINNED, from, bytes)) return enqueue_copy(checked(stream), to, from, bytes);
+    if (is_inside(Memory::PINNED, from, bytes))
+      return enqueue_copy(checked(stream), to, from, bytes);
     // Pageable memory is staged before the call returns.
     forbid_during(checked(stream).capture, "copying from pageable memory");
-    enqueue(*stream, {nullptr, [to, staged = std::vector(from, from + bytes)] { std::ranges::copy(staged, to); }, {}});
+    enqueue(*stream,
+            {nullptr,
+             [to, staged = std::vector(from, from + bytes)] { std::ranges::copy(staged, to); },
+             {}});
   });
 }
 
-BOTH(hipMemcpyDtoHAsync, cuMemcpyDtoHAsync_v2, (Byte* to, const Byte* from, size_t bytes, Stream* stream)) {
+BOTH(hipMemcpyDtoHAsync, cuMemcpyDtoHAsync_v2,
+     (Byte * to, const Byte* from, size_t bytes, Stream* stream)) {
   return call([&] {
     require_device(from, bytes);
     if (is_inside(Memory::PINNED, to, bytes)) return enqueue_copy(checked(stream), to, from, bytes);
@@ -92,7 +95,8 @@ BOTH(hipMemcpyDtoHAsync, cuMemcpyDtoHAsync_v2, (Byte* to, const Byte* from, size
   });
 }
 
-BOTH(hipMemcpyDtoDAsync, cuMemcpyDtoDAsync_v2, (Byte* to, const Byte* from, size_t bytes, Stream* stream)) {
+BOTH(hipMemcpyDtoDAsync, cuMemcpyDtoDAsync_v2,
+     (Byte * to, const Byte* from, size_t bytes, Stream* stream)) {
   return call([&] {
     require_device(to, bytes);
     require_device(from, bytes);
@@ -101,28 +105,30 @@ BOTH(hipMemcpyDtoDAsync, cuMemcpyDtoDAsync_v2, (Byte* to, const Byte* from, size
   });
 }
 
-BOTH(hipMemsetD8Async, cuMemsetD8Async, (Byte* to, Byte value, size_t bytes, Stream* stream)) {
+BOTH(hipMemsetD8Async, cuMemsetD8Async, (Byte * to, Byte value, size_t bytes, Stream* stream)) {
   return call([&] {
     require_device(to, bytes);
-    enqueue(checked(stream), {nullptr, [=] {
+    enqueue(checked(stream), {nullptr,
+                              [=] {
                                 require_global(to, bytes);
                                 memset(to, value, bytes);
-                              }, {}});
+                              },
+                              {}});
   });
 }
 
-BOTH(hipStreamCreateWithFlags, cuStreamCreate, (Stream** stream, unsigned)) {
+BOTH(hipStreamCreateWithFlags, cuStreamCreate, (Stream * *stream, unsigned)) {
   return call([&] { *stream = create(Stream{}); });
 }
 
-BOTH(hipStreamDestroy, cuStreamDestroy_v2, (Stream* stream)) {
+BOTH(hipStreamDestroy, cuStreamDestroy_v2, (Stream * stream)) {
   return call(Needs::CONTEXT_TO_RELEASE, [&] {
     forbid_during(checked(stream).capture, "destroying a stream");
     destroy(stream);
   });
 }
 
-BOTH(hipStreamSynchronize, cuStreamSynchronize, (Stream* stream)) {
+BOTH(hipStreamSynchronize, cuStreamSynchronize, (Stream * stream)) {
   return call([&] {
     forbid_during(checked(stream).capture, "synchronising");
     forbid_while_thread_captures("synchronising");
@@ -130,24 +136,24 @@ BOTH(hipStreamSynchronize, cuStreamSynchronize, (Stream* stream)) {
   });
 }
 
-BOTH(hipStreamWaitEvent, cuStreamWaitEvent, (Stream* stream, Event* event, unsigned)) {
+BOTH(hipStreamWaitEvent, cuStreamWaitEvent, (Stream * stream, Event* event, unsigned)) {
   return call([&] { wait_for(checked(stream), checked(event)); });
 }
 
-BOTH(hipEventCreateWithFlags, cuEventCreate, (Event** event, unsigned flags)) {
+BOTH(hipEventCreateWithFlags, cuEventCreate, (Event * *event, unsigned flags)) {
   constexpr unsigned DISABLE_TIMING = 2;
   return call([&] { *event = create(Event{!(flags & DISABLE_TIMING), {}, {}, {}}); });
 }
 
-BOTH(hipEventDestroy, cuEventDestroy_v2, (Event* event)) {
+BOTH(hipEventDestroy, cuEventDestroy_v2, (Event * event)) {
   return call(Needs::CONTEXT_TO_RELEASE, [&] { destroy(event); });
 }
 
-BOTH(hipEventRecord, cuEventRecord, (Event* event, Stream* stream)) {
+BOTH(hipEventRecord, cuEventRecord, (Event * event, Stream* stream)) {
   return call([&] { record(checked(event), checked(stream)); });
 }
 
-BOTH(hipEventSynchronize, cuEventSynchronize, (Event* event)) {
+BOTH(hipEventSynchronize, cuEventSynchronize, (Event * event)) {
   return call([&] {
     REQUIRE(!checked(event).capture, CAPTURED_EVENT, "the event was last recorded in a capture");
     forbid_while_thread_captures("synchronising");
@@ -158,14 +164,15 @@ BOTH(hipEventSynchronize, cuEventSynchronize, (Event* event)) {
 BOTH(hipEventElapsedTime, cuEventElapsedTime, (float* milliseconds, Event* start, Event* end)) {
   return call([&] {
     for (Event* event : {start, end}) {
-      REQUIRE(checked(event).time, INVALID_HANDLE, "the event is not timed, or was not recorded outside a capture");
+      REQUIRE(checked(event).time, INVALID_HANDLE,
+              "the event is not timed, or was not recorded outside a capture");
       REQUIRE(event->marked[0]->done, NOT_READY, "the event has not been waited for");
     }
     *milliseconds = (double(*end->time) - double(*start->time)) / 1e6;
   });
 }
 
-BOTH(hipStreamBeginCapture, cuStreamBeginCapture_v2, (Stream* stream, int mode)) {
+BOTH(hipStreamBeginCapture, cuStreamBeginCapture_v2, (Stream * stream, int mode)) {
   constexpr int THREAD_LOCAL = 1;
   return call([&] {
     REQUIRE(mode == THREAD_LOCAL, INVALID_VALUE, "the emulator captures only in thread-local mode");
@@ -173,26 +180,28 @@ BOTH(hipStreamBeginCapture, cuStreamBeginCapture_v2, (Stream* stream, int mode))
   });
 }
 
-BOTH(hipStreamEndCapture, cuStreamEndCapture, (Stream* stream, Graph** graph)) {
+BOTH(hipStreamEndCapture, cuStreamEndCapture, (Stream * stream, Graph** graph)) {
   Graph captured;
   *graph = nullptr;
-  const int status = call(Needs::CONTEXT_TO_RELEASE, [&] { captured = end_capture(checked(stream)); });
+  const int status =
+      call(Needs::CONTEXT_TO_RELEASE, [&] { captured = end_capture(checked(stream)); });
   return status ?: call([&] { *graph = create(std::move(captured)); });
 }
 
-BOTH(hipGraphInstantiateWithFlags, cuGraphInstantiateWithFlags, (Replay** replay, Graph* graph, Word)) {
+BOTH(hipGraphInstantiateWithFlags, cuGraphInstantiateWithFlags,
+     (Replay * *replay, Graph* graph, Word)) {
   return call([&] { *replay = create(Replay{checked(graph)}); });
 }
 
-BOTH(hipGraphDestroy, cuGraphDestroy, (Graph* graph)) {
+BOTH(hipGraphDestroy, cuGraphDestroy, (Graph * graph)) {
   return call(Needs::CONTEXT_TO_RELEASE, [&] { destroy(graph); });
 }
 
-BOTH(hipGraphLaunch, cuGraphLaunch, (Replay* handle, Stream* stream)) {
+BOTH(hipGraphLaunch, cuGraphLaunch, (Replay * handle, Stream* stream)) {
   return call([&] { replay(checked(handle).graph, checked(stream)); });
 }
 
-BOTH(hipGraphExecDestroy, cuGraphExecDestroy, (Replay* replay)) {
+BOTH(hipGraphExecDestroy, cuGraphExecDestroy, (Replay * replay)) {
   return call(Needs::CONTEXT_TO_RELEASE, [&] { destroy(replay); });
 }
 

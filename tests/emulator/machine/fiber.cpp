@@ -63,7 +63,8 @@ void intercept_signals(void (*handler)(int, void*)) {
   };
   // The handler leaves by a context switch, so the signal must not stay blocked.
   action.sa_flags = SA_SIGINFO | SA_ONSTACK | SA_NODEFER;
-  for (int signal : {SIGSEGV, SIGBUS, SIGILL, SIGFPE}) sigaction(signal, &action, &earlier_actions[signal]);
+  for (int signal : {SIGSEGV, SIGBUS, SIGILL, SIGFPE})
+    sigaction(signal, &action, &earlier_actions[signal]);
 }
 
 }  // namespace emulator

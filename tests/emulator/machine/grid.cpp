@@ -43,7 +43,8 @@ void on_signal(int signal, void* address) {
 }
 
 Dim3 unravel(Word index, Dim3 size) {
-  return {unsigned(index % size.x), unsigned(index / size.x % size.y), unsigned(index / size.x / size.y)};
+  return {unsigned(index % size.x), unsigned(index / size.x % size.y),
+          unsigned(index / size.x / size.y)};
 }
 
 std::string name_of(const Thread& thread) {
@@ -61,7 +62,8 @@ void AsyncQueue::complete(size_t count) {
   for (; completed < count; ++completed, operations.pop_front()) operations.front()();
 }
 
-Grid::Grid(const Launch& launch) : launch(launch), clusters(volume(launch.grid) / volume(launch.cluster)) {
+Grid::Grid(const Launch& launch)
+    : launch(launch), clusters(volume(launch.grid) / volume(launch.cluster)) {
   intercept_signals(on_signal);
   // Any step that shares no factor with the count visits every cluster once.
   first_cluster = choose(clusters);
@@ -83,7 +85,8 @@ void Grid::finish() {
 
 void Grid::advance() try {
   grid = this;
-  const Word resident_blocks = gpu.multiprocessors * gpu.resident_blocks(volume(launch.block), launch.shared_bytes);
+  const Word resident_blocks =
+      gpu.multiprocessors * gpu.resident_blocks(volume(launch.block), launch.shared_bytes);
   const Word room = std::max<Word>(1, resident_blocks / volume(launch.cluster));
   for (;;) {
     while (!ready.empty()) {
@@ -120,7 +123,8 @@ void Grid::admit_cluster() {
   cluster.number = (first_cluster + admitted++ * cluster_step) % clusters;
   cluster.blocks = std::vector<Block>(volume(shape));
   cluster.live_threads = threads * volume(shape);
-  const Dim3 at = unravel(cluster.number, {launch.grid.x / shape.x, launch.grid.y / shape.y, launch.grid.z / shape.z});
+  const Dim3 at = unravel(
+      cluster.number, {launch.grid.x / shape.x, launch.grid.y / shape.y, launch.grid.z / shape.z});
   for (unsigned rank = 0; rank < cluster.blocks.size(); ++rank) {
     Block& block = cluster.blocks[rank];
     block.cluster = &cluster;
@@ -128,7 +132,8 @@ void Grid::admit_cluster() {
     block.live_threads = threads;
     block.threads.resize(threads);
     const Dim3 within = unravel(rank, shape);
-    const Dim3 block_index = {at.x * shape.x + within.x, at.y * shape.y + within.y, at.z * shape.z + within.z};
+    const Dim3 block_index = {at.x * shape.x + within.x, at.y * shape.y + within.y,
+                              at.z * shape.z + within.z};
     for (unsigned index = 0; index < threads; ++index) {
       Thread& thread = block.threads[index];
       const Dim3 thread_index = size.x == threads ? Dim3{index, 0, 0} : unravel(index, size);
@@ -146,7 +151,8 @@ void Grid::admit_cluster() {
 }
 
 void Grid::resume(Thread& thread) {
-  if (!thread.stack) thread.stack_pointer = prepare_stack(thread.stack = take_stack(), enter_thread);
+  if (!thread.stack)
+    thread.stack_pointer = prepare_stack(thread.stack = take_stack(), enter_thread);
   self = &thread;
   place = &thread.place;
   thread.awaited = nullptr;
@@ -154,7 +160,8 @@ void Grid::resume(Thread& thread) {
   in_kernel = true;
   emulator_switch(&scheduler_stack_pointer, thread.stack_pointer);
   in_kernel = false;
-  if (!thread_fault.empty()) fail(LAUNCH_FAILED, name_of(thread) + ": " + std::exchange(thread_fault, {}));
+  if (!thread_fault.empty())
+    fail(LAUNCH_FAILED, name_of(thread) + ": " + std::exchange(thread_fault, {}));
   if (!thread.awaited) retire(thread);
 }
 
@@ -168,11 +175,13 @@ void Grid::retire(Thread& thread) {
   fruitless_polls = 0;
   stop_expecting(thread);
   if (block.live_threads > 0) return;
-  FAULT_UNLESS(block.incoming_transfers == 0, "%s: its block ends with copies still on their way to it", name_of(thread).c_str());
+  FAULT_UNLESS(block.incoming_transfers == 0,
+               "%s: its block ends with copies still on their way to it", name_of(thread).c_str());
   check_shared_margins(block);
 }
 
-void Grid::wait_in(std::vector<Thread*>& waiters, const char* awaited, unsigned first, unsigned second) {
+void Grid::wait_in(std::vector<Thread*>& waiters, const char* awaited, unsigned first,
+                   unsigned second) {
   waiters.push_back(self);
   self->awaited = awaited;
   self->awaited_details[0] = first;
@@ -208,13 +217,14 @@ std::string Grid::describe_deadlock() const {
     std::string previous;
     for (const Thread& thread : block.threads) {
       const auto [first, second] = thread.awaited_details;
-      const std::string state = thread.awaited ? "waiting for " + format(thread.awaited, first, second) : "ended";
+      const std::string state =
+          thread.awaited ? "waiting for " + format(thread.awaited, first, second) : "ended";
       if (state != previous) report += "\n  from " + name_of(thread) + ": " + state;
       previous = state;
     }
     for (const auto& [offset, barrier] : block.memory_barriers) {
-      report += format("\n  mbarrier %#x: phase %u lacks %d of %d arrivals and %d bytes", offset, barrier.phase,
-                       barrier.pending, barrier.expected, barrier.pending_bytes);
+      report += format("\n  mbarrier %#x: phase %u lacks %d of %d arrivals and %d bytes", offset,
+                       barrier.phase, barrier.pending, barrier.expected, barrier.pending_bytes);
     }
   }
   return report;

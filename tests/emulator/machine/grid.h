@@ -135,7 +135,8 @@ class Grid {
   void finish();
 
   // The rest is for the running thread.
-  void wait_in(std::vector<Thread*>& waiters, const char* awaited, unsigned first = 0, unsigned second = 0);
+  void wait_in(std::vector<Thread*>& waiters, const char* awaited, unsigned first = 0,
+               unsigned second = 0);
   void wake(std::vector<Thread*>& waiters);
   void poll();
   void wait_for_previous_kernel();

@@ -35,9 +35,11 @@ Byte* allocate(Memory kind, size_t bytes) {
   REQUIRE(bytes > 0, INVALID_VALUE, "an allocation of no bytes");
   REQUIRE(bytes <= gpu.memory_bytes - device_bytes, OUT_OF_MEMORY, "out of memory");
   const size_t span = round_up(bytes, PAGE);
-  void* base = mmap(nullptr, span + 2 * BUFFER_GUARD, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  void* base =
+      mmap(nullptr, span + 2 * BUFFER_GUARD, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   Byte* pages = static_cast<Byte*>(base) + BUFFER_GUARD;
-  REQUIRE(base != MAP_FAILED && mprotect(pages, span, PROT_READ | PROT_WRITE) == 0, OUT_OF_MEMORY, "out of memory");
+  REQUIRE(base != MAP_FAILED && mprotect(pages, span, PROT_READ | PROT_WRITE) == 0, OUT_OF_MEMORY,
+          "out of memory");
   memset(pages, POISON, span);
   Byte* start = pages + span - round_up(bytes, BUFFER_ALIGNMENT);
   buffers[base] = {kind, start, bytes};
@@ -47,9 +49,11 @@ Byte* allocate(Memory kind, size_t bytes) {
 
 void release(Memory kind, void* start) {
   const Buffer* found = around(buffers, start);
-  REQUIRE(found && found->start == start && found->kind == kind, INVALID_VALUE, "freeing %s", locate(start).c_str());
+  REQUIRE(found && found->start == start && found->kind == kind, INVALID_VALUE, "freeing %s",
+          locate(start).c_str());
   const Buffer buffer = *found;
-  mmap(buffer.pages(), buffer.pages_end() - buffer.pages(), PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+  mmap(buffer.pages(), buffer.pages_end() - buffer.pages(), PROT_NONE,
+       MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
   freed_buffers.insert(buffers.extract(buffer.pages() - BUFFER_GUARD));
   if (kind == Memory::DEVICE) device_bytes -= buffer.bytes;
 }
@@ -78,10 +82,10 @@ std::string locate(const void* address) {
   const Buffer* buffer = live ?: around(freed_buffers, address);
   if (!buffer) return format("%p, which is in no buffer", address);
   const ptrdiff_t offset = static_cast<const Byte*>(address) - buffer->start;
-  return format("offset %td of a %sbuffer of %zu bytes", offset, live ? "" : "freed ", buffer->bytes);
+  return format("offset %td of a %sbuffer of %zu bytes", offset, live ? "" : "freed ",
+                buffer->bytes);
 }
 
 size_t live_buffers() { return buffers.size(); }
-size_t allocated_bytes() { return device_bytes; }
 
 }  // namespace emulator

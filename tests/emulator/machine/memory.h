@@ -21,6 +21,5 @@ void check_margins();
 std::string locate(const void* address);
 
 size_t live_buffers();
-size_t allocated_bytes();
 
 }  // namespace emulator

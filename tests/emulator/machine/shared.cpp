@@ -24,23 +24,29 @@ void add_shared_region(Block& block, const void* site, unsigned bytes, unsigned 
 void check_shared_margins(const Block& block) {
   for (const SharedRegion& region : block.regions) {
     const Byte* end = block.shared.get() + region.offset + region.bytes;
-    FAULT_UNLESS(is_poison(end, end + SHARED_MARGIN), "a write past %u bytes of shared memory", region.bytes);
+    FAULT_UNLESS(is_poison(end, end + SHARED_MARGIN), "a write past %u bytes of shared memory",
+                 region.bytes);
   }
 }
 
 Block& block_of_rank(unsigned rank) {
   std::vector<Block>& blocks = self->block->cluster->blocks;
-  FAULT_UNLESS(rank < blocks.size(), "an access to block %u of a cluster of %zu", rank, blocks.size());
-  FAULT_UNLESS(blocks[rank].live_threads > 0, "an access to block %u of the cluster, which has ended", rank);
+  FAULT_UNLESS(rank < blocks.size(), "an access to block %u of a cluster of %zu", rank,
+               blocks.size());
+  FAULT_UNLESS(blocks[rank].live_threads > 0,
+               "an access to block %u of the cluster, which has ended", rank);
   return blocks[rank];
 }
 
 Byte* shared_bytes(Block& block, unsigned offset, unsigned bytes, unsigned alignment) {
-  FAULT_UNLESS((offset & (alignment - 1)) == 0, "shared address %#x is not a multiple of %u", offset, alignment);
+  FAULT_UNLESS((offset & (alignment - 1)) == 0, "shared address %#x is not a multiple of %u",
+               offset, alignment);
   for (const SharedRegion& region : block.regions) {
-    if (offset >= region.offset && offset + bytes <= region.offset + region.bytes) return block.shared.get() + offset;
+    if (offset >= region.offset && offset + bytes <= region.offset + region.bytes)
+      return block.shared.get() + offset;
   }
-  fail(LAUNCH_FAILED, format("%u bytes at shared address %#x lie outside shared memory, whose %u dynamic bytes start at %#x",
+  fail(LAUNCH_FAILED, format("%u bytes at shared address %#x lie outside shared memory, whose %u "
+                             "dynamic bytes start at %#x",
                              bytes, offset, block.regions[0].bytes, SHARED_START));
 }
 

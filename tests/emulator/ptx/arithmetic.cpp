@@ -55,7 +55,8 @@ Step convert_step(const Instruction& in) {
   // Of two sources, the first goes to the upper half.
   return [=, &in](Frame& f) {
     Word packed = 0;
-    for (unsigned i = 1; i <= to->count; ++i) packed = packed << to->bits | to->write(from->read(in[i].get(f)));
+    for (unsigned i = 1; i <= to->count; ++i)
+      packed = packed << to->bits | to->write(from->read(in[i].get(f)));
     in[0].set(f, packed);
   };
 }
@@ -82,12 +83,16 @@ Step float_step(const Instruction& in, const FloatFormat& format) {
   const size_t understood = 2 + flushes + keeps_nan + in.has("rn") + in.has("approx");
   if (found == FORMULAS.end() || in.modifiers.size() != understood) return nullptr;
   return [=, &in, formula = found->second](Frame& f) {
-    const auto flush = [&](float x) { return flushes && std::abs(x) < 0x1p-126f ? std::copysign(0.0f, x) : x; };
+    const auto flush = [&](float x) {
+      return flushes && std::abs(x) < 0x1p-126f ? std::copysign(0.0f, x) : x;
+    };
     Word packed = 0;
     for (unsigned shift = 0; shift < format.count * format.bits; shift += format.bits) {
       float x[3] = {};
-      for (size_t i = 1; i < in.arguments.size(); ++i) x[i - 1] = flush(format.read(in[i].get(f) >> shift));
-      const float result = keeps_nan && std::isunordered(x[0], x[1]) ? NAN : formula(x[0], x[1], x[2]);
+      for (size_t i = 1; i < in.arguments.size(); ++i)
+        x[i - 1] = flush(format.read(in[i].get(f) >> shift));
+      const float result =
+          keeps_nan && std::isunordered(x[0], x[1]) ? NAN : formula(x[0], x[1], x[2]);
       packed |= Word(format.write(flush(result))) << shift;
     }
     in[0].set(f, packed);
@@ -97,19 +102,33 @@ Step float_step(const Instruction& in, const FloatFormat& format) {
 Step integer_step(const Instruction& in) {
   using Wide = __int128;
   using Formula = Wide (*)(Wide, Wide, Wide);
-#define FORMULA(name, expression) {name, [](Wide a, Wide b, [[maybe_unused]] Wide c) -> Wide { return expression; }}
+#define FORMULA(name, expression) \
+  { \
+    name, [](Wide a, Wide b, [[maybe_unused]] Wide c) -> Wide { return expression; } \
+  }
   static const std::map<std::string, Formula> FORMULAS = {
-      FORMULA("add", a + b),          FORMULA("sub", a - b),          FORMULA("mul.lo", a * b),
-      FORMULA("and", a & b),          FORMULA("or", a | b),           FORMULA("xor", a ^ b),
-      FORMULA("shl", b < 64 ? a << b : 0), FORMULA("shr", a >> std::min<Wide>(b, 64)), FORMULA("selp", c ? a : b),
-      FORMULA("setp.eq", a == b),     FORMULA("setp.ne", a != b),     FORMULA("setp.lt", a < b),
-      FORMULA("setp.le", a <= b),     FORMULA("setp.gt", a > b),      FORMULA("setp.ge", a >= b),
+      FORMULA("add", a + b),
+      FORMULA("sub", a - b),
+      FORMULA("mul.lo", a * b),
+      FORMULA("and", a & b),
+      FORMULA("or", a | b),
+      FORMULA("xor", a ^ b),
+      FORMULA("shl", b < 64 ? a << b : 0),
+      FORMULA("shr", a >> std::min<Wide>(b, 64)),
+      FORMULA("selp", c ? a : b),
+      FORMULA("setp.eq", a == b),
+      FORMULA("setp.ne", a != b),
+      FORMULA("setp.lt", a < b),
+      FORMULA("setp.le", a <= b),
+      FORMULA("setp.gt", a > b),
+      FORMULA("setp.ge", a >= b),
   };
 #undef FORMULA
   const auto found = FORMULAS.find(in.opcode.substr(0, in.opcode.rfind('.')));
   const char kind = in.from_end(0)[0];
   if (found == FORMULAS.end() || !(strchr("bsu", kind) || in.is("selp"))) return nullptr;
-  return [&in, formula = found->second, is_signed = kind == 's', unused = 64 - 8 * in.type_bytes()](Frame& f) {
+  return [&in, formula = found->second, is_signed = kind == 's',
+          unused = 64 - 8 * in.type_bytes()](Frame& f) {
     Wide x[3] = {};
     for (size_t i = 1; i < in.arguments.size(); ++i) {
       const Word top = in[i].get(f) << unused;

@@ -45,10 +45,14 @@ struct Instruction {
   bool is(const std::string& prefix) const { return (opcode + ".").starts_with(prefix + "."); }
   bool has(const std::string& modifier) const { return std::ranges::count(modifiers, modifier); }
   // The modifier `count` places before the last.
-  const std::string& from_end(size_t count) const { return modifiers.at(modifiers.size() - 1 - count); }
+  const std::string& from_end(size_t count) const {
+    return modifiers.at(modifiers.size() - 1 - count);
+  }
   bool in_shared() const { return has("shared") || has("shared::cta") || has("shared::cluster"); }
   // The width of the last type.
-  unsigned type_bytes() const { return atoi(from_end(0).c_str() + from_end(0).find_first_of("123456789")) / 8; }
+  unsigned type_bytes() const {
+    return atoi(from_end(0).c_str() + from_end(0).find_first_of("123456789")) / 8;
+  }
   const Argument& operator[](size_t index) const { return arguments[index]; }
 };
 
@@ -72,15 +76,19 @@ inline Word Register::get(const Frame& frame) const {
     case OUTPUT: break;
   }
   const void* at = reinterpret_cast<const void*>(frame.operands[number]);
-  return bytes == 4 ? *static_cast<const uint32_t*>(at) : bytes == 8 ? *static_cast<const Word*>(at) : *static_cast<const uint16_t*>(at);
+  return bytes == 4   ? *static_cast<const uint32_t*>(at)
+         : bytes == 8 ? *static_cast<const Word*>(at)
+                      : *static_cast<const uint16_t*>(at);
 }
 
 inline void Register::set(Frame& frame, Word value) const {
   if (kind == LOCAL) frame.locals[number] = value;
   if (kind != OUTPUT) return;
   void* at = reinterpret_cast<void*>(frame.operands[number]);
-  if (bytes == 4) *static_cast<uint32_t*>(at) = value;
-  else memcpy(at, &value, bytes);
+  if (bytes == 4)
+    *static_cast<uint32_t*>(at) = value;
+  else
+    memcpy(at, &value, bytes);
 }
 
 }  // namespace emulator::ptx

@@ -78,7 +78,8 @@ class Parser {
   std::string word() {
     skip_blanks();
     const char* start = at;
-    while (isalnum(Byte(*at)) || (*at && strchr("_.%$=-", *at)) || (at[0] == ':' && at[1] == ':')) at += *at == ':' ? 2 : 1;
+    while (isalnum(Byte(*at)) || (*at && strchr("_.%$=-", *at)) || (at[0] == ':' && at[1] == ':'))
+      at += *at == ':' ? 2 : 1;
     FAULT_UNLESS(at > start, "the emulator cannot parse the PTX at `%s`", at);
     return {start, at};
   }
@@ -96,11 +97,15 @@ class Parser {
       return {Register::LOCAL, 0, Word(local - locals.begin())};
     }
     for (const Special& special : SPECIALS) {
-      if (name.substr(name.rfind('%') + 1) == special.name) return {Register::SPECIAL, 0, Word(&special - SPECIALS)};
+      if (name.substr(name.rfind('%') + 1) == special.name)
+        return {Register::SPECIAL, 0, Word(&special - SPECIALS)};
     }
-    FAULT_UNLESS(name == "_" || name[0] == '-' || isdigit(Byte(name[0])), "the emulator has no register `%s`", name.c_str());
+    FAULT_UNLESS(name == "_" || name[0] == '-' || isdigit(Byte(name[0])),
+                 "the emulator has no register `%s`", name.c_str());
     const bool is_float = name.starts_with("0f") || name.starts_with("0F");
-    return {Register::CONSTANT, 0, is_float ? strtoull(name.c_str() + 2, nullptr, 16) : strtoull(name.c_str(), nullptr, 0)};
+    return {
+        Register::CONSTANT, 0,
+        is_float ? strtoull(name.c_str() + 2, nullptr, 16) : strtoull(name.c_str(), nullptr, 0)};
   }
 
   void parse_argument(Argument& argument) {
@@ -123,11 +128,13 @@ class Parser {
       instruction.modifiers.push_back(opcode.substr(start, end - start));
     }
     if (instruction.is("bra")) return void(statement.target = word());
-    for (bool more = !accept(';'); more; more = accept(',')) parse_argument(instruction.arguments.emplace_back());
+    for (bool more = !accept(';'); more; more = accept(','))
+      parse_argument(instruction.arguments.emplace_back());
     for (auto step_of : {synchronisation_step, memory_step, matrix_step, arithmetic_step}) {
       if ((statement.step = step_of(instruction))) return;
     }
-    fail(LAUNCH_FAILED, "the emulator has no model of `" + opcode + "`: add one in tests/emulator/ptx");
+    fail(LAUNCH_FAILED,
+         "the emulator has no model of `" + opcode + "`: add one in tests/emulator/ptx");
   }
 
   const char* at;
@@ -149,7 +156,9 @@ void emulator::run_ptx(void*& site, const char* text, const char* constraints, W
   for (auto next = assembly.statements.begin(); next != assembly.statements.end();) {
     const ptx::Statement& statement = *next++;
     if (bool(statement.guard.get(frame)) == statement.skipped_on) continue;
-    if (statement.step) statement.step(frame);
-    else next = assembly.statements.begin() + assembly.labels.at(statement.target);
+    if (statement.step)
+      statement.step(frame);
+    else
+      next = assembly.statements.begin() + assembly.labels.at(statement.target);
   }
 }

@@ -15,7 +15,9 @@ namespace {
 constexpr Word BARRIER_MARK = 0x7265697272616240;
 constexpr int MOST_PENDING = (1 << 20) - 1;
 
-Word& barrier_word(const BarrierAddress& at) { return *reinterpret_cast<Word*>(shared_bytes(*at.block, at.offset, 8, 8)); }
+Word& barrier_word(const BarrierAddress& at) {
+  return *reinterpret_cast<Word*>(shared_bytes(*at.block, at.offset, 8, 8));
+}
 
 void end_phase_if_complete(MemoryBarrier& barrier) {
   if (barrier.pending > 0 || barrier.pending_bytes != 0) return;
@@ -25,10 +27,13 @@ void end_phase_if_complete(MemoryBarrier& barrier) {
 }
 
 Step memory_barrier_step(const Instruction& in) {
-  const auto at = [&in, is_generic = !in.in_shared(), may_be_remote = in.has("shared::cluster")](Frame& f, size_t index) {
+  const auto at = [&in, is_generic = !in.in_shared(), may_be_remote = in.has("shared::cluster")](
+                      Frame& f, size_t index) {
     const Word address = in[index].address(f);
-    const BarrierAddress barrier(is_generic ? shared_address(reinterpret_cast<void*>(address)) : address);
-    FAULT_UNLESS(may_be_remote || barrier.block == self->block, "`%s` on another block's barrier", in.opcode.c_str());
+    const BarrierAddress barrier(is_generic ? shared_address(reinterpret_cast<void*>(address))
+                                            : address);
+    FAULT_UNLESS(may_be_remote || barrier.block == self->block, "`%s` on another block's barrier",
+                 in.opcode.c_str());
     return barrier;
   };
   if (in.is("mbarrier.init")) {
@@ -41,7 +46,8 @@ Step memory_barrier_step(const Instruction& in) {
     };
   }
   if (in.is("mbarrier.inval")) return [=](Frame& f) { barrier_word(at(f, 0)) = 0; };
-  if (in.is("mbarrier.expect_tx")) return [=, &in](Frame& f) { at(f, 0).expect_bytes(in[1].get(f)); };
+  if (in.is("mbarrier.expect_tx"))
+    return [=, &in](Frame& f) { at(f, 0).expect_bytes(in[1].get(f)); };
   if (in.is("mbarrier.arrive")) {
     return [=, &in, expects = in.has("expect_tx")](Frame& f) {
       const BarrierAddress barrier = at(f, 1);
@@ -56,7 +62,8 @@ Step memory_barrier_step(const Instruction& in) {
       const BarrierAddress address = at(f, 1);
       MemoryBarrier& barrier = address.state();
       const unsigned parity = in[2].get(f) & 1;
-      while (blocks && barrier.phase % 2 == parity) grid->wait_in(barrier.waiters, "mbarrier %#x, parity %u", address.offset, parity);
+      while (blocks && barrier.phase % 2 == parity)
+        grid->wait_in(barrier.waiters, "mbarrier %#x, parity %u", address.offset, parity);
       if (barrier.phase % 2 == parity) poll();
       in[0].set(f, barrier.phase % 2 != parity);
     };
@@ -70,22 +77,29 @@ void set_registers(unsigned count) {
   Block& block = *self->block;
   block.registers_per_thread[self->index / 128] = count;
   const unsigned pool = 65536 / block.threads.size() / 8 * 8 * (block.threads.size() / 128);
-  const unsigned wanted = std::accumulate(block.registers_per_thread.begin(), block.registers_per_thread.end(), 0u);
-  FAULT_UNLESS(wanted <= pool, "setmaxnreg would wait for ever: the warpgroups want %u registers a lane, of %u", wanted, pool);
+  const unsigned wanted =
+      std::accumulate(block.registers_per_thread.begin(), block.registers_per_thread.end(), 0u);
+  FAULT_UNLESS(wanted <= pool,
+               "setmaxnreg would wait for ever: the warpgroups want %u registers a lane, of %u",
+               wanted, pool);
 }
 
 }  // namespace
 
-BarrierAddress::BarrierAddress(unsigned address) : block(&block_of_rank(address >> RANK_SHIFT)), offset(offset_of(address)) {}
+BarrierAddress::BarrierAddress(unsigned address)
+    : block(&block_of_rank(address >> RANK_SHIFT)), offset(offset_of(address)) {}
 
 MemoryBarrier& BarrierAddress::state() const {
-  FAULT_UNLESS(barrier_word(*this) == BARRIER_MARK, "mbarrier %#x of block %u is not initialised yet, or was overwritten", offset, block->rank);
+  FAULT_UNLESS(barrier_word(*this) == BARRIER_MARK,
+               "mbarrier %#x of block %u is not initialised yet, or was overwritten", offset,
+               block->rank);
   return block->memory_barriers[offset];
 }
 
 void BarrierAddress::arrive(int count) const {
   MemoryBarrier& barrier = state();
-  FAULT_UNLESS(count <= barrier.pending, "mbarrier %#x has more than %d arrivals in phase %u", offset, barrier.expected, barrier.phase);
+  FAULT_UNLESS(count <= barrier.pending, "mbarrier %#x has more than %d arrivals in phase %u",
+               offset, barrier.expected, barrier.phase);
   barrier.pending -= count;
   end_phase_if_complete(barrier);
 }
@@ -93,7 +107,8 @@ void BarrierAddress::arrive(int count) const {
 void BarrierAddress::expect_bytes(int bytes) const {
   MemoryBarrier& barrier = state();
   barrier.pending_bytes += bytes;
-  FAULT_UNLESS(std::abs(barrier.pending_bytes) <= MOST_PENDING, "mbarrier %#x counts too many bytes", offset);
+  FAULT_UNLESS(std::abs(barrier.pending_bytes) <= MOST_PENDING,
+               "mbarrier %#x counts too many bytes", offset);
   end_phase_if_complete(barrier);
 }
 
@@ -118,7 +133,8 @@ Step synchronisation_step(const Instruction& in) {
   if (in.is("griddepcontrol.wait")) return [](Frame&) { grid->wait_for_previous_kernel(); };
   if (in.is("nanosleep")) return [](Frame&) { poll(); };
   if (in.is("trap")) return [](Frame&) { trap(); };
-  if (in.is("fence") || in.is("membar") || in.is("griddepcontrol.launch_dependents")) return [](Frame&) {};
+  if (in.is("fence") || in.is("membar") || in.is("griddepcontrol.launch_dependents"))
+    return [](Frame&) {};
   return nullptr;
 }
 

@@ -56,8 +56,7 @@ fn devices_report_their_facts() {
         assert_eq!(architecture.to_string(), std::env::var("HIPWRIGHT_EMULATOR_ARCH").unwrap());
         assert_eq!(facts.shared_bytes_per_block, architecture.shared_bytes_per_block());
         assert_eq!((facts.multiprocessors, facts.l2_bytes), (8, 4 << 20));
-        let _held = device.allocate(1000).unwrap();
-        assert_eq!(device.free_bytes().unwrap(), facts.memory_bytes - 1000);
+        assert_eq!(facts.memory_bytes, 4 << 30);
         assert_eq!(device.allocate(1 << 40).unwrap_err().kind(), ErrorKind::OutOfMemory);
         assert_rejected(Device::open(1), "there is no GPU 1");
     });

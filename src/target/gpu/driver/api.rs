@@ -39,7 +39,6 @@ entry_points! {
         init(c_uint) = ["hipInit", "cuInit"];
         driver_version(*mut c_int) = ["hipDriverGetVersion", "cuDriverGetVersion"];
         device_count(*mut c_int) = ["hipGetDeviceCount", "cuDeviceGetCount"];
-        memory_info(*mut usize, *mut usize) = ["hipMemGetInfo", "cuMemGetInfo_v2"];
         allocate(*mut DeviceAddress, usize) = ["hipMalloc", "cuMemAlloc_v2"];
         free(DeviceAddress) = ["hipFree", "cuMemFree_v2"];
         allocate_pinned(*mut *mut u8, usize, c_uint) = ["hipHostMalloc", "cuMemHostAlloc"];
@@ -65,8 +64,6 @@ entry_points! {
         module_unload(Handle) = ["hipModuleUnload", "cuModuleUnload"];
         module_function(*mut Handle, Handle, *const c_char) =
             ["hipModuleGetFunction", "cuModuleGetFunction"];
-        function_attribute(*mut c_int, c_int, Handle) =
-            ["hipFuncGetAttribute", "cuFuncGetAttribute"];
         resident_blocks(*mut c_int, Handle, c_int, usize) = [
             "hipModuleOccupancyMaxActiveBlocksPerMultiprocessor",
             "cuOccupancyMaxActiveBlocksPerMultiprocessor",

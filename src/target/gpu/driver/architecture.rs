@@ -58,8 +58,8 @@ impl Architecture {
     pub fn family(self) -> Family {
         match self {
             Self::Gfx(0x90a) => Family::Cdna2,
-            Self::Gfx(0x940..=0x94f) => Family::Cdna3,
-            Self::Gfx(0x950..=0x95f) => Family::Cdna4,
+            Self::Gfx(0x942) => Family::Cdna3,
+            Self::Gfx(0x950) => Family::Cdna4,
             Self::Gfx(..0x1000) => Family::Vega,
             Self::Gfx(0x1100..0x1170) => Family::Rdna3,
             Self::Gfx(0x1200..0x1210) => Family::Rdna4,
@@ -79,7 +79,7 @@ impl Architecture {
     /// The most shared memory (AMD's LDS) that one block can ask for.
     pub fn shared_bytes_per_block(self) -> usize {
         match self {
-            Self::Gfx(0x950..=0x95f) => 160 * KIB,
+            Self::Gfx(0x950) => 160 * KIB,
             Self::Gfx(_) | Self::Sm(75) => 64 * KIB,
             Self::Sm(..70) => 48 * KIB,
             Self::Sm(70..75) => 96 * KIB,

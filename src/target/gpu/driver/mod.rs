@@ -17,6 +17,6 @@ mod tensor_map;
 pub use architecture::{Architecture, Family, Vendor};
 pub use device::{Device, DeviceFacts};
 pub use memory::{DeviceAddress, DeviceBuffer, PinnedBuffer};
-pub use module::{Arguments, Function, Launch, Module, Resources};
+pub use module::{Arguments, Function, Launch, Module};
 pub use stream::{Event, Graph, Stream};
 pub use tensor_map::{Swizzle, TensorMap, TensorMapLayout};

@@ -60,15 +60,6 @@ pub struct Function {
     name: Arc<str>,
 }
 
-/// What the compiler gave a kernel.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Resources {
-    pub registers: usize,
-    pub static_shared_bytes: usize,
-    /// Per thread: spills and arrays that did not fit in registers.
-    pub local_bytes: usize,
-}
-
 impl Function {
     pub fn name(&self) -> &str {
         &self.name
@@ -90,25 +81,6 @@ impl Function {
     pub fn prefer_shared_memory(&self) -> Result<()> {
         let runtime = self.device().runtime()?;
         runtime.check(runtime.prefer_shared_memory(self.handle), "setting a kernel's carve-out")
-    }
-
-    pub fn resources(&self) -> Result<Resources> {
-        const SHARED_SIZE_BYTES: c_int = 1;
-        const LOCAL_SIZE_BYTES: c_int = 3;
-        const NUM_REGS: c_int = 4;
-        let read = |attribute| -> Result<usize> {
-            let mut value = 0;
-            // SAFETY: writes one integer.
-            self.device().call("reading a kernel's attributes", |c| unsafe {
-                (c.function_attribute)(&mut value, attribute, self.handle)
-            })?;
-            Ok(value as usize)
-        };
-        Ok(Resources {
-            registers: read(NUM_REGS)?,
-            static_shared_bytes: read(SHARED_SIZE_BYTES)?,
-            local_bytes: read(LOCAL_SIZE_BYTES)?,
-        })
     }
 
     /// How many blocks of this launch one multiprocessor holds at once.
@@ -184,17 +156,12 @@ impl Arguments {
         let offset = self.bytes.next_multiple_of(alignment);
         self.bytes = offset + field.len();
         self.lines.resize(self.bytes.div_ceil(size_of::<Line>()), Line::zeroed());
-        self.as_bytes_mut()[offset..].copy_from_slice(field);
+        bytemuck::cast_slice_mut(&mut self.lines)[offset..self.bytes].copy_from_slice(field);
         offset
     }
 
     pub fn as_bytes(&self) -> &[u8] {
         &bytemuck::cast_slice(&self.lines)[..self.bytes]
-    }
-
-    /// The fields, to change one between launches.
-    pub fn as_bytes_mut(&mut self) -> &mut [u8] {
-        &mut bytemuck::cast_slice_mut(&mut self.lines)[..self.bytes]
     }
 
     /// The address that a runtime reads the struct from. An empty C++ struct has one byte.

@@ -10,7 +10,7 @@ mod primitive;
 mod reduce;
 
 pub(super) use attention::has_kernel as has_attention_kernel;
-pub(super) use cores::trial::kernel as core_trial;
+pub use cores::trial::kernel as core_trial;
 
 use super::codegen::{Candidate, Printer, Problem, Solution, function};
 use crate::plan::{Expr, ExprId, Region, Work};
@@ -28,12 +28,7 @@ pub fn candidates<'a>(problem: &'a Problem) -> Result<Vec<Candidate<'a>>> {
         }
         Work::Region(region) if region.contraction.is_some() => {
             let mut all = hopper::candidates(problem, region);
-            let mut on_cores = cores::contraction::candidates(problem, region);
-            if !all.is_empty() {
-                // They are no match for `wgmma`, and stay only to be picked by name.
-                on_cores.iter_mut().for_each(|candidate| candidate.microseconds = f64::INFINITY);
-            }
-            all.extend(on_cores);
+            extend_as_reserves(&mut all, cores::contraction::candidates(problem, region));
             all.extend(contraction::candidates(problem, region)?);
             all
         }
@@ -47,6 +42,15 @@ pub fn candidates<'a>(problem: &'a Problem) -> Result<Vec<Candidate<'a>>> {
         return Err(Error::internal("no kernel family takes this step"));
     }
     Ok(all)
+}
+
+/// Adds candidates that are no match for those in `all`, if it has any: they then rank last, and run
+/// only when asked for by name.
+fn extend_as_reserves<'a>(all: &mut Vec<Candidate<'a>>, reserves: Vec<Candidate<'a>>) {
+    let penalty = if all.is_empty() { 0.0 } else { f64::INFINITY };
+    all.extend(
+        reserves.into_iter().map(|it| Candidate { microseconds: it.microseconds + penalty, ..it }),
+    );
 }
 
 impl Solution<'_> {

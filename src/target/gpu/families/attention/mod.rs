@@ -38,9 +38,9 @@ pub fn has_kernel(device: &DeviceFacts, dtype: DType, widths: [usize; 2]) -> boo
 
 pub fn candidates<'a>(problem: &Problem, attention: &'a Attention) -> Vec<Candidate<'a>> {
     let Some(work) = Workload::new(problem, attention) else { return Vec::new() };
-    let fastest_first = [hopper::candidates, cores::candidates, fma::candidates];
-    let mut families = fastest_first.iter().map(|family| family(problem, attention, work));
-    families.find(|candidates| !candidates.is_empty()).unwrap_or_default()
+    let mut all = hopper::candidates(problem, attention, work);
+    super::extend_as_reserves(&mut all, cores::candidates(problem, attention, work));
+    if all.is_empty() { fma::candidates(problem, attention, work) } else { all }
 }
 
 /// Adds a kernel whose blocks take one item each. `entry.call` is only the name of its skeleton,
