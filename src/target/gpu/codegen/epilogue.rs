@@ -31,6 +31,7 @@ pub fn epilogue_lanes(region: &Region, limit: usize) -> usize {
 ///   Row locate(batch, row);                     // index arithmetic, once for each row
 ///   ColumnInputs load_columns(batch, column);   // constants such as a bias: may precede the wait
 ///   PointInputs load_points(Row, column);       // all other loads, such as a residual
+///   void visit_points(Row, column, visit);      // calls `visit` with the plain ones' addresses
 ///   void finish(Row, column, const acc_t (&product)[LANES], ColumnInputs, PointInputs);
 /// };
 /// ```
@@ -79,6 +80,13 @@ pub fn define_epilogue(source: &mut Source, region: &Region, acc: DType, lane_li
             "const Row& row, index_t column",
             &format!("PointInputs point_inputs;\n{}return point_inputs;", printer.fetch(&by_point)),
         ),
+        "template <class Visit> ".to_owned()
+            + &function(
+                "void",
+                "visit_points",
+                "const Row& row, index_t column, Visit visit",
+                &visits(&mut printer, region, &by_point),
+            ),
         function(
             "auto",
             "finish",
@@ -89,6 +97,25 @@ pub fn define_epilogue(source: &mut Source, region: &Region, acc: DType, lane_li
         ),
     ];
     printer.finish("Epilogue", &members.concat());
+}
+
+fn visits(printer: &mut Printer, region: &Region, loads: &[ExprId]) -> String {
+    let plain = loads.iter().filter_map(|&id| match &region.body[id].expr {
+        Expr::Load(load) if load.guards.is_empty() && load.lookups.is_empty() => Some(load),
+        _ => None,
+    });
+    let by_column = plain.filter(|load| {
+        region.loops_of(Role::Column).any(|column| load.access.at.depends_on(column))
+    });
+    by_column
+        .map(|load| {
+            format!(
+                "visit({} + ({}));\n",
+                printer.source.read(load.access.buffer),
+                printer.index(&load.access.at)
+            )
+        })
+        .collect()
 }
 
 /// An epilogue's accesses to buffers of rows' moments.
@@ -176,11 +203,13 @@ impl<'a> Moments<'a> {
                 false,
             );
         }
-        let (mut members, mut body) =
-            (String::new(), printer.values(&needed) + "Statistics statistics;\n");
+        let assignments: String =
+            needed.iter().map(|id| format!("statistics.v{id}[0] = v{id};\n")).collect();
+        let body =
+            format!("Statistics statistics;\n{}", printer.for_lanes(1, &needed, &assignments));
+        let mut members = String::new();
         for id in needed {
             members += &format!("{} v{id}[1];\n", value_type(region.body[id].dtype));
-            body += &format!("statistics.v{id}[0] = v{id};\n");
             printer.hold(id, format!("statistics.v{id}"), false);
         }
         format!("struct Statistics {{\n{members}}};\n")
