@@ -12,8 +12,8 @@ template <class Knobs> struct Stages {
   }
   DEVICE void release(u32 step) const {
     if constexpr (!Shared::REUSED) return;
-    if constexpr (Knobs::PAIR > 1) {
-      if (threadIdx.x % WARP < Knobs::PAIR) barrier_arrive_at(shared.emptied(step), threadIdx.x % WARP);
+    if constexpr (Shared::PAIR > 1) {
+      if (threadIdx.x % WARP < Shared::PAIR) barrier_arrive_at(shared.emptied(step), threadIdx.x % WARP);
     } else if (threadIdx.x % WARP == 0) barrier_arrive(shared.emptied(step));
   }
   DEVICE u32 left(u32 step) const { return shared.left(step) + first_row * ROW_BYTES; }

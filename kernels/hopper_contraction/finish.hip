@@ -42,30 +42,41 @@ template <class Knobs, class Epilogue> struct Patch {
     }
   }
 
+  static DEVICE void prefetch(const Params& p, Tile corner) {
+    if (Knobs::RAGGED_COLUMNS && column(corner, 0) >= Epilogue::columns(p)) return;
+    UNROLL for (int half = 0; half < 2; ++half) {
+      Epilogue::visit_points(p, locate(p, corner, half), column(corner, 0), [](const void* address) { prefetch_line(address); });
+    }
+  }
+
   // The statistics of a thread's two rows, from the moments of parts that an earlier kernel wrote.
   struct Moments {
+    static constexpr int PARTS = Epilogue::MERGED_PARTS, OWN = greatest((PARTS + 3) / 4, 1);
+    Pack<f32, 2> parts[2][OWN] = {};
     typename Epilogue::Statistics rows[2];
 
+    static DEVICE bool has(int own) { return PARTS % 4 == 0 || 4 * own + threadIdx.x % 4 < PARTS; }
+
     DEVICE void load(const Params& p, Tile corner) {
-      constexpr int PARTS = Epilogue::MERGED_PARTS, OWN = (PARTS + 3) / 4;
       if constexpr (PARTS > 0) {
-        const auto has = [](int own) { return PARTS % 4 == 0 || 4 * own + threadIdx.x % 4 < PARTS; };
-        Pack<f32, 2> parts[2][OWN] = {};
-        f32 sums[2] = {}, deviations[2] = {};
         UNROLL for (int half = 0; half < 2; ++half) {
           const f32* const first = Epilogue::merged(p, locate(p, corner, half)) + threadIdx.x % 4 * 2;
           UNROLL for (int own = 0; own < OWN; ++own) if (has(own)) parts[half][own] = hipwright::load<2, 2>(first + 8 * own);
         }
-        UNROLL for (int half = 0; half < 2; ++half) {
-          UNROLL for (int own = 0; own < OWN; ++own) sums[half] += parts[half][own][0];
-          sums[half] = quad_sum(sums[half]);
-          const f32 mean_sum = divide_by_plain(sums[half], f32(PARTS));
-          UNROLL for (int own = 0; own < OWN; ++own) {
-            const f32 distance = has(own) ? parts[half][own][0] - mean_sum : 0.0f;
-            deviations[half] += parts[half][own][1] + distance * distance * (1.0f / PART_COLUMNS);
-          }
-          rows[half] = Epilogue::statistics(p, sums[half], quad_sum(deviations[half]));
+      }
+    }
+
+    DEVICE void merge(const Params& p) {
+      UNROLL for (int half = 0; PARTS > 0 && half < 2; ++half) {
+        f32 sum = 0, deviations = 0;
+        UNROLL for (int own = 0; own < OWN; ++own) sum += parts[half][own][0];
+        sum = quad_sum(sum);
+        const f32 mean_sum = divide_by_plain(sum, f32(PARTS));
+        UNROLL for (int own = 0; own < OWN; ++own) {
+          const f32 distance = has(own) ? parts[half][own][0] - mean_sum : 0.0f;
+          deviations += parts[half][own][1] + distance * distance * (1.0f / PART_COLUMNS);
         }
+        rows[half] = Epilogue::statistics(p, sum, quad_sum(deviations));
       }
     }
   };
@@ -109,6 +120,7 @@ template <class Knobs, class Epilogue> struct WholeSums {
     top.row += warp / 4 * Knobs::SLABS * 64 + warp % 4 * 16;
     UNROLL for (int patch = 0; patch < loaded_after(0); ++patch) patches[patch].load(p, corner(patch));
     UNROLL for (int slab = 0; slab < Knobs::SLABS; ++slab) moments[slab].load(p, corner(slab * ACROSS));
+    UNROLL for (int patch = loaded_after(0); patch < COUNT; ++patch) Part::prefetch(p, corner(patch));
   }
 
   DEVICE void finish(const Params& p, Layout<Knobs>, const f32 (&sums)[Knobs::SLABS][Knobs::COLUMNS / 2]) {
@@ -163,47 +175,52 @@ template <class Knobs, class Epilogue> struct UnalignedSums {
   }
 };
 
-// The epilogue of a block that holds a part of each sum. Patches are dealt out among the cluster's
-// blocks; each sends the others theirs, and adds up its own in the order of the ranks.
+// The epilogue of a block that holds a part of each sum. A warp's patches are dealt out among the
+// same warp of the cluster's blocks; each sends the others theirs, and adds up its own in the order
+// of the ranks.
 template <class Knobs, class Epilogue> struct SplitSums {
   typedef Patch<Knobs, Epilogue> Part;
-  static constexpr int SPLIT = Knobs::SPLIT, WARPS = 4 * Knobs::CONSUMERS, ACROSS = Knobs::COLUMNS / Part::COLUMNS;
-  static constexpr int COUNT = WARPS * ACROSS, OWN = (COUNT + SPLIT * WARPS - 1) / (SPLIT * WARPS);
+  static constexpr int SPLIT = Knobs::SPLIT, ACROSS = Knobs::COLUMNS / Part::COLUMNS, COUNT = 4 * Knobs::CONSUMERS * ACROSS;
+  static constexpr int OWN = (ACROSS + SPLIT - 1) / SPLIT;
   static constexpr int QUADS = Part::SUMS / 4, QUAD_BYTES = 16 * WARP, PATCH_BYTES = QUADS * QUAD_BYTES;
   Part patches[OWN];
-  typename Part::Moments moments[OWN];
-  Tile tile;
-  int warp, rank;
+  typename Part::Moments moments[1];
+  Tile top;
+  u32 first, rank;
 
-  static DEVICE u32 incoming_bytes(u32 rank) { return (COUNT - rank + SPLIT - 1) / SPLIT * SPLIT * PATCH_BYTES; }
-  static DEVICE u32 slot(int patch, int sender, int quad) {
-    return Layout<Knobs>::EXCHANGE + (patch / SPLIT * SPLIT + sender) * PATCH_BYTES + quad * QUAD_BYTES + threadIdx.x % WARP * 16;
+  static DEVICE u32 incoming_bytes(u32 rank) { return (COUNT - rank + SPLIT - 1) / SPLIT * (SPLIT - 1) * PATCH_BYTES; }
+  // Patches are counted across a warp; those of the warps before it come `first`.
+  DEVICE u32 owner(u32 patch) const { return (first + patch) % SPLIT; }
+  DEVICE u32 owned(int own) const { return (rank + SPLIT - first % SPLIT) % SPLIT + own * SPLIT; }
+  DEVICE u32 slot(u32 patch, u32 sender, int quad) const {
+    return Layout<Knobs>::EXCHANGE + ((first + patch) / SPLIT * SPLIT + sender) * PATCH_BYTES + quad * QUAD_BYTES + threadIdx.x % WARP * 16;
   }
-  DEVICE int number(int own) const { return (own * WARPS + warp) * SPLIT + rank; }
-  DEVICE Tile corner(int patch) const { return {tile.batch, tile.row + patch / ACROSS * 16, tile.column + patch % ACROSS * Part::COLUMNS}; }
+  DEVICE Tile corner(u32 patch) const { return {top.batch, top.row, top.column + index_t(patch) * Part::COLUMNS}; }
 
-  DEVICE SplitSums(const Params& p, Tile tile, int warp, u32 rank) : tile(tile), warp(warp), rank(rank) {
-    UNROLL for (int own = 0; own < OWN; ++own) patches[own].load(p, corner(least(number(own), COUNT - 1)));
-    UNROLL for (int own = 0; own < OWN; ++own) moments[own].load(p, corner(least(number(own), COUNT - 1)));
+  DEVICE SplitSums(const Params& p, Tile tile, int warp, u32 rank) : top(tile), first(warp * ACROSS), rank(rank) {
+    top.row += warp * 16;
+    UNROLL for (int own = 0; own < OWN; ++own) patches[own].load(p, corner(least<u32>(owned(own), ACROSS - 1)));
+    moments[0].load(p, top);
   }
 
   DEVICE void finish(const Params& p, Layout<Knobs> shared, const f32 (&sums)[1][Knobs::COLUMNS / 2]) {
     UNROLL for (int quad = 0; quad < ACROSS * QUADS; ++quad) {
-      const int patch = warp * ACROSS + quad / QUADS;
-      const f32* const four = &sums[0][4 * quad];
-      send_to(patch % SPLIT, shared.base + slot(patch, rank, quad % QUADS), shared.partials_arrived(), four[0], four[1], four[2], four[3]);
+      const u32 to = owner(quad / QUADS), place = slot(quad / QUADS, rank, quad % QUADS);
+      const f32 four[4] = {sums[0][4 * quad], sums[0][4 * quad + 1], sums[0][4 * quad + 2], sums[0][4 * quad + 3]};
+      if (to == rank) store<4>(reinterpret_cast<f32*>(dynamic_shared() + place), pack<f32>(four));
+      else send_to(to, shared.base + place, shared.partials_arrived(), four[0], four[1], four[2], four[3]);
     }
     barrier_wait(shared.partials_arrived(), 0);
     UNROLL for (int own = 0; own < OWN; ++own) {
-      if (number(own) >= COUNT) break;
+      if (owned(own) >= ACROSS) break;
       f32 totals[Part::SUMS];
       UNROLL for (int sender = 0; sender < SPLIT; ++sender) {
         UNROLL for (int quad = 0; quad < QUADS; ++quad) {
-          const auto four = load<4, 4>(reinterpret_cast<const f32*>(dynamic_shared() + slot(number(own), sender, quad)));
+          const auto four = load<4, 4>(reinterpret_cast<const f32*>(dynamic_shared() + slot(owned(own), sender, quad)));
           FOR_LANES(4) totals[4 * quad + lane] = sender == 0 ? four[lane] : totals[4 * quad + lane] + four[lane];
         }
       }
-      patches[own].finish(p, corner(number(own)), totals, moments[own]);
+      patches[own].finish(p, corner(owned(own)), totals, moments[0]);
     }
   }
 };

@@ -11,14 +11,19 @@ DEVICE void consume(const Params& p, Layout<Knobs> shared, const Schedule<Knobs,
   wait_for_inputs();
   for (u32 round = 0; Knobs::ONE_TILE || number < schedule.count; ++round) {
     Sums epilogue(p, tile, warp_in_tile, schedule.rank);
+    // Moments are merged while the consumer waits anyway, unless they would crowd out its sums.
+    constexpr bool MERGES_EARLY = Knobs::ALTERNATE || Knobs::SPARE_REGISTERS < 2 * Knobs::SLABS * Epilogue::MERGED_PARTS;
+    const auto merge = [&] { UNROLL for (int slab = 0; slab < Knobs::SLABS; ++slab) epilogue.moments[slab].merge(p); };
+    if constexpr (MERGES_EARLY) merge();
     if constexpr (Knobs::ALTERNATE) barrier_wait(shared.turn(own_turn), (round + 1 + own_turn) % 2);
-    const auto pass_turn = [&] {
+    const auto once_issued = [&] {
       if (Knobs::ALTERNATE && threadIdx.x % WARP == 0) barrier_arrive(shared.turn(own_turn ^ 1));
+      if constexpr (!MERGES_EARLY) merge();
     };
     f32 sums[Knobs::SLABS][Knobs::COLUMNS / 2];
     const u32 step = (round * TURNS + own_turn) * schedule.slices;
-    if constexpr (Layout<Knobs>::PLANES == 2) accumulate_floats<Knobs>(sums, stages, step, schedule.slices, pass_turn);
-    else accumulate_halves<Knobs>(sums, stages, step, schedule.slices, pass_turn);
+    if constexpr (Layout<Knobs>::PLANES == 2) accumulate_floats<Knobs>(sums, stages, step, schedule.slices, once_issued);
+    else accumulate_halves<Knobs>(sums, stages, step, schedule.slices, once_issued);
     epilogue.finish(p, shared, sums);
     if (Knobs::ONE_TILE) break;
     tile = schedule[number += TURNS * schedule.stride];
@@ -36,7 +41,7 @@ template <class Knobs, class Loader, class Epilogue> DEVICE void hopper_contract
     UNROLL for (int stage = 0; stage < Knobs::STAGES; ++stage) barrier_init(shared.filled(stage), 1 + Loader::ARRIVALS);
     barrier_publish();
   } else if (warp == 1 && elect()) {
-    UNROLL for (int stage = 0; stage < Knobs::STAGES; ++stage) barrier_init(shared.emptied(stage), 4 * Shared::SHARING * Knobs::PAIR);
+    UNROLL for (int stage = 0; stage < Knobs::STAGES; ++stage) barrier_init(shared.emptied(stage), 4 * Shared::SHARING * Shared::PAIR);
     barrier_publish();
   } else if (warp == 2 && elect()) {
     if constexpr (Knobs::ALTERNATE) barrier_init(shared.turn(0), 4), barrier_init(shared.turn(1), 4);
@@ -51,7 +56,7 @@ template <class Knobs, class Loader, class Epilogue> DEVICE void hopper_contract
   }
   __syncthreads();
   if constexpr (Shared::CLUSTER > 1) cluster_arrive();
-  if constexpr (Knobs::PAIR > 1) cluster_wait();
+  if constexpr (Shared::PAIR > 1) cluster_wait();
 
   if (warp >= CONSUMER_WARPS) {
     if constexpr (Knobs::PRODUCER_REGISTERS > 0) shrink_registers<Knobs::PRODUCER_REGISTERS>();
@@ -70,5 +75,5 @@ template <class Knobs, class Loader, class Epilogue> DEVICE void hopper_contract
     }
   }
   // A block stays until its partner has received what it multicast.
-  if constexpr (Knobs::PAIR > 1 && !Shared::REUSED) cluster_arrive(), cluster_wait();
+  if constexpr (Shared::PAIR > 1 && !Shared::REUSED) cluster_arrive(), cluster_wait();
 }

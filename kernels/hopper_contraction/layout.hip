@@ -10,7 +10,7 @@
 //   CONSUMERS           warpgroups; they share each tile, or with ALTERNATE take tiles in turn,
 //                       which hides one's epilogue behind the other's products
 //   SPLIT               blocks of a cluster that share a tile's depth
-//   PAIR                blocks of a cluster, above one another, that share their right operand
+//   DOWN, ACROSS        blocks of a cluster above or beside one another, which share an operand
 //   SPARE_REGISTERS     for epilogue inputs that are loaded early, PATCH_REGISTERS to a patch
 //   GATHER, REREADS     threads gather the left operand; windows overlap, so L1 should keep it
 //   UNALIGNED           rows of results are not aligned, so a thread stores single elements
@@ -20,7 +20,7 @@ template <class Knobs> struct Layout {
   static constexpr int DEPTH = ROW_BYTES / sizeof(typename Knobs::Element);
   static constexpr int PLANES = is_same<typename Knobs::Element, f32> ? 2 : 1;
   static constexpr int SHARING = Knobs::ALTERNATE ? 1 : Knobs::CONSUMERS, ROWS = 64 * Knobs::SLABS * SHARING;
-  static constexpr int CLUSTER = Knobs::SPLIT * Knobs::PAIR;
+  static constexpr int PAIR = Knobs::DOWN * Knobs::ACROSS, CLUSTER = Knobs::SPLIT * PAIR;
   static constexpr int LEFT_BYTES = ROWS * ROW_BYTES, PLANE_BYTES = Knobs::COLUMNS * ROW_BYTES;
   static constexpr int STAGE_BYTES = LEFT_BYTES + PLANES * PLANE_BYTES;
   static constexpr int BARRIERS = Knobs::STAGES * STAGE_BYTES, EXCHANGE = BARRIERS + 512;
@@ -46,14 +46,14 @@ struct Tile {
 template <class Knobs, class Epilogue> struct Schedule {
   typedef Layout<Knobs> Shared;
   // Tiles go down a band of this many before they go across, so that neighbours share the L2 cache.
-  static constexpr u32 BAND = 8 / Knobs::PAIR;
+  static constexpr u32 BAND = 8 / Knobs::DOWN;
   u32 rank, first, stride, count, down, across, first_slice, slices;
   bool backwards;
 
   DEVICE Schedule(const Params& p) : backwards(Knobs::backwards(p)) {
     rank = blockIdx.x % Shared::CLUSTER, first = blockIdx.x / Shared::CLUSTER, stride = gridDim.x / Shared::CLUSTER;
-    down = u32(ceil_div<index_t>(Epilogue::rows(p), Shared::ROWS * Knobs::PAIR));
-    across = u32(ceil_div<index_t>(Epilogue::columns(p), Knobs::COLUMNS));
+    down = u32(ceil_div<index_t>(Epilogue::rows(p), Shared::ROWS * Knobs::DOWN));
+    across = u32(ceil_div<index_t>(Epilogue::columns(p), Knobs::COLUMNS * Knobs::ACROSS));
     count = u32(Epilogue::batches(p)) * down * across;
     constexpr u32 ALL = (Knobs::DEPTH + Shared::DEPTH - 1) / Shared::DEPTH;
     const u32 part = rank % Knobs::SPLIT;
@@ -68,7 +68,7 @@ template <class Knobs, class Epilogue> struct Schedule {
     const bool is_full = down % BAND == 0 || top + BAND <= down;
     const u32 height = is_full ? BAND : down % BAND;
     const u32 column = is_full ? within_band / BAND : within_band / greatest(down % BAND, 1u);
-    const u32 row = (top + within_band - column * height) * Knobs::PAIR + rank % Knobs::PAIR;
-    return {index_t(batch), index_t(row) * Shared::ROWS, index_t(column) * Knobs::COLUMNS};
+    const u32 row = (top + within_band - column * height) * Knobs::DOWN + rank % Knobs::DOWN;
+    return {index_t(batch), index_t(row) * Shared::ROWS, index_t(column * Knobs::ACROSS + rank % Knobs::ACROSS) * Knobs::COLUMNS};
   }
 };

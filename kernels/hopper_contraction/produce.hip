@@ -1,5 +1,12 @@
 // The producer: loads both operands into the ring.
 
+// Loads `LINES` lines from line `y` on. Each of `SHARERS` blocks loads a part, for them all.
+template <int LINES, int SHARERS> DEVICE void load_lines(u32 to, const TensorMap& map, u32 barrier, int x, int y, int z) {
+  const int skipped = blockIdx.x % SHARERS * (LINES / SHARERS);
+  if constexpr (SHARERS == 1) load_tile(to, map, barrier, x, y, z);
+  else multicast_tile((1 << SHARERS) - 1, to + skipped * ROW_BYTES, map, barrier, x, y + skipped, z);
+}
+
 // Loads the left operand with the copy engine. One thread does it all.
 template <class Knobs> struct TileLoader {
   typedef Layout<Knobs> Shared;
@@ -9,7 +16,7 @@ template <class Knobs> struct TileLoader {
   static DEVICE void prepare(const Params& p) { prefetch_map(Knobs::left_map(p)); }
   DEVICE TileLoader(const Params&, Tile tile) : tile(tile) {}
   DEVICE void load(const Params& p, u32 to, u32 barrier, u32 slice) const {
-    load_tile(to, Knobs::left_map(p), barrier, slice * Shared::DEPTH, int(tile.row), int(tile.batch));
+    load_lines<Shared::ROWS, Knobs::ACROSS>(to, Knobs::left_map(p), barrier, slice * Shared::DEPTH, int(tile.row), int(tile.batch));
   }
 };
 
@@ -44,14 +51,10 @@ DEVICE void produce(const Params& p, Layout<Knobs> shared, const Schedule<Knobs,
   typedef Layout<Knobs> Shared;
   const auto drives_engine = [&] { return !Knobs::GATHER || (leads && elect()); };
   const auto load_right = [&](u32 step, Tile tile, u32 slice) {
-    constexpr int SHARE = Knobs::COLUMNS / Knobs::PAIR;
     barrier_expect(shared.filled(step), Loader::ENGINE_BYTES + Shared::PLANES * Shared::PLANE_BYTES);
-    const int skipped = schedule.rank % Knobs::PAIR * SHARE;
     UNROLL for (int plane = 0; plane < Shared::PLANES; ++plane) {
-      const u32 to = shared.right(step) + plane * Shared::PLANE_BYTES + skipped * ROW_BYTES;
-      const int x = slice * Shared::DEPTH, y = int(tile.column) + skipped, z = int(tile.batch) * Shared::PLANES + plane;
-      if constexpr (Knobs::PAIR == 1) load_tile(to, Knobs::right_map(p), shared.filled(step), x, y, z);
-      else multicast_tile((1 << Knobs::PAIR) - 1, to, Knobs::right_map(p), shared.filled(step), x, y, z);
+      load_lines<Knobs::COLUMNS, Knobs::DOWN>(shared.right(step) + plane * Shared::PLANE_BYTES, Knobs::right_map(p), shared.filled(step),
+                                              slice * Shared::DEPTH, int(tile.column), int(tile.batch) * Shared::PLANES + plane);
     }
   };
 
@@ -85,7 +88,7 @@ DEVICE void produce(const Params& p, Layout<Knobs> shared, const Schedule<Knobs,
   }
   if constexpr (Knobs::GATHER) wait_for_copies();
   // The partner's consumers still arrive at these barriers, and must find the block alive.
-  if constexpr (Knobs::PAIR > 1 && Shared::REUSED) {
+  if constexpr (Shared::PAIR > 1 && Shared::REUSED) {
     for (u32 last = step - least<u32>(step, Knobs::STAGES); last < step; ++last) barrier_wait(shared.emptied(last), Shared::parity(last));
   }
 }

@@ -288,3 +288,71 @@ fn row_constant(b: &Builder, numbers: &[f64], shape: &[Dim]) -> Result<Value> {
     };
     b.widen(b.broadcast(b.literal(row?), shape))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::super::testing::*;
+
+    /// A norm of rows that lie around `offset`, `spread` wide.
+    fn norm(g: &Graph, width: usize, [spread, offset]: [f64; 2], centres: bool) -> Result<Value> {
+        let x = g.widen(g.add(g.mul(g.input(F16, &[2, 5, width])?, spread), offset))?;
+        let x = if centres { g.sub(x, g.mean(x, &[2]))? } else { x };
+        let scaled = g.div(x, g.sqrt(g.add(g.mean(g.mul(x, x), &[2]), 1e-12)));
+        let [gamma, beta] = [(); 2].map(|()| g.widen(g.weights(F16, &[width])));
+        g.cast(g.add(g.mul(scaled, gamma), beta), F16)
+    }
+
+    fn project(g: &Graph, y: Value) -> Result<Value> {
+        let width = g.shape(y)[2].bounds().0 as usize;
+        g.add(g.matmul(y, g.weights(F16, &[width, 70])), g.weights(F16, &[70]))
+    }
+
+    /// Whether the product no longer waits for the norm. Results are checked either way.
+    fn is_deferred(g: Graph, outputs: Vec<Result<Value>>) -> bool {
+        let module = g.checked(outputs.into_iter().map(Result::unwrap).collect());
+        module.instructions().any(|(_, found)| found.op == Op::Dot && found.types[0].dtype == F32)
+    }
+
+    #[test]
+    fn layer_and_rms_norms_move_behind_their_product() {
+        for centres in [true, false] {
+            let g = Graph::new();
+            let y = norm(&g, 32, [1.0, 0.5], centres).unwrap();
+            let outputs = vec![project(&g, y), g.neg(y)];
+            assert!(is_deferred(g, outputs));
+        }
+    }
+
+    #[test]
+    fn a_vast_mean_and_a_constant_row_cancel() {
+        for rows in [[2.0, 1000.0], [0.0, 1000.0]] {
+            let g = Graph::new();
+            let outputs = vec![project(&g, norm(&g, 32, rows, true).unwrap())];
+            assert!(is_deferred(g, outputs));
+        }
+    }
+
+    #[test]
+    fn a_norm_that_must_be_stored_or_has_another_width_stays() {
+        let g = Graph::new();
+        let y = norm(&g, 32, [1.0, 0.0], true).unwrap();
+        let outputs = vec![project(&g, y), Ok(y)];
+        assert!(!is_deferred(g, outputs));
+
+        let g = Graph::new();
+        let outputs = vec![project(&g, norm(&g, 24, [1.0, 0.0], true).unwrap())];
+        assert!(!is_deferred(g, outputs));
+    }
+
+    #[test]
+    fn a_norm_across_the_product_or_before_varying_weights_stays() {
+        let g = Graph::new();
+        let y = g.transpose(norm(&g, 32, [1.0, 0.0], true)).unwrap();
+        let outputs = vec![project(&g, y)];
+        assert!(!is_deferred(g, outputs));
+
+        let g = Graph::new();
+        let outputs = vec![g.matmul(norm(&g, 32, [1.0, 0.0], true), g.input(F16, &[32, 3]))];
+        assert!(!is_deferred(g, outputs));
+    }
+}

@@ -14,7 +14,7 @@ pub use crate::{DType, Result, Tensor};
 pub use DType::{F16, F32};
 
 /// A target whose attention kernel takes heads up to 8 wide, and whose f64 convolutions read 8
-/// channels at once.
+/// channels at once. It gathers the moments of rows of 32.
 struct Optimizing;
 
 impl Backend for Optimizing {
@@ -28,6 +28,10 @@ impl Backend for Optimizing {
 
     fn has_attention_kernel(&self, _: DType, key_width: usize, _: usize) -> bool {
         key_width <= 8
+    }
+
+    fn gathers_moments(&self, width: usize) -> bool {
+        width == 32
     }
 
     fn channel_multiple(&self, dtype: DType) -> usize {

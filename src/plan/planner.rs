@@ -202,7 +202,7 @@ impl<'a> Planner<'a> {
     fn is_pending_arithmetic(&self, value: Value) -> bool {
         self.is_pending(value)
             && matches!(self.module[value.node].op, Op::Pointwise(_))
-            && self.state(value).cost.loads > 1
+            && (self.state(value).cost.loads > 1 || !self.source_groups(value).is_empty())
     }
 
     fn stays_pending(&self, value: Value) -> bool {

@@ -134,8 +134,8 @@ fn build(
     let depth = ROW_BYTES / left.dtype.size();
     let mut members = format!("typedef {} Element;\n", stored_type(left.dtype));
     let maps = [
-        ("right_map", Some(right_matrices), tiling.columns / tiling.pair),
-        ("left_map", left_matrices, tiling.rows()),
+        ("right_map", Some(right_matrices), tiling.columns / tiling.down),
+        ("left_map", left_matrices, tiling.rows() / tiling.across),
     ];
     for (name, matrices, lines) in maps {
         if let Some(matrices) = matrices {
@@ -154,8 +154,8 @@ fn build(
 
     let (rows, columns) = (region.extent(Role::Row), region.extent(Role::Column));
     let tiles = region.extent(Role::Batch)
-        * rows.ceil_div(tiling.rows() * tiling.pair)
-        * columns.ceil_div(tiling.columns);
+        * rows.ceil_div(tiling.rows() * tiling.down)
+        * columns.ceil_div(tiling.columns * tiling.across);
     let one_tile = tiling.split > 1 || tiles.at_most(&tiling.workers(work).into());
     let backwards = if one_tile { "false".into() } else { source.backwards() };
     members += &function("bool", "backwards", "", &format!("return {backwards};"));
@@ -172,7 +172,8 @@ fn build(
             ("CONSUMERS", &tiling.consumers),
             ("ALTERNATE", &tiling.alternate),
             ("SPLIT", &tiling.split),
-            ("PAIR", &tiling.pair),
+            ("DOWN", &tiling.down),
+            ("ACROSS", &tiling.across),
             ("STAGES", &tiling.stages(work)),
             ("SPARE_REGISTERS", &tiling.spare_registers(work).unwrap_or(0)),
             ("PATCH_REGISTERS", &patch_registers(problem, region, run).max(1)),
@@ -181,8 +182,8 @@ fn build(
             ("UNALIGNED", &tiling.turns_patches(work)),
             ("ONE_TILE", &one_tile),
             ("RIGHT_IS_CONSTANT", &right_is_constant),
-            ("RAGGED_ROWS", &is_ragged(&rows, tiling.rows() * tiling.pair)),
-            ("RAGGED_COLUMNS", &is_ragged(&columns, tiling.columns)),
+            ("RAGGED_ROWS", &is_ragged(&rows, tiling.rows() * tiling.down)),
+            ("RAGGED_COLUMNS", &is_ragged(&columns, tiling.columns * tiling.across)),
             ("PRODUCER_REGISTERS", &producer_registers),
             ("CONSUMER_REGISTERS", &consumer_registers),
         ],

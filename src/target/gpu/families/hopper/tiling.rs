@@ -5,6 +5,17 @@ use std::fmt;
 /// The bytes of depth in one stage.
 pub const ROW_BYTES: usize = 128;
 const BARRIER_BYTES: usize = 512;
+/// The ways to form a cluster: by depth, or by rows and columns.
+const CLUSTERS: [(usize, [usize; 2]); 8] = [
+    (1, [1, 1]),
+    (1, [2, 1]),
+    (1, [1, 2]),
+    (2, [1, 1]),
+    (3, [1, 1]),
+    (4, [1, 1]),
+    (6, [1, 1]),
+    (8, [1, 1]),
+];
 const MOST_STAGES: usize = 24;
 /// Each block's shared memory costs this much more of its multiprocessor's.
 const RESERVED_BYTES: usize = 1024;
@@ -51,7 +62,8 @@ pub struct Tiling {
     pub alternate: bool,
     pub columns: usize,
     pub split: usize,
-    pub pair: usize,
+    pub down: usize,
+    pub across: usize,
     /// How many blocks share a multiprocessor. For a grid that fits once, two leave room for the
     /// next kernel to load its weights.
     pub resident: usize,
@@ -63,7 +75,8 @@ impl fmt::Display for Tiling {
         let notes = [
             (self.alternate, "alternating".into()),
             (self.split > 1, format!("split {}", self.split)),
-            (self.pair > 1, "paired".into()),
+            (self.down > 1, "paired down".into()),
+            (self.across > 1, "paired across".into()),
             (self.resident > 1, "compact".into()),
         ];
         notes
@@ -81,14 +94,15 @@ impl Tiling {
             [(1, 1, false), (2, 1, false), (2, 2, false), (2, 1, true), (2, 2, true)]
         {
             for columns in [16, 32, 48, 64, 96, 128, 160, 192, 224, 256] {
-                for (split, pair) in [(1, 1), (1, 2), (2, 1), (3, 1), (4, 1), (6, 1), (8, 1)] {
+                for (split, [down, across]) in CLUSTERS {
                     all.extend([1, 2].map(|resident| Self {
                         consumers,
                         slabs,
                         alternate,
                         columns,
                         split,
-                        pair,
+                        down,
+                        across,
                         resident,
                     }));
                 }
@@ -102,8 +116,11 @@ impl Tiling {
         let is_plain = self.slabs == 1 && !self.alternate;
         (is_plain || (self.split == 1 && !work.is_f32))
             && self.split <= work.slices
+            && (self.across == 1 || !work.gathers)
             && self.stages(work) >= 2
-            && self.spare_registers(work).is_some_and(|spare| spare >= work.patch_registers.min(32))
+            && self.spare_registers(work).is_some_and(|spare| {
+                spare >= work.patch_registers.min(32) + if work.writes_moments { 20 } else { 0 }
+            })
             && (!work.writes_moments || self.columns.is_multiple_of(32))
     }
 
@@ -117,8 +134,9 @@ impl Tiling {
             && (self.columns == 16 || self.columns < work.columns + 32)
             && (self.split == 1 || tiles <= workers)
             && (!self.alternate || (tiles > workers && self.resident == 1))
-            && (self.pair == 1
-                || (self.resident == 1 && tiles > workers / 2 && work.rows > self.rows()))
+            && (self.down * self.across == 1 || (self.resident == 1 && tiles > workers / 2))
+            && (self.down == 1 || work.rows > self.rows())
+            && (self.across == 1 || work.columns > self.columns)
             && (self.resident == 1 || !is_roomy_alike)
     }
 
@@ -127,14 +145,14 @@ impl Tiling {
     }
 
     pub fn cluster(&self) -> usize {
-        self.split * self.pair
+        self.split * self.down * self.across
     }
 
     /// A pair of tiles counts as one.
     fn tiles(&self, work: &Workload) -> usize {
         work.batches
-            * work.rows.div_ceil(self.rows() * self.pair)
-            * work.columns.div_ceil(self.columns)
+            * work.rows.div_ceil(self.rows() * self.down)
+            * work.columns.div_ceil(self.columns * self.across)
     }
 
     /// How many clusters run at once. A cluster cannot straddle the groups of 16 or 18 processors.
@@ -143,6 +161,7 @@ impl Tiling {
         let usable = match self.cluster() {
             ..=2 => places,
             3 | 6 => places * 9 / 11,
+            4 => places * 32 / 33,
             _ => places * 10 / 11,
         };
         (usable / self.cluster()).max(1)
@@ -231,8 +250,10 @@ impl Tiling {
         let (slices, stages) = (self.slices(work) as f64, self.stages(work) as f64);
         let awaited = if rounds == 1.0 { (1.0 - stages / slices).max(0.3) } else { 1.0 };
         let active = blocks.min(work.processors) as f64;
-        let loading = ((left_bytes + awaited * right_bytes) / INTAKE_RATE)
-            .max((left_bytes + awaited * right_bytes / self.pair as f64) * active / L2_RATE);
+        let loading = ((left_bytes + awaited * right_bytes) / INTAKE_RATE).max(
+            (left_bytes / self.across as f64 + awaited * right_bytes / self.down as f64) * active
+                / L2_RATE,
+        );
         let waiting =
             if stages >= slices * rounds { 0.0 } else { LOAD_CYCLES / (stages - 1.0) / together };
         let multiplying = slices * soft_maximum(&[products, gathering, loading, waiting]);
@@ -251,7 +272,12 @@ impl Tiling {
             }
             false => rounds * (multiplying + alone),
         };
-        let exchanging = if self.split > 1 { 700.0 + rows * columns * 4.0 / 24.0 } else { 0.0 };
+        let sent = rows * columns * 4.0 * (1.0 - 1.0 / self.split as f64);
+        let exchanging = match self.cluster() {
+            _ if self.split > 1 => 700.0 + sent / 16.0,
+            1 => 0.0,
+            _ => 250.0,
+        };
         let bytes = work.operand_bytes
             + (work.batches * work.rows * work.columns) as f64 * work.epilogue_bytes;
         1.5 + soft_maximum(&[busy + exchanging, bytes / MEMORY_RATE]) / CYCLES_PER_MICROSECOND

@@ -1,0 +1,105 @@
+//! The `wgmma` contraction against the reference, on an emulated Hopper and on a real one if present.
+
+use hipwright::DType::{self, BF16, F16, F32};
+use hipwright::ir::{Dim, Op, Value};
+
+use crate::gpu_case::{Case, NVIDIA, everywhere, layer_norm, sliding};
+
+fn linear(c: &Case, x: Value, [depth, width]: [usize; 2]) -> hipwright::Result<Value> {
+    let dtype = c.b.dtype(x);
+    c.b.add(c.b.matmul(x, c.weight(dtype, &[depth, width])), c.weight(dtype, &[width]))
+}
+
+#[test]
+fn every_schedule_on_a_ragged_product_with_a_residual() {
+    everywhere(NVIDIA, || {
+        let c = Case { lengths: &[0, 3, 700], expected: Some(700), ..Case::new() };
+        let rows = |width: usize| c.input(F16, [Dim::symbol("n"), width.into()]);
+        let y = c.b.max(c.b.add(linear(&c, rows(200), [200, 328]), rows(328)), 0.0);
+        let kinds = ["wgmma 256x", "64x48", "compact", "alternating paired down", "paired across"];
+        Case { roundings: 16.0, ..c }.check(&kinds, vec![y]);
+    });
+}
+
+#[test]
+fn depth_is_split_over_a_cluster() {
+    everywhere(NVIDIA, || {
+        for dtype in [BF16, F32] {
+            let c = Case::new();
+            let y = c.b.matmul(c.input(dtype, [50, 456]), c.weight(dtype, &[456, 56]));
+            c.check(&["split 2", "split 3"], vec![y]);
+        }
+    });
+}
+
+#[test]
+fn operands_of_any_layout_and_unaligned_results() {
+    everywhere(NVIDIA, || {
+        let c = Case::new();
+        let transposed = |shape: [usize; 3]| c.b.transpose(c.input(F16, shape));
+        let outputs = vec![
+            c.b.matmul(c.input(F16, [2, 70, 72]), transposed([2, 40, 72])),
+            c.b.matmul(transposed([2, 37, 70]), c.input(F16, [2, 37, 22])),
+            c.b.matmul(c.input(F16, [70, 64]), c.weight(F16, &[64, 131])),
+        ];
+        c.check(&["wgmma 64x64"], outputs);
+    });
+}
+
+#[test]
+fn convolutions_are_gathered() {
+    let convolve = |c: &Case, dtype: DType, channels: usize, sliding, groups: usize| {
+        let inputs = [
+            c.image(dtype, [2, channels, 19, 14]),
+            c.weight(dtype, &[48, channels / groups, 3, 3]),
+        ];
+        c.b.instruction(Op::Convolution { sliding, groups }, &inputs)
+    };
+    everywhere(NVIDIA, || {
+        for dtype in [F16, F32] {
+            let c = Case::new();
+            let outputs = vec![
+                convolve(&c, dtype, 3, sliding(2, 1, 1), 1),
+                convolve(&c, dtype, 48, sliding(1, 2, 2), 2),
+            ];
+            c.check(&["wgmma 128x"], outputs);
+        }
+    });
+}
+
+#[test]
+fn split_f32_keeps_its_range_and_its_infinities() {
+    everywhere(NVIDIA, || {
+        let c = Case { specials_every: Some(64 * 5), ..Case::new() };
+        let x = c.input(F32, [40, 64]);
+        let y = c.b.matmul(x, c.weight(F32, &[64, 32]));
+        let ordinary = c.b.select(c.b.less(c.b.abs(x), 2.0), x, 1.0).unwrap();
+        // Thirds fill every bit of the significand.
+        let scaled = |scale: f64| {
+            let product =
+                c.b.matmul(c.b.mul(ordinary, scale / 3.0), c.b.div(c.weight(F32, &[64, 32]), 3.0));
+            c.b.div(product, scale)
+        };
+        let outputs =
+            vec![c.b.is_nan(y.clone()), c.b.equal(y, f64::INFINITY), scaled(1e30), scaled(1e-25)];
+        c.check(&["wgmma 64x32"], outputs);
+    });
+}
+
+#[test]
+fn a_norm_between_products_has_no_kernel() {
+    everywhere(NVIDIA, || {
+        let c =
+            Case { lengths: &[70, 131], roundings: 32.0, steps: Some(&["gemm"; 3]), ..Case::new() };
+        let x =
+            c.b.add(
+                c.b.matmul(c.input(F16, [Dim::symbol("n"), 64.into()]), c.weight(F16, &[64, 96])),
+                100.0,
+            )
+            .unwrap();
+        let y = layer_norm(&c.b, c.b.round(x).unwrap(), &[1]).unwrap();
+        let hidden = c.b.div(linear(&c, y, [96, 160]), 16.0).unwrap();
+        let z = c.b.add(linear(&c, hidden, [160, 96]), y).unwrap();
+        c.check(&["wgmma 64x", "wgmma 128x", "split"], vec![Ok(z)]);
+    });
+}
