@@ -94,10 +94,10 @@ fn a_norm_between_products_has_no_kernel() {
         let x =
             c.b.add(
                 c.b.matmul(c.input(F16, [Dim::symbol("n"), 64.into()]), c.weight(F16, &[64, 96])),
-                100.0,
+                8.0,
             )
             .unwrap();
-        let y = layer_norm(&c.b, c.b.round(x).unwrap(), &[1]).unwrap();
+        let y = layer_norm(&c.b, x, &[1]).unwrap();
         let hidden = c.b.div(linear(&c, y, [96, 160]), 16.0).unwrap();
         let z = c.b.add(linear(&c, hidden, [160, 96]), y).unwrap();
         c.check(&["wgmma 64x", "wgmma 128x", "split"], vec![Ok(z)]);
