@@ -30,6 +30,29 @@ impl Builder {
         Self::default()
     }
 
+    /// A builder with a module's assumptions and its first `count` instructions. What is added next
+    /// takes the origins of the instruction after those.
+    pub(crate) fn continuing(module: &Module, count: usize) -> Self {
+        let mut copy = Module { assumptions: module.assumptions.clone(), ..Module::default() };
+        let mut known = FxHashMap::default();
+        for (node, instruction) in module.instructions().take(count) {
+            copy.graph.add_node(instruction.clone());
+            for input in &instruction.inputs {
+                copy.graph.add_edge(input.node, node, ());
+            }
+            match instruction.op {
+                Op::Parameter { .. } => copy.parameters.push(node),
+                _ => drop(known.insert((instruction.op.clone(), instruction.inputs.clone()), node)),
+            }
+        }
+        let origins = module.instructions().nth(count).map(|(_, next)| next.origins.clone());
+        Self {
+            module: copy.into(),
+            known: known.into(),
+            origins: origins.unwrap_or_default().into(),
+        }
+    }
+
     /// The module so far. Drop the reference before adding to it.
     pub fn module(&self) -> Ref<'_, Module> {
         self.module.borrow()

@@ -12,8 +12,8 @@ use crate::target::Backend;
 use crate::target::reference::evaluate;
 use crate::tensor::Scalar;
 
-pub(super) fn run(module: &Module, backend: &dyn Backend) -> Result<Module> {
-    Rewrite::new(module)?.sweep(&|rewrite, node| align(rewrite, node, backend))
+pub(super) fn run(module: &Module, backend: &dyn Backend) -> Result<Option<Module>> {
+    Rewrite::new(module).sweep(&|rewrite, node| align(rewrite, node, backend))
 }
 
 fn align(rewrite: &Rewrite, node: NodeId, backend: &dyn Backend) -> Outcome<Patch> {

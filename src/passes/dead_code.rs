@@ -18,7 +18,7 @@ pub(super) fn remove(module: Module) -> Result<Module> {
     if !live.contains(&false) {
         return Ok(module);
     }
-    let mut rewrite = Rewrite::new(&module)?;
+    let mut rewrite = Rewrite::new(&module);
     for (node, _) in module.instructions().filter(|(node, _)| live[node.index()]) {
         rewrite.copy(node)?;
     }

@@ -10,7 +10,7 @@ use crate::target::Backend;
 use crate::target::reference::evaluate;
 use crate::{DType, Result, Tensor};
 
-pub(super) fn run(module: &Module, _: &dyn Backend) -> Result<Module> {
+pub(super) fn run(module: &Module, _: &dyn Backend) -> Result<Option<Module>> {
     let mut readers: Vec<_> =
         module.instructions().map(|(node, _)| module.users(node).count()).collect();
     module.outputs().iter().for_each(|output| readers[output.node.index()] += 1);
@@ -21,7 +21,7 @@ pub(super) fn run(module: &Module, _: &dyn Backend) -> Result<Module> {
             instruction.inputs.iter().for_each(|&input| folder.release(input));
         }
     }
-    Rewrite::new(module)?.sweep(&|rewrite, node| {
+    Rewrite::new(module).sweep(&|rewrite, node| {
         let tensor = folder.folded[node.index()].clone().ok_or(Skip::Unrelated)?;
         Ok(vec![(node, rewrite.b.literal(convert(tensor, module[node].types[0].dtype)?)?)])
     })

@@ -8,8 +8,8 @@ use crate::ir::{Module, NodeId, ScalarOp, Value};
 use crate::target::Backend;
 use crate::{DType, Result};
 
-pub(super) fn run(module: &Module, _: &dyn Backend) -> Result<Module> {
-    Rewrite::new(module)?.sweep(&recognize)
+pub(super) fn run(module: &Module, _: &dyn Backend) -> Result<Option<Module>> {
+    Rewrite::new(module).sweep(&recognize)
 }
 
 /// x * 0.5 * (1 + erf(x / sqrt(2))), with the factors in any order  =>  gelu(x)

@@ -27,7 +27,8 @@ use crate::ir::Module;
 use crate::target::Backend;
 use crate::{Error, Result};
 
-type Pass = fn(&Module, &dyn Backend) -> Result<Module>;
+/// Gives a new module, unless it found nothing to change.
+type Pass = fn(&Module, &dyn Backend) -> Result<Option<Module>>;
 
 /// The passes of every target but the reference. Each also merges common subexpressions, and is
 /// followed by the removal of dead code.
@@ -35,17 +36,18 @@ const PASSES: &[(&str, Pass)] = &[
     ("decompose_attention", attention::decompose),
     ("simplify", simplify::run),
     ("fold_constants", fold::run),
-    ("simplify_folded", simplify::run),
+    ("simplify", simplify::run),
     ("recognize_gelu", gelu::run),
     ("recognize_attention", attention::recognize),
-    ("simplify_attention", simplify::run),
-    ("fold_masks", fold::run),
+    ("simplify", simplify::run),
+    ("fold_constants", fold::run),
     ("fold_scales", scales::run),
-    ("simplify_again", simplify::run),
+    ("simplify", simplify::run),
     ("merge_siblings", siblings::run),
     ("narrow_precision", narrow::run),
+    ("fold_constants", fold::run),
     ("align_channels", align::run),
-    ("fold_aligned_weights", fold::run),
+    ("fold_constants", fold::run),
     ("defer_norms", norms::run),
     ("optimize_submodules", submodules::run),
 ];
@@ -58,11 +60,21 @@ pub fn optimize(
 ) -> Result<Module> {
     let mut module = dead_code::remove(module.clone())?;
     observe("dead_code", &module);
+    // The passes that have run since the last change, and so have nothing to do.
+    let mut settled = Vec::new();
     for (name, pass) in if backend.is_oracle() { &[] } else { PASSES } {
-        module = dead_code::remove(pass(&module, backend)?)?;
-        if cfg!(debug_assertions) {
-            module.validate().map_err(|error| Error::internal(format!("after {name}: {error}")))?;
+        if !settled.contains(name)
+            && let Some(changed) = pass(&module, backend)?
+        {
+            module = dead_code::remove(changed)?;
+            if cfg!(debug_assertions) {
+                module
+                    .validate()
+                    .map_err(|error| Error::internal(format!("after {name}: {error}")))?;
+            }
+            settled.clear();
         }
+        settled.push(*name);
         observe(name, &module);
     }
     Ok(module)

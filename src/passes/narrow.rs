@@ -10,20 +10,19 @@ use crate::target::Backend;
 use crate::tensor::{bf16, f16};
 use crate::{DType, Result};
 
-pub(super) fn run(module: &Module, backend: &dyn Backend) -> Result<Module> {
+pub(super) fn run(module: &Module, backend: &dyn Backend) -> Result<Option<Module>> {
     let narrow = backend.precision().in_place_of(DType::F32);
     if narrow == DType::F32 {
-        return Ok(module.clone());
+        return Ok(None);
     }
     let greatest = if narrow == DType::F16 { f16::MAX.to_f32() } else { bf16::MAX.to_f32() };
     let narrowing = Narrowing { module, narrow, greatest };
-    let rewrite = Rewrite::new(module)?;
+    let rewrite = Rewrite::new(module);
     let is_rounded = narrowing.values_to_round(&rewrite);
-    let narrowed = rewrite.sweep(&|rewrite, node| match narrowing.admit(node) {
+    rewrite.sweep(&|rewrite, node| match narrowing.admit(node) {
         Err(Skip::Unrelated) if is_rounded[node.index()] => narrowing.round(rewrite, node),
         admitted => admitted.and_then(|()| narrowing.product(rewrite, node)),
-    })?;
-    super::fold::run(&narrowed, backend)
+    })
 }
 
 struct Narrowing<'a> {

@@ -20,8 +20,8 @@ const LEAST_WEIGHT: f32 = 2e-3;
 /// Columns are prepared in blocks, so that rows are read and written in whole cache lines.
 const BLOCK: usize = 64;
 
-pub(super) fn run(module: &Module, backend: &dyn Backend) -> Result<Module> {
-    Rewrite::new(module)?.sweep(&|rewrite, node| defer(rewrite, node, backend))
+pub(super) fn run(module: &Module, backend: &dyn Backend) -> Result<Option<Module>> {
+    Rewrite::new(module).sweep(&|rewrite, node| defer(rewrite, node, backend))
 }
 
 /// `(x - mean) * factor * gamma + beta` over the last axis, as values of the old module.

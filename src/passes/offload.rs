@@ -6,7 +6,7 @@ use crate::ir::{Module, Op};
 
 /// Makes a module take its parameters from host memory and give its results there.
 pub fn insert_offload_copies(module: &Module) -> Result<Module> {
-    let mut rewrite = Rewrite::new(module)?;
+    let mut rewrite = Rewrite::new(module);
     // All copies in come first and all copies out last, so that they cut no segment in two.
     for (parameter, ..) in module.parameters() {
         rewrite.copy(parameter.node)?;
@@ -23,5 +23,5 @@ pub fn insert_offload_copies(module: &Module) -> Result<Module> {
     rewrite.b.set_origins([].into());
     let copies = rewrite.outputs().into_iter().map(|x| rewrite.b.instruction(Op::CopyToHost, &[x]));
     let copies = copies.collect::<Result<_>>()?;
-    Ok(rewrite.b.finish(copies))
+    Ok(rewrite.finish_with(copies))
 }

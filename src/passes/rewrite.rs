@@ -1,5 +1,8 @@
 //! The one driver of all passes: a sweep that copies a module, letting a rule replace instructions.
 
+use std::cell::OnceCell;
+use std::ops::Deref;
+
 use crate::ir::{Builder, Module, NodeId, Value};
 use crate::{Error, Result};
 
@@ -39,45 +42,69 @@ pub(super) fn settle<T>(outcome: Outcome<T>, subject: impl Fn() -> String) -> Re
 /// New values for old instructions: the rule's own, or later ones.
 pub(super) type Patch = Vec<(NodeId, Value)>;
 
+/// A builder that comes into being when it is first used, with the instructions that a sweep has
+/// passed. Most passes find nothing to do in most modules, and so copy nothing.
+pub(super) struct LazyBuilder<'a> {
+    old: &'a Module,
+    /// How many instructions the sweep had passed while there was no builder.
+    passed: usize,
+    builder: OnceCell<Builder>,
+}
+
+impl Deref for LazyBuilder<'_> {
+    type Target = Builder;
+    fn deref(&self) -> &Builder {
+        self.builder.get_or_init(|| Builder::continuing(self.old, self.passed))
+    }
+}
+
 /// A sweep in progress. Rules match in `old` and build with `b`, which merges equal instructions.
 ///
 /// What a patch makes redundant is still copied, and left for the removal of dead code. So a rule
 /// that overlooks another reader wastes work, but is never wrong.
 pub(super) struct Rewrite<'a> {
     pub old: &'a Module,
-    pub b: Builder,
+    pub b: LazyBuilder<'a>,
     /// The new name of each old instruction's first result.
     renamed: Vec<Option<Value>>,
     is_output: Vec<bool>,
 }
 
 impl<'a> Rewrite<'a> {
-    pub fn new(old: &'a Module) -> Result<Self> {
-        let b = Builder::new();
-        for assumption in old.assumptions() {
-            b.set_origins(assumption.origins.clone());
-            b.assume_equal(&assumption.left, &assumption.right)?;
-        }
+    pub fn new(old: &'a Module) -> Self {
+        let b = LazyBuilder { old, passed: 0, builder: OnceCell::new() };
         let mut is_output = vec![false; old.len()];
         old.outputs().iter().for_each(|output| is_output[output.node.index()] = true);
-        Ok(Self { old, b, renamed: vec![None; old.len()], is_output })
+        Self { old, b, renamed: vec![None; old.len()], is_output }
     }
 
     /// Offers each instruction to `rule`, and copies those that no patch replaces.
-    pub fn sweep(mut self, rule: &dyn Fn(&Self, NodeId) -> Outcome<Patch>) -> Result<Module> {
+    pub fn sweep(
+        mut self,
+        rule: &dyn Fn(&Self, NodeId) -> Outcome<Patch>,
+    ) -> Result<Option<Module>> {
         let old = self.old;
         for (node, instruction) in old.instructions() {
             if self.renamed[node.index()].is_none() {
-                self.b.set_origins(instruction.origins.clone());
+                if let Some(b) = self.b.builder.get() {
+                    b.set_origins(instruction.origins.clone());
+                }
                 let patch = settle(rule(&self, node), || old.line(node))
                     .map_err(|error| error.at_nodes(&instruction.origins))?;
-                patch.into_iter().flatten().for_each(|(node, value)| self.rename(node, value));
+                for (node, value) in patch.into_iter().flatten() {
+                    self.rename(node, value);
+                }
             }
-            if self.renamed[node.index()].is_none() {
-                self.copy(node)?;
+            match self.renamed[node.index()] {
+                Some(_) => {}
+                None if self.b.builder.get().is_some() => self.copy(node)?,
+                None => {
+                    self.renamed[node.index()] = Some(node.into());
+                    self.b.passed = node.index() + 1;
+                }
             }
         }
-        Ok(self.finish())
+        Ok(self.b.builder.get().is_some().then(|| self.finish()))
     }
 
     /// The new name of an old value.
@@ -91,6 +118,8 @@ impl<'a> Rewrite<'a> {
     }
 
     pub fn rename(&mut self, node: NodeId, value: Value) {
+        // From here on, old and new instructions differ in number.
+        let _: &Builder = &self.b;
         self.renamed[node.index()] = Some(value);
     }
 
@@ -137,6 +166,11 @@ impl<'a> Rewrite<'a> {
 
     pub fn finish(self) -> Module {
         let outputs = self.outputs();
-        self.b.finish(outputs)
+        self.finish_with(outputs)
+    }
+
+    pub fn finish_with(self, outputs: Vec<Value>) -> Module {
+        let LazyBuilder { old, passed, builder } = self.b;
+        builder.into_inner().unwrap_or_else(|| Builder::continuing(old, passed)).finish(outputs)
     }
 }

@@ -9,8 +9,8 @@ use crate::target::Backend;
 use crate::tensor::{Element, Scalar};
 use crate::{DType, Result, Tensor, with_element};
 
-pub(super) fn run(module: &Module, _: &dyn Backend) -> Result<Module> {
-    Rewrite::new(module)?.sweep(&fold)
+pub(super) fn run(module: &Module, _: &dyn Backend) -> Result<Option<Module>> {
+    Rewrite::new(module).sweep(&fold)
 }
 
 /// `x * scale + shift` for each channel, and the instructions that it stands for.

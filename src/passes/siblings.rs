@@ -27,8 +27,8 @@ struct Sibling<'a> {
     nodes: Vec<NodeId>,
 }
 
-pub(super) fn run(module: &Module, _: &dyn Backend) -> Result<Module> {
-    let rewrite = Rewrite::new(module)?;
+pub(super) fn run(module: &Module, _: &dyn Backend) -> Result<Option<Module>> {
+    let rewrite = Rewrite::new(module);
     let mut families = FxHashMap::<_, Vec<_>>::default();
     for (node, _) in module.instructions() {
         if let Some(found) = settle(sibling(&rewrite, node), || module.line(node))? {

@@ -6,8 +6,8 @@ use crate::ir::{Module, NodeId, Op, Type};
 use crate::target::Backend;
 use crate::{Result, Tensor};
 
-pub(super) fn run(module: &Module, backend: &dyn Backend) -> Result<Module> {
-    Rewrite::new(module)?.sweep(&|rewrite, node| optimize(rewrite, node, backend))
+pub(super) fn run(module: &Module, backend: &dyn Backend) -> Result<Option<Module>> {
+    Rewrite::new(module).sweep(&|rewrite, node| optimize(rewrite, node, backend))
 }
 
 fn optimize(rewrite: &Rewrite, node: NodeId, backend: &dyn Backend) -> Outcome<Patch> {
@@ -40,13 +40,13 @@ fn optimize(rewrite: &Rewrite, node: NodeId, backend: &dyn Backend) -> Outcome<P
 
 /// The module with literals in place of some parameters.
 fn with_constants(module: &Module, constants: &[Option<Tensor>]) -> Result<Module> {
-    let mut rewrite = Rewrite::new(module)?;
+    let mut rewrite = Rewrite::new(module);
     for ((parameter, ..), constant) in module.parameters().zip(constants) {
         if let Some(tensor) = constant {
             rewrite.rename(parameter.node, rewrite.b.literal(tensor.clone())?);
         }
     }
-    rewrite.sweep(&|_, _| Err(Skip::Unrelated))
+    Ok(rewrite.sweep(&|_, _| Err(Skip::Unrelated))?.unwrap_or_else(|| module.clone()))
 }
 
 #[cfg(test)]

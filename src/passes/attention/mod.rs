@@ -24,8 +24,8 @@ fn has_kernel(backend: &dyn Backend, module: &Module, q: Value, v: Value) -> boo
     })
 }
 
-pub(super) fn decompose(module: &Module, backend: &dyn Backend) -> Result<Module> {
-    Rewrite::new(module)?.sweep(&|rewrite, node| {
+pub(super) fn decompose(module: &Module, backend: &dyn Backend) -> Result<Option<Module>> {
+    Rewrite::new(module).sweep(&|rewrite, node| {
         let Op::Attention { scale, zero_empty_rows } = module[node].op else {
             return Err(Skip::Unrelated);
         };
@@ -38,8 +38,8 @@ pub(super) fn decompose(module: &Module, backend: &dyn Backend) -> Result<Module
     })
 }
 
-pub(super) fn recognize(module: &Module, backend: &dyn Backend) -> Result<Module> {
-    Rewrite::new(module)?.sweep(&|rewrite, node| fuse(rewrite, node, backend))
+pub(super) fn recognize(module: &Module, backend: &dyn Backend) -> Result<Option<Module>> {
+    Rewrite::new(module).sweep(&|rewrite, node| fuse(rewrite, node, backend))
 }
 
 /// dot(softmax(dot(q, k^T) * scale + bias), v)  =>  attention(q, k, v, bias)

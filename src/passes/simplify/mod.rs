@@ -21,8 +21,8 @@ use crate::tensor::Scalar;
 /// How many rewrites may lead to one another. It bounds the stack and the time for an instruction.
 const DEPTH_LIMIT: usize = 10;
 
-pub(super) fn run(module: &Module, _: &dyn Backend) -> Result<Module> {
-    Rewrite::new(module)?.sweep(&|rewrite, node| {
+pub(super) fn run(module: &Module, _: &dyn Backend) -> Result<Option<Module>> {
+    Rewrite::new(module).sweep(&|rewrite, node| {
         let simplifier = Simplifier { b: &rewrite.b, depth: Cell::new(0) };
         Ok(vec![(node, simplifier.add(module[node].op.clone(), &rewrite.inputs(node))?)])
     })

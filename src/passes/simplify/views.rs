@@ -97,7 +97,7 @@ pub(super) fn shrink_literal(s: &Simplifier, op: &Op, _: &[Value]) -> Outcome<Va
     let needed = |axis: usize| {
         let item = shape[axis + 1..].iter().product::<usize>() * tensor.dtype().size();
         let repeats = |line: &[u8]| line[item..] == line[..line.len() - item];
-        if !bytes.is_empty() && bytes.chunks(shape[axis] * item).all(repeats) {
+        if shape[axis] > 1 && !bytes.is_empty() && bytes.chunks(shape[axis] * item).all(repeats) {
             1
         } else {
             shape[axis]
