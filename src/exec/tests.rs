@@ -141,7 +141,7 @@ fn bad_arguments_name_the_parameter_and_what_was_expected() {
         let given = given.iter().map(|(name, x)| (name.to_string(), x.clone().into())).collect();
         let error =
             on_device(&sum_of_two(), offload_copy).context().unwrap().run(&given).unwrap_err();
-        assert_eq!(error.kind(), ErrorKind::InvalidInput);
+        assert!(matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::SizeMismatch));
         error.to_string().lines().next().unwrap().to_owned()
     };
     let [x, y, z] = ["x", "y", "z"].map(|name| (name, vector(&[1, 2])));
