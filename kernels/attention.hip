@@ -15,6 +15,8 @@ constexpr int ROW_LANES = 4, LANE_STEP = 1;
 constexpr int HALF_ROWS = LANE_STEP == 1 ? 8 : LANE_STEP, WARP_ROWS = 2 * HALF_ROWS, LANE_SPAN = 2 * ROW_LANES;
 
 DEVICE f32 minus_infinity() { return reinterpret<f32>(0xff800000u); }
+// What to subtract from a row's scores, given the largest.
+DEVICE f32 base_of(f32 top) { return top == minus_infinity() ? 0.0f : top; }
 DEVICE int lane_row() { return LANE_STEP == 1 ? threadIdx.x % WARP / ROW_LANES : threadIdx.x % LANE_STEP; }
 DEVICE int lane_column() { return threadIdx.x / LANE_STEP % ROW_LANES * 2; }
 DEVICE constexpr int half_of(int held) { return held / 2 % 2; }
@@ -72,6 +74,9 @@ template <class Stored, class Knobs> struct Attention {
       item.summary = reinterpret<Summary>(summaries.start[item.batch * summaries.batch + block * summaries.row]);
     return item;
   }
+
+  // Whether a row whose weights add up to `total` is empty, or has a NaN that must not show.
+  DEVICE bool gives_zeros(f32 total) const { return (Config::ZERO_EMPTY_ROWS && !(total > 0.0f)) || keys == 0; }
 
   // The spans that the tile from `first_key` touches.
   DEVICE u32 spans(index_t first_key) const {
@@ -175,7 +180,7 @@ template <class Problem> struct Softmax {
     Pack<Element, 2> pairs[2][PAIRS];
     FOR_HALVES {
       const f32 divisor = across_row(total[h], Sum()), factor = approximate_reciprocal(divisor);
-      const bool is_zero = (Config::ZERO_EMPTY_ROWS && !(divisor > 0.0f)) || a.keys == 0;
+      const bool is_zero = a.gives_zeros(divisor);
       FOR_HELD(PAIRS) {
         pairs[h][i] = pack<Element, 2>({sums[4 * i + 2 * h] * factor, sums[4 * i + 2 * h + 1] * factor});
         if (is_zero) pairs[h][i] = {};
@@ -204,13 +209,13 @@ template <class Problem> struct Softmax {
   }
 
  private:
-  // Replaces new maxima by what to subtract from each row's scores: its top, unless that is minus infinity.
+  // Takes each row's new maximum, and leaves its base there.
   DEVICE void raise_tops(f32 (&bases)[2], bool is_first) {
     f32 factors[2];
     FOR_HALVES {
       const f32 old = top[h];
       top[h] = fmaxf(old, bases[h]);
-      bases[h] = top[h] == minus_infinity() ? 0.0f : top[h];
+      bases[h] = base_of(top[h]);
       factors[h] = fast_exp(old - bases[h]);
     }
     if (is_first) return;

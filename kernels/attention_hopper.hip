@@ -9,8 +9,10 @@ constexpr int GROUP_ROWS = 64, STEP_BYTES = 32;
 
 // A matrix in shared memory, as panels of 128 bytes' width, one after another.
 template <class Element, int ROWS, int COLUMNS> struct Panels {
-  static constexpr int WIDTH = ROW_BYTES / sizeof(Element), COUNT = (COLUMNS + WIDTH - 1) / WIDTH;
-  static constexpr int PANEL_BYTES = ROWS * ROW_BYTES, BYTES = COUNT * PANEL_BYTES;
+  // Small 16-bit heads take half of that, as the copy engine is slow to fill rows up with zeros.
+  static constexpr int ROW = sizeof(Element) == 2 && COLUMNS <= 32 ? ROW_BYTES / 2 : ROW_BYTES;
+  static constexpr int WIDTH = ROW / sizeof(Element), COUNT = (COLUMNS + WIDTH - 1) / WIDTH;
+  static constexpr int PANEL_BYTES = ROWS * ROW, BYTES = COUNT * PANEL_BYTES;
   // The instructions that it takes to multiply along a row.
   static constexpr int STEPS = (COLUMNS * sizeof(Element) + STEP_BYTES - 1) / STEP_BYTES;
 
@@ -18,9 +20,9 @@ template <class Element, int ROWS, int COLUMNS> struct Panels {
 
   DEVICE u32 address() const { return shared_address(bytes); }
   DEVICE u64 descriptor(int step, int first_row = 0) const {
-    return matrix_descriptor(address() + first_row * ROW_BYTES) + (step / 4 * PANEL_BYTES + step % 4 * STEP_BYTES) / 16;
+    return matrix_descriptor<ROW>(address() + first_row * ROW) + (step / 4 * PANEL_BYTES + step % 4 * STEP_BYTES) / 16;
   }
-  // The place of a row's chunk of 16 bytes.
+  // The place of a full row's chunk of 16 bytes.
   static DEVICE u32 offset(int row, int chunk) { return chunk / 8 * PANEL_BYTES + swizzled(row, chunk % 8); }
 };
 
@@ -87,8 +89,8 @@ template <class Element, class Config> struct HalfProducts {
     FOR_HELD(STEPS) pin(words[i]);
     pin(sums);
     multiply_begin();
-    const u64 first = matrix_descriptor(values.address(), Values::PANEL_BYTES);
-    FOR_HELD(STEPS) multiply<Element, 2 * SUMS, true>(sums, words[i], first + i * ROW_BYTES, true);
+    const u64 first = matrix_descriptor<Values::ROW>(values.address(), Values::PANEL_BYTES);
+    FOR_HELD(STEPS) multiply<Element, 2 * SUMS, true>(sums, words[i], first + i * Values::ROW, true);
     multiply_commit();
     multiply_wait<0>();
     pin(sums);

@@ -10,9 +10,10 @@ DEVICE u32 swizzled(u32 row, u32 chunk) { return row * ROW_BYTES + (chunk ^ row 
 
 // Describes a swizzled matrix to `multiply`. Adding `bytes / 16` moves it by `bytes`.
 // `next_panel` is the distance between 64-column panels of a transposed operand.
-DEVICE u64 matrix_descriptor(u32 address, u32 next_panel = 16) {
-  constexpr u64 EIGHT_ROWS = 8 * ROW_BYTES, SWIZZLE_128 = 1;
-  return (address & 0x3ffff) >> 4 | u64(next_panel >> 4) << 16 | (EIGHT_ROWS >> 4) << 32 | SWIZZLE_128 << 62;
+// Rows of only 64 bytes have a swizzle of their own.
+template <int ROW = ROW_BYTES> DEVICE u64 matrix_descriptor(u32 address, u32 next_panel = 16) {
+  constexpr u64 EIGHT_ROWS = 8 * ROW, SWIZZLE = ROW == ROW_BYTES ? 1 : 2;
+  return (address & 0x3ffff) >> 4 | u64(next_panel >> 4) << 16 | (EIGHT_ROWS >> 4) << 32 | SWIZZLE << 62;
 }
 
 // f32 storage of which the matrix cores read the upper 19 bits.

@@ -1,5 +1,7 @@
 //! The GPU's attention kernels against `ref`, on emulated devices.
 
+use std::sync::Arc;
+
 use hipwright::check::{Tolerance, require_close};
 use hipwright::exec::{Executable, run_once};
 use hipwright::ir::{Builder, Dim, Op, Program, Sizes, Symbol, Type, shape};
@@ -14,6 +16,8 @@ const BOTH_KERNELS: &[&str] = &["sm_90a", "gfx942"];
 
 /// The bias at `[batch, head, query, key]`, given the type's lowest finite number.
 type BiasAt = fn([usize; 4], f64) -> f64;
+/// Along which of the first three axes the bias varies, and its values.
+type Bias = Option<([bool; 3], BiasAt)>;
 
 #[derive(Clone, Copy, Debug)]
 struct Case {
@@ -24,8 +28,7 @@ struct Case {
     lengths: [usize; 2],
     /// Of keys and of values.
     widths: [usize; 2],
-    /// Along which of the first three axes the bias varies, and its values.
-    bias: Option<([bool; 3], BiasAt)>,
+    bias: Bias,
     /// Whether all heads read one head of keys and values.
     shares_keys: bool,
     is_symbolic: bool,
@@ -33,6 +36,8 @@ struct Case {
     /// Of queries and keys.
     magnitude: f64,
     zero_empty_rows: bool,
+    /// Part of the name of the kernel to take on Hopper, where there are several.
+    kernel: &'static str,
 }
 
 const PLAIN: Case = Case {
@@ -47,17 +52,17 @@ const PLAIN: Case = Case {
     scale: 0.125,
     magnitude: 2.0,
     zero_empty_rows: false,
+    kernel: "wgmma",
 };
 
-const PADDING: Option<([bool; 3], BiasAt)> =
-    Some(([true, false, false], |[batch, _, _, key], lowest| match batch {
-        0 => 0.0,
-        1 if key < 140 => lowest,
-        2 if key > 20 => lowest,
-        _ => 0.0,
-    }));
+const PADDING: Bias = Some(([true, false, false], |[batch, _, _, key], lowest| match batch {
+    0 => 0.0,
+    1 if key < 140 => lowest,
+    2 if key > 20 => lowest,
+    _ => 0.0,
+}));
 
-const CAUSAL: Option<([bool; 3], BiasAt)> =
+const CAUSAL: Bias =
     Some((
         [false, false, true],
         |[.., query, key], _| {
@@ -65,10 +70,19 @@ const CAUSAL: Option<([bool; 3], BiasAt)> =
         },
     ));
 
-const PER_HEAD: Option<([bool; 3], BiasAt)> =
-    Some(([false, true, true], |[_, head, query, key], _| {
-        ((5 * head + 3 * query + 7 * key) % 11) as f64 / 4.0
-    }));
+const PER_HEAD: Bias = Some(([false, true, true], |[_, head, query, key], _| {
+    ((5 * head + 3 * query + 7 * key) % 11) as f64 / 4.0
+}));
+
+/// Tiles may be skipped only for the queries from 128 on.
+const ODD_ROWS: Bias = Some(([false, false, true], |[.., query, key], lowest| match query {
+    1 => f64::NEG_INFINITY,
+    2 if key == 190 => f64::NAN,
+    3 if key == 190 => f64::INFINITY,
+    4 | 70 => lowest,
+    _ if key > 9 => lowest,
+    _ => 0.0,
+}));
 
 fn tensor(dtype: DType, shape: [usize; 4], mut at: impl FnMut([usize; 4]) -> f64) -> Tensor {
     let elements = ndarray::indices(shape).into_iter().map(|index| at(index.into()));
@@ -145,9 +159,19 @@ impl Case {
         let lengths = self.lengths.map(|length| length as i64);
         let expected_sizes: Sizes =
             ["queries", "keys"].map(Symbol::new).into_iter().zip(lengths).collect();
-        let options = CompileOptions { offload_copy: true, expected_sizes, ..Default::default() };
+        let filter = move |names: &mut Vec<String>| names.retain(|name| name.contains(self.kernel));
+        let options = CompileOptions {
+            offload_copy: true,
+            expected_sizes,
+            kernel_filter: Some(Arc::new(filter)),
+            ..Default::default()
+        };
         let executable = Executable::compile(&program, Target::Gpu, &options).unwrap();
         assert!(executable.steps().iter().any(|step| step.name == "attention"), "{executable}");
+        assert!(
+            self.kernel == PLAIN.kernel || executable.to_string().contains(self.kernel),
+            "{executable}"
+        );
         // Values are at most 1, and weights and results are each rounded once.
         let atol = match self.dtype {
             DType::F16 => 1e-3,
@@ -197,6 +221,34 @@ fn blocks_take_several_items_under_a_padding_mask() {
 }
 
 #[test]
+fn teams_of_warpgroups_deal_out_the_keys() {
+    let few = Case { lengths: [60, 400], bias: CAUSAL, ..PLAIN };
+    on_each(HOPPER, || {
+        Case { kernel: "/3 stages 2", ..few }.check();
+        Case { kernel: "/2 stages", dtype: DType::F32, ..few }.check();
+    });
+}
+
+#[test]
+fn thin_blocks_for_few_queries() {
+    let thin =
+        Case { kernel: "thin", batches: 3, heads: 1, lengths: [21, 197], bias: PADDING, ..PLAIN };
+    on_each(HOPPER, || {
+        thin.check();
+        Case { dtype: DType::F32, widths: [64, 32], bias: ODD_ROWS, ..thin }.check();
+        Case {
+            dtype: DType::BF16,
+            widths: [32, 96],
+            bias: ODD_ROWS,
+            zero_empty_rows: true,
+            is_symbolic: true,
+            ..thin
+        }
+        .check_at(&[[1, 1], [3, 0], [16, 128], [75, 300]]);
+    });
+}
+
+#[test]
 fn causal_masks() {
     let causal = Case { lengths: [300, 300], widths: [16, 16], bias: CAUSAL, ..PLAIN };
     on_each(BOTH_KERNELS, || {
@@ -223,17 +275,7 @@ fn one_compile_serves_all_lengths() {
 
 #[test]
 fn rows_masked_throughout_or_not_a_number() {
-    // Tiles may be skipped only for the queries from 128 on.
-    let odd_rows: BiasAt = |[.., query, key], lowest| match query {
-        1 => f64::NEG_INFINITY,
-        2 if key == 290 => f64::NAN,
-        3 if key == 290 => f64::INFINITY,
-        70 => lowest,
-        _ if key > 9 => lowest,
-        _ => 0.0,
-    };
-    let bias = Some(([false, false, true], odd_rows));
-    let case = Case { heads: 1, lengths: [140, 300], widths: [16, 16], bias, ..PLAIN };
+    let case = Case { heads: 1, lengths: [140, 300], widths: [16, 16], bias: ODD_ROWS, ..PLAIN };
     on_each(BOTH_KERNELS, || {
         Case { dtype: DType::BF16, zero_empty_rows: true, ..case }.check();
         Case { dtype: DType::F32, ..case }.check();

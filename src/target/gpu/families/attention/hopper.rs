@@ -1,6 +1,6 @@
 //! Attention on Hopper's matrix cores: `kernels/attention_hopper.hip` and, for f32, `attention_split.hip`.
 
-use super::schedule::{ROW_BYTES, Schedule};
+use super::schedule::{Schedule, panel_bytes};
 use super::{BATCH, COLUMN, COMMON, HEAD, ROW, Workload, describe, summarise};
 use crate::ir::Dim;
 use crate::plan::{Attention, Strided};
@@ -94,13 +94,15 @@ fn mapped(source: &mut Source, tensor: &Strided, dtype: DType, rows: usize) -> S
     let map = source.read_map(tensor.buffer, move |start, sizes| {
         let bytes =
             |dim: &Dim| Ok::<_, crate::Error>((dim.evaluate_extent(sizes)? * dtype.size()) as u64);
+        let columns = tensor.shape[COLUMN].evaluate_extent(sizes)?;
+        let panel = panel_bytes(dtype, columns);
         let mut layout = TensorMapLayout {
             dtype,
             address: start + bytes(&tensor.offset)?,
-            sizes: vec![tensor.shape[COLUMN].evaluate_extent(sizes)? as u64],
+            sizes: vec![columns as u64],
             byte_strides: Vec::new(),
-            tile: vec![(ROW_BYTES / dtype.size()) as u32, rows as u32, 1, 1],
-            swizzle: Swizzle::Bytes128,
+            tile: vec![(panel / dtype.size()) as u32, rows as u32, 1, 1],
+            swizzle: if panel == 64 { Swizzle::Bytes64 } else { Swizzle::Bytes128 },
         };
         for axis in [ROW, HEAD, BATCH] {
             // The driver refuses an empty axis, of which nothing is loaded anyway.

@@ -4,6 +4,7 @@ mod cores;
 mod fma;
 mod hopper;
 mod schedule;
+mod thin;
 
 use std::fmt::Display;
 
@@ -39,6 +40,7 @@ pub fn has_kernel(device: &DeviceFacts, dtype: DType, widths: [usize; 2]) -> boo
 pub fn candidates<'a>(problem: &Problem, attention: &'a Attention) -> Vec<Candidate<'a>> {
     let Some(work) = Workload::new(problem, attention) else { return Vec::new() };
     let mut all = hopper::candidates(problem, attention, work);
+    all.extend(thin::candidates(problem, attention, work));
     super::extend_as_reserves(&mut all, cores::candidates(problem, attention, work));
     if all.is_empty() { fma::candidates(problem, attention, work) } else { all }
 }

@@ -5,7 +5,6 @@ use std::fmt;
 use super::{Tile, Workload};
 use crate::DType;
 
-pub const ROW_BYTES: usize = 128;
 const GROUP_ROWS: usize = 64;
 const WARPGROUP: usize = 128;
 const WARP: usize = 32;
@@ -57,7 +56,9 @@ impl Schedule {
         };
         let mut all = Vec::new();
         for &(groups, teams, resident) in shapes {
-            for most_keys in [32, 64, 128, 256] {
+            // A causal mask is dear to read, and only narrow tiles can avoid most of it.
+            let widest = if work.has_mask && work.bias_rows > 1 { 128 } else { 256 };
+            for most_keys in [32, 64, 128, 256].into_iter().filter(|&keys| keys <= widest) {
                 let keys = tile_keys(work, teams, most_keys);
                 let least = Self {
                     groups,
@@ -147,7 +148,9 @@ impl Schedule {
     }
 
     pub fn shared_bytes(self, work: &Workload) -> usize {
-        let row = |width: usize| (width * work.dtype.size()).next_multiple_of(ROW_BYTES);
+        let row = |width: usize| {
+            (width * work.dtype.size()).next_multiple_of(panel_bytes(work.dtype, width))
+        };
         let tile = self.keys * (row(work.key_width) + row(work.value_width));
         let split_copies = if work.dtype == DType::F32 { 2 } else { 0 };
         let softmax = self.groups * WARPGROUP * (work.columns() / 2 + 4) * size_of::<f32>();
@@ -188,6 +191,11 @@ impl Schedule {
         let moving = work.bytes() * (0.25 + readings / 4.0).max(1.0) / BYTES_PER_MICROSECOND;
         FIXED_MICROSECONDS + (computing.powi(4) + moving.powi(4)).powf(0.25)
     }
+}
+
+/// The width of the panels in which a matrix lies in shared memory, as in the device's `Panels`.
+pub fn panel_bytes(dtype: DType, columns: usize) -> usize {
+    if dtype.size() == 2 && columns <= 32 { 64 } else { 128 }
 }
 
 /// The narrowest tile that covers the keys in as few rounds as one of `most` would.
