@@ -36,7 +36,7 @@ template <class Element> struct View {
 
 // Bit s speaks of the keys in span s, for a block of queries. `summarise_bias` writes it.
 struct alignas(8) Summary {
-  u32 needed, biased;
+  u32 masked, biased;
 };
 
 // The keys form at most 32 spans of `1 << span_shift(keys)`.
@@ -66,14 +66,14 @@ template <class Stored, class Knobs> struct Attention {
   DEVICE uindex_t query_blocks() const { return ceil_div<index_t>(queries, Config::ROWS); }
   DEVICE uindex_t items() const { return batches * heads * query_blocks(); }
 
-  // Neighbouring items share their keys, and so find them in the cache.
-  DEVICE Item item(uindex_t number) const {
-    const uindex_t block = number % query_blocks(), matrix = number / query_blocks();
-    Item item = {index_t(matrix / heads), index_t(matrix % heads), index_t(block * Config::ROWS), {~0u, ~0u}};
-    if (Config::HAS_SUMMARY && number < items())
+  DEVICE Item item(uindex_t matrix, uindex_t block) const {
+    Item item = {index_t(matrix / heads), index_t(matrix % heads), index_t(block * Config::ROWS), {}};
+    if (Config::HAS_SUMMARY && item.batch < batches)
       item.summary = reinterpret<Summary>(summaries.start[item.batch * summaries.batch + block * summaries.row]);
     return item;
   }
+  // Neighbouring items share their keys, and so find them in the cache.
+  DEVICE Item item(uindex_t number) const { return item(number / query_blocks(), number % query_blocks()); }
 
   // Whether a row whose weights add up to `total` is empty, or has a NaN that must not show.
   DEVICE bool gives_zeros(f32 total) const { return (Config::ZERO_EMPTY_ROWS && !(total > 0.0f)) || keys == 0; }
@@ -84,7 +84,7 @@ template <class Stored, class Knobs> struct Attention {
     return (2u << ((least<index_t>(first_key + Config::KEYS, keys) - 1) >> shift)) - (1u << (first_key >> shift));
   }
   DEVICE bool is_needed(const Item& item, index_t first_key) const {
-    return !Config::HAS_SUMMARY || (item.summary.needed & spans(first_key)) != 0;
+    return !Config::HAS_SUMMARY || (~item.summary.masked & spans(first_key)) != 0;
   }
   DEVICE bool is_biased(const Item& item, index_t first_key) const {
     return Config::HAS_BIAS && (!Config::HAS_SUMMARY || (item.summary.biased & spans(first_key)) != 0);
@@ -125,6 +125,11 @@ template <class Problem> struct Bias {
   DEVICE f32 operator[](int held) const { return pairs[half_of(held) % ROWS][held / 4][held % 2]; }
 };
 
+struct NoBaton {
+  DEVICE void take() const {}
+  DEVICE void pass_after(const f32 (&)[4]) const {}
+};
+
 // The softmax of a thread's two rows over the tiles so far, and the values summed under it.
 template <class Problem> struct Softmax {
   typedef typename Problem::Config Config;
@@ -132,13 +137,18 @@ template <class Problem> struct Softmax {
   static constexpr int COLUMNS = (Config::VALUE_WIDTH + 15) / 16 * 16;
   static constexpr int SCORES = 2 * Config::KEYS / ROW_LANES, SUMS = 2 * COLUMNS / ROW_LANES;
 
+  // The largest score, or one that is at most `SLACK` below it: few tiles then rescale the sums.
+  static constexpr f32 SLACK = 4.0f;
   f32 top[2] = {minus_infinity(), minus_infinity()};
   // Over this lane's columns only.
   f32 total[2] = {};
   f32 sums[SUMS] = {};
 
-  // Turns a tile's products into weights, and scales what came before to match them.
-  DEVICE void weigh(const Problem& a, f32 (&scores)[SCORES], const Bias<Problem>& bias, index_t first_key, bool is_first) {
+  // Turns a tile's products into weights, and scales what came before to match them. Most
+  // exponentials are taken while `baton` is held.
+  template <class Baton = NoBaton>
+  DEVICE void weigh(const Problem& a, f32 (&scores)[SCORES], const Bias<Problem>& bias, index_t first_key, bool is_first,
+                    Baton baton = {}) {
     // What the scores have yet to be multiplied by. It is positive, so that it keeps their order.
     f32 unit = 1.0f;
     if (bias.is_present) FOR_HELD(SCORES) scores[i] = fmaf(scores[i], a.scale, bias[i]);
@@ -152,6 +162,7 @@ template <class Problem> struct Softmax {
     const auto larger = [](f32 x, f32 y) { return fmaxf(x, y); };
     FOR_HALVES bases[h] = rounded_product(across_row(larger(largest[2 * h], largest[2 * h + 1]), larger), unit);
     raise_tops(bases, is_first);
+    baton.take();
     // Scaling a huge base would round or overflow, as in a row masked by the lowest finite number.
     if (fmaxf(fabsf(bases[0]), fabsf(bases[1])) > 4096.0f) {
       FOR_HELD(SCORES) scores[i] = rounded_product(scores[i], unit) - bases[half_of(i)];
@@ -160,19 +171,24 @@ template <class Problem> struct Softmax {
     FOR_HELD(SCORES) {
       scores[i] = approximate_exp2(fmaf(scores[i], unit * LOG2_E, bases[half_of(i)] * -LOG2_E));
       partial[i % 4] = i < 4 ? scores[i] : partial[i % 4] + scores[i];
+      if (i == SCORES * 5 / 8) baton.pass_after(partial);
     }
     FOR_HALVES total[h] += partial[2 * h] + partial[2 * h + 1];
   }
 
-  // Adds the softmax of the same rows over other keys.
-  DEVICE void merge(const Softmax& other) {
-    f32 bases[2] = {other.top[0], other.top[1]}, factors[2];
+  // Adds softmaxes of the same rows over other keys.
+  template <int COUNT> DEVICE void merge(const Softmax (&others)[COUNT]) {
+    f32 bases[2] = {top[0], top[1]};
+    FOR_HALVES FOR_HELD(COUNT) bases[h] = fmaxf(bases[h], others[i].top[h]);
     raise_tops(bases, false);
-    FOR_HALVES {
-      factors[h] = fast_exp(other.top[h] - bases[h]);
-      total[h] = fmaf(other.total[h], factors[h], total[h]);
+    UNROLL for (const Softmax& other : others) {
+      f32 factors[2];
+      FOR_HALVES {
+        factors[h] = fast_exp(other.top[h] - bases[h]);
+        total[h] = fmaf(other.total[h], factors[h], total[h]);
+      }
+      FOR_HELD(SUMS) sums[i] = fmaf(other.sums[i], factors[half_of(i)], sums[i]);
     }
-    FOR_HELD(SUMS) sums[i] = fmaf(other.sums[i], factors[half_of(i)], sums[i]);
   }
 
   DEVICE void store_rows(const Problem& a, const Item& item, index_t first_row) const {
@@ -211,15 +227,18 @@ template <class Problem> struct Softmax {
  private:
   // Takes each row's new maximum, and leaves its base there.
   DEVICE void raise_tops(f32 (&bases)[2], bool is_first) {
-    f32 factors[2];
-    FOR_HALVES {
-      const f32 old = top[h];
-      top[h] = fmaxf(old, bases[h]);
-      bases[h] = base_of(top[h]);
-      factors[h] = fast_exp(old - bases[h]);
+    if (is_first) {
+      FOR_HALVES top[h] = fmaxf(top[h], bases[h]);
+    } else if (bases[0] > top[0] + SLACK || bases[1] > top[1] + SLACK) {
+      f32 factors[2];
+      FOR_HALVES {
+        const f32 old = top[h];
+        top[h] = fmaxf(old, bases[h]);
+        factors[h] = fast_exp(old - base_of(top[h]));
+        total[h] *= factors[h];
+      }
+      FOR_HELD(SUMS) sums[i] *= factors[half_of(i)];
     }
-    if (is_first) return;
-    FOR_HALVES total[h] *= factors[h];
-    FOR_HELD(SUMS) sums[i] *= factors[half_of(i)];
+    FOR_HALVES bases[h] = base_of(top[h]);
   }
 };

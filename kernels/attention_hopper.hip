@@ -1,9 +1,9 @@
 // Attention on Hopper's matrix cores.
 //
 // One thread has the copy engine fill rings in shared memory, of queries and of keys with
-// their values, and runs ahead into the block's next items. `GROUPS` warpgroups take 64 queries each
-// and drift apart, so that one's softmax hides under another's products. When items are too few to
-// fill the device, a block takes only one, and `TEAMS` sets of warpgroups deal out its tiles.
+// their values, and runs ahead into the block's next items. `GROUPS` warpgroups take 64 queries each,
+// and one's softmax hides under another's products. When items are too few to
+// fill the device, a cluster of `RANKS` blocks takes only one, and their `TEAMS` warpgroups each deal out its tiles.
 
 constexpr int GROUP_ROWS = 64, STEP_BYTES = 32;
 
@@ -54,11 +54,34 @@ template <int STAGES> struct Turn {
   }
 };
 
+// Left alone, warpgroups fall into step, and the matrix cores idle while all take exponentials.
+// So they take them in turns, passing a baton round through hardware barriers.
+template <int GROUPS> struct GroupBaton {
+  static constexpr u32 FIRST_BARRIER = 8, THREADS = 2 * WARPGROUP;
+  u32 group;
+
+  DEVICE void start() const {
+    if (GROUPS > 1 && group == GROUPS - 1) named_arrive(FIRST_BARRIER, THREADS);
+  }
+  DEVICE void take() const {
+    if (GROUPS > 1) named_sync(FIRST_BARRIER + group, THREADS);
+  }
+  // Weights never add up to -1, but asking keeps the assembler from passing before they are known.
+  DEVICE void pass_after(const f32 (&sums)[4]) const {
+    const bool never = reinterpret<u32>(sums[0] + sums[1] + (sums[2] + sums[3])) == reinterpret<u32>(-1.0f);
+    if (GROUPS > 1) named_arrive(FIRST_BARRIER + (group + 1) % GROUPS + never, THREADS);
+  }
+  DEVICE void finish() const {
+    if (group == 0) take();
+  }
+};
+
 // The two products for 16-bit floats, straight from the rings.
 template <class Element, class Config> struct HalfProducts {
   typedef Panels<Element, Config::ROWS, Config::KEY_WIDTH> Queries;
   typedef Panels<Element, Config::KEYS, Config::KEY_WIDTH> Keys;
   typedef Panels<Element, Config::KEYS, Config::VALUE_WIDTH> Values;
+  typedef GroupBaton<Config::GROUPS> Baton;
   static constexpr int SCRATCH_BYTES = 0;
 
   const Queries& queries;
@@ -97,39 +120,86 @@ template <class Element, class Config> struct HalfProducts {
   }
 };
 
+// How teams hand their softmaxes over. The 16 rows of warp w go to the first team of block w % `RANKS`.
+template <class Problem> struct alignas(16) Handover {
+  static constexpr int RANKS = Problem::Config::RANKS, OTHERS = RANKS * Problem::Config::TEAMS - 1;
+  static constexpr int OWNED = 4 / RANKS, FOURS = sizeof(Softmax<Problem>) / 16;
+
+  f32 handed[OWNED][greatest(OTHERS, 1)][OTHERS > 0 ? FOURS : 1][OTHERS > 0 ? WARP : 1][4];
+  u64 full[OWNED];
+
+  DEVICE void init_barriers() {
+    if constexpr (OTHERS > 0) FOR_HELD(OWNED) {
+      barrier_init(shared_address(&full[i]), RANKS > 1 ? 1 : OTHERS * WARP);
+      if constexpr (RANKS > 1) barrier_expect(shared_address(&full[i]), sizeof(handed[i]));
+    }
+  }
+
+  // Gives whether this warp now holds the softmax over all keys.
+  DEVICE bool gather(Softmax<Problem>& softmax, int rank, int team, int warp) {
+    const int owner = warp % RANKS, source = team * RANKS + (rank ^ owner), own_lane = threadIdx.x % WARP;
+    const u32 barrier = shared_address(&full[warp / RANKS]);
+    auto& places = handed[warp / RANKS];
+    if (source > 0) {
+      FOR_HELD(FOURS) {
+        const f32* four = reinterpret_cast<const f32*>(&softmax) + 4 * i;
+        f32* const to = places[source - 1][i][own_lane];
+        if constexpr (RANKS > 1) send_to(owner, shared_address(to), barrier, four[0], four[1], four[2], four[3]);
+        else store<4>(to, pack<f32, 4>({four[0], four[1], four[2], four[3]}));
+      }
+      if constexpr (RANKS == 1) barrier_arrive(barrier);
+      return false;
+    }
+    barrier_wait(barrier, 0);
+    Softmax<Problem> others[OTHERS];
+    UNROLL for (int other = 0; other < OTHERS; ++other) FOR_HELD(FOURS) {
+      const auto four = load<4, 4>(places[other][i][own_lane]);
+      FOR_LANES(4) reinterpret_cast<f32*>(&others[other])[4 * i + lane] = four[lane];
+    }
+    softmax.merge(others);
+    return true;
+  }
+};
+
 template <class Problem, class Products> struct Rings {
   typedef typename Problem::Config Config;
-  static constexpr int TEAM_THREADS = Config::GROUPS * WARPGROUP, STATE_WORDS = sizeof(Softmax<Problem>) / 4;
-  static constexpr int HANDED_BYTES = (Config::TEAMS - 1) * TEAM_THREADS * STATE_WORDS * 4;
+  static constexpr int TEAM_WARPS = 4 * Config::GROUPS, RANKS = Config::RANKS;
 
   typename Products::Queries queries[Config::QUERY_STAGES];
   typename Products::Keys keys[Config::TEAMS][Config::STAGES];
   typename Products::Values values[Config::TEAMS][Config::STAGES];
-  // Each team's scratch, then the softmaxes that other teams hand to the first.
-  u8 spare[Config::TEAMS * Products::SCRATCH_BYTES + HANDED_BYTES + 16];
+  u8 scratch[Config::TEAMS][greatest(Products::SCRATCH_BYTES, 16)];
+  Handover<Problem> handover;
   u64 queries_full[Config::QUERY_STAGES], queries_free[Config::QUERY_STAGES];
   struct { u64 keys_full[Config::STAGES], values_full[Config::STAGES], free[Config::STAGES]; } tiles[Config::TEAMS];
 
   DEVICE void init_barriers() {
     FOR_HELD(Config::QUERY_STAGES) {
       barrier_init(shared_address(&queries_full[i]), 1);
-      barrier_init(shared_address(&queries_free[i]), TEAM_THREADS / WARP);
+      barrier_init(shared_address(&queries_free[i]), TEAM_WARPS);
     }
     UNROLL for (auto& ring : tiles) FOR_HELD(Config::STAGES) {
       barrier_init(shared_address(&ring.keys_full[i]), 1);
       barrier_init(shared_address(&ring.values_full[i]), 1);
-      barrier_init(shared_address(&ring.free[i]), TEAM_THREADS / WARP);
+      barrier_init(shared_address(&ring.free[i]), TEAM_WARPS);
     }
+    handover.init_barriers();
     barrier_publish();
   }
 
-  // In a round each team takes one tile. The first skips none, so that its loads need not wait for the summary.
-  static constexpr int ROUND_KEYS = Config::TEAMS * Config::KEYS;
+  // In a round each team takes one tile. The first loads all, so as not to wait for the summary.
+  static constexpr int ROUND_KEYS = RANKS * Config::TEAMS * Config::KEYS;
+  static DEVICE int rank() { return blockIdx.x % RANKS; }
+  static DEVICE int place_in_round(int team) { return (team * RANKS + rank()) * Config::KEYS; }
 
   template <class Visit> static DEVICE void for_each_item(const Problem& a, Visit visit) {
+    if constexpr (!Config::IS_PERSISTENT) {
+      // Later queries go first: under a causal mask they take longest.
+      const uindex_t number = blockIdx.x / RANKS, matrices = a.batches * a.heads;
+      return visit(a.item(number % matrices, a.query_blocks() - 1 - number / matrices));
+    }
     Item item = a.item(blockIdx.x);
-    if constexpr (!Config::IS_PERSISTENT) visit(item);
-    else for (uindex_t number = blockIdx.x; number < a.items();) {
+    for (uindex_t number = blockIdx.x; number < a.items();) {
       const Item next = a.item(number += gridDim.x);
       visit(item);
       item = next;
@@ -145,7 +215,7 @@ template <class Problem, class Products> struct Rings {
       query_turn.advance();
       const auto load_round = [&](index_t start, bool is_first) {
         UNROLL for (int team = 0; team < Config::TEAMS; ++team) {
-          const index_t first_key = start + team * Config::KEYS;
+          const index_t first_key = start + place_in_round(team);
           if (first_key >= a.keys || !(is_first || a.is_needed(item, first_key))) continue;
           const u32 slot = turns[team].slot;
           if (Config::IS_PERSISTENT || !is_first) turns[team].await_free(tiles[team].free);
@@ -163,56 +233,43 @@ template <class Problem, class Products> struct Rings {
   DEVICE void consume(const Problem& a, int team, int warp) {
     Turn<Config::QUERY_STAGES> query_turn;
     Turn<Config::STAGES> turn;
+    const typename Products::Baton baton = {u32(warp / 4)};
+    baton.start();
     for_each_item(a, [&](const Item& item) {
       const index_t first_row = item.first_query + warp * WARP_ROWS;
       Softmax<Problem> softmax;
-      Products products(queries[query_turn.slot], warp, spare + team * Products::SCRATCH_BYTES, team);
+      Products products(queries[query_turn.slot], warp, scratch[team], team);
       KEEP_LOOP for (index_t start = 0; start < a.keys; start += ROUND_KEYS) {
-        const index_t first_key = start + team * Config::KEYS;
-        if (first_key >= a.keys || !(start == 0 || a.is_needed(item, first_key))) continue;
+        const index_t first_key = start + place_in_round(team);
+        if (first_key >= a.keys) break;
+        const bool is_needed = a.is_needed(item, first_key);
+        if (start > 0 && !is_needed) continue;
         const Bias<Problem> bias(a, item, first_row, first_key);
         if (start == 0) query_turn.await_full(queries_full), products.take_queries();
         const auto await_values = [&] { turn.await_full(tiles[team].values_full); };
-        f32 scores[Config::KEYS / 2];
         turn.await_full(tiles[team].keys_full);
-        products.start_scores(scores, keys[team][turn.slot]);
-        products.prepare_values(values[team][turn.slot], await_values);
-        multiply_wait<0>();
-        pin(scores);
-        softmax.weigh(a, scores, bias, first_key, start == 0);
-        products.add_values(softmax.sums, scores, values[team][turn.slot], await_values);
+        if (is_needed) {
+          f32 scores[Config::KEYS / 2];
+          products.start_scores(scores, keys[team][turn.slot]);
+          products.prepare_values(values[team][turn.slot], await_values);
+          multiply_wait<0>();
+          pin(scores);
+          softmax.weigh(a, scores, bias, first_key, start == 0, baton);
+          products.add_values(softmax.sums, scores, values[team][turn.slot], await_values);
+        } else await_values();
         turn.release(tiles[team].free);
         turn.advance();
       }
       // A block must not end, nor a slot be freed, while a copy is on its way.
-      if (a.keys == 0) query_turn.await_full(queries_full);
+      if (place_in_round(team) >= a.keys) query_turn.await_full(queries_full);
       if constexpr (Config::IS_PERSISTENT) query_turn.release(queries_free);
       query_turn.advance();
-      if constexpr (Config::TEAMS > 1) gather(softmax, team);
-      if (team == 0) softmax.store_rows(a, item, first_row);
-    });
-  }
-
-  // Merges all teams' softmaxes into the first's.
-  DEVICE void gather(Softmax<Problem>& softmax, int team) {
-    constexpr int BARRIER = 15;
-    f32* const handed = reinterpret_cast<f32*>(spare + Config::TEAMS * Products::SCRATCH_BYTES) + threadIdx.x % TEAM_THREADS * 4;
-    const auto place = [&](int from, int word) { return handed + ((from - 1) * STATE_WORDS + word) * TEAM_THREADS; };
-    if (team > 0) {
-      const f32* words = reinterpret_cast<const f32*>(&softmax);
-      UNROLL for (int word = 0; word < STATE_WORDS; word += 4)
-        store<4>(place(team, word), pack<f32, 4>({words[word], words[word + 1], words[word + 2], words[word + 3]}));
-      return named_arrive(BARRIER, Config::TEAMS * TEAM_THREADS);
-    }
-    named_sync(BARRIER, Config::TEAMS * TEAM_THREADS);
-    UNROLL for (int from = 1; from < Config::TEAMS; ++from) {
-      Softmax<Problem> other;
-      UNROLL for (int word = 0; word < STATE_WORDS; word += 4) {
-        const auto four = load<4, 4>(place(from, word));
-        FOR_LANES(4) reinterpret_cast<f32*>(&other)[word + lane] = four[lane];
+      if constexpr (ROUND_KEYS > Config::KEYS) {
+        if (!handover.gather(softmax, rank(), team, warp)) return;
       }
-      softmax.merge(other);
-    }
+      softmax.store_rows(a, item, first_row);
+    });
+    baton.finish();
   }
 };
 
@@ -220,9 +277,9 @@ template <template <class, class> class Products, class Problem>
 DEVICE void hopper_attention(const Problem& a, const Mapped& q, const Mapped& k, const Mapped& v) {
   typedef typename Problem::Config Config;
   typedef Rings<Problem, Products<typename Problem::Element, Config>> Shared;
-  constexpr int TEAM_WARPS = 4 * Config::GROUPS, CONSUMERS = Config::TEAMS * TEAM_WARPS;
+  constexpr int TEAM_WARPS = Shared::TEAM_WARPS, CONSUMERS = Config::TEAMS * TEAM_WARPS;
   static_assert(sizeof(Shared) <= Config::SHARED_BYTES, "the rings do not fit");
-  static_assert(Config::TEAMS == 1 || !Config::IS_PERSISTENT, "teams hand over only once");
+  static_assert(Config::RANKS * Config::TEAMS == 1 || (Config::GROUPS == 1 && !Config::IS_PERSISTENT), "a team is one warpgroup with one item");
   launch_dependents();
   Shared& rings = *reinterpret_cast<Shared*>(dynamic_shared());
   const int warp = uniform_warp();
@@ -232,6 +289,7 @@ DEVICE void hopper_attention(const Problem& a, const Mapped& q, const Mapped& k,
     rings.init_barriers();
   }
   __syncthreads();
+  if constexpr (Config::RANKS > 1) cluster_arrive(), cluster_wait();
   if (warp >= CONSUMERS) {
     if constexpr (Config::REGISTERS > 0) shrink_registers<32>();
     wait_for_inputs();

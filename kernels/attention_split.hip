@@ -20,6 +20,8 @@ template <class Element, class Config> struct SplitProducts {
       heads[step][word] = split.head, corrections[step][word] = split.corrections;
     }
   };
+  // Splitting together keeps the warpgroups in step anyway.
+  typedef GroupBaton<1> Baton;
   static constexpr int SCRATCH_BYTES = sizeof(Scratch), THREADS = Config::GROUPS * WARPGROUP;
 
   const Queries& whole_queries;

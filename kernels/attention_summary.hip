@@ -17,6 +17,7 @@ DEVICE void summarise_bias(const View<const Element>& bias, index_t queries, ind
   const index_t start = index_t(span) << shift, end = least(start + (index_t(1) << shift), keys);
   wait_for_inputs();
 
+  // Gathered by `or`, so `masked` is inverted until the end.
   Summary summary = {};
   UNROLL for (int round = 0; round < ceil_div(ROWS, WARPS); ++round) {
     const index_t row = least(item.first_query + least(round * WARPS + warp, ROWS - 1), queries - 1);
@@ -33,7 +34,7 @@ DEVICE void summarise_bias(const View<const Element>& bias, index_t queries, ind
     }
     f32 of_row = highest;
     UNROLL for (int mask = 1; mask < WARP; mask *= 2) of_row = maximum(of_row, shuffle(of_row, mask));
-    summary.needed |= u32(!(highest < of_row - MASKED_GAP)) << span;
+    summary.masked |= u32(!(highest < of_row - MASKED_GAP)) << span;
   }
 
   const auto across_lanes = [](u64 bits) {
@@ -44,5 +45,5 @@ DEVICE void summarise_bias(const View<const Element>& bias, index_t queries, ind
   if (span == 0) of_warps[warp] = of_warp;
   __syncthreads();
   const u64 of_block = across_lanes(of_warps[span % WARPS]);
-  if (threadIdx.x == 0) summaries[blockIdx.x] = of_block;
+  if (threadIdx.x == 0) summaries[blockIdx.x] = of_block ^ reinterpret<u64>(Summary{~0u, 0});
 }

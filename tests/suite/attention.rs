@@ -225,7 +225,13 @@ fn teams_of_warpgroups_deal_out_the_keys() {
     let few = Case { lengths: [60, 400], bias: CAUSAL, ..PLAIN };
     on_each(HOPPER, || {
         Case { kernel: "/3 stages 2", ..few }.check();
-        Case { kernel: "/2 stages", dtype: DType::F32, ..few }.check();
+        Case { kernel: "/2 stages 1 cluster 2", dtype: DType::F32, lengths: [60, 120], ..few }
+            .check();
+        Case { kernel: "cluster 4", is_symbolic: true, ..few }.check_at(&[
+            [3, 0],
+            [1, 1],
+            [70, 700],
+        ]);
     });
 }
 

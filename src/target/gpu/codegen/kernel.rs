@@ -42,6 +42,9 @@ pub struct Kernel {
     pub writes: Vec<BufferId>,
     /// Whether it prepares constants, once, when the program is loaded.
     pub runs_at_load: bool,
+    /// Whether it summarises a mask. Layers share it, so the tuner leaves it out, and takes the mask
+    /// for zeros, whose summary is zeros.
+    pub is_summary: bool,
 }
 
 /// Where things lie in one run.

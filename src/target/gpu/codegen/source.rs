@@ -210,6 +210,7 @@ impl<'a> Source<'a> {
             reads: self.reads,
             writes: self.writes,
             runs_at_load: false,
+            is_summary: false,
         }
     }
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::ir::{Dim, Sizes};
-use crate::plan::{BufferId, Work};
+use crate::plan::{Attention, BufferId, Work};
 use crate::target::gpu::code::Code;
 use crate::target::gpu::codegen::{Addresses, Kernel, Operand, Problem, Solution};
 use crate::target::gpu::driver::{Device, DeviceAddress, DeviceBuffer, Event, Stream};
@@ -104,6 +104,15 @@ impl<'a> Bench<'a> {
             backwards: false,
         };
         let kernels = kernels.filter(|_| problem.likely(&problem.results()) > 0.0);
+        let (summaries, kernels): (Vec<&Kernel>, _) = kernels.partition(|kernel| kernel.is_summary);
+        for &buffer in summaries.iter().flat_map(|kernel| &kernel.writes) {
+            let Operand { dtype, elements, .. } = &problem.buffers[buffer];
+            self.stream.fill(
+                starts[buffer],
+                0,
+                elements.evaluate_extent(&problem.sizes)? * dtype.size(),
+            )?;
+        }
         let call = |kernel| {
             Call::new(
                 kernel,
@@ -113,7 +122,7 @@ impl<'a> Bench<'a> {
                 &at,
             )
         };
-        kernels.filter_map(|kernel| call(kernel).transpose()).collect()
+        kernels.into_iter().filter_map(|kernel| call(kernel).transpose()).collect()
     }
 
     /// Gives the addresses of buffers of these types and byte lengths, freshly filled. Calls that
@@ -153,6 +162,10 @@ impl<'a> Bench<'a> {
             };
             margins.push(bytes(reach.start) as u64);
             buffers.push((operand.dtype, bytes(reach.start) + bytes(reach.end)));
+        }
+        if let Work::Attention(Attention { bias: Some(mask), .. }) = &problem.work {
+            // Integers are filled with zeros.
+            buffers[mask.buffer].0 = DType::U8;
         }
         Ok(self
             .allot(&buffers)?

@@ -65,6 +65,7 @@ fn build(
         &[
             ("GROUPS", &schedule.groups),
             ("TEAMS", &schedule.teams),
+            ("RANKS", &schedule.ranks),
             ("STAGES", &schedule.stages),
             ("QUERY_STAGES", &schedule.query_stages),
             ("IS_PERSISTENT", &schedule.is_persistent),
@@ -77,10 +78,15 @@ fn build(
     let products = if work.dtype == DType::F32 { "SplitProducts" } else { "HalfProducts" };
     let call = format!("hopper_attention<{products}>({problem}, {})", inputs.join(", "));
     let items = tile.items(attention);
-    let blocks = if schedule.is_persistent { items.least(schedule.blocks(work)) } else { items };
+    let blocks = if schedule.is_persistent {
+        items.least(schedule.blocks(work))
+    } else {
+        items * schedule.ranks
+    };
     let kernel = source.finish(Entry {
         resident_blocks: Some(schedule.resident as u32),
         shared_bytes: bytes as u32,
+        cluster: (schedule.ranks > 1).then_some([schedule.ranks as u32, 1, 1]),
         ..Entry::new("attention_kernel", call, blocks, schedule.threads(work))
     });
     solution.kernels.push(kernel);

@@ -12,7 +12,7 @@ use crate::DType;
 use crate::ir::Dim;
 use crate::plan::{Attention, BufferId, Strided};
 use crate::target::gpu::codegen::{
-    Candidate, Entry, Problem, Solution, Source, literal, power_of_two_factor, stored_type,
+    Candidate, Entry, Kernel, Problem, Solution, Source, literal, power_of_two_factor, stored_type,
 };
 use crate::target::gpu::driver::{DeviceFacts, Family};
 use crate::tensor::Scalar;
@@ -215,7 +215,7 @@ fn summarise(solution: &mut Solution, mask: &Strided, rows: usize) -> crate::Res
             source.write(summaries.buffer),
         );
         let kernel = source.finish(Entry::new("mask_summary", call, Dim::product(&shape), threads));
-        solution.kernels.push(kernel);
+        solution.kernels.push(Kernel { is_summary: true, ..kernel });
         Ok(())
     })?;
     Ok(summaries)

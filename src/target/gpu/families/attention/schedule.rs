@@ -20,14 +20,15 @@ const PRODUCER_REGISTERS: usize = 32;
 const CYCLES_PER_MICROSECOND: f64 = 1700.0;
 const BYTES_PER_MICROSECOND: f64 = 2.8e6;
 /// Handing over from one kernel to the next, the first load, and the last store.
-const FIXED_MICROSECONDS: f64 = 1.7;
+const FIXED_MICROSECONDS: f64 = 1.0;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Schedule {
     /// Warpgroups that share keys.
     pub groups: usize,
-    /// Sets of them that share queries.
+    /// Warpgroups that share queries, in each of `ranks` blocks of a cluster.
     pub teams: usize,
+    pub ranks: usize,
     pub keys: usize,
     /// For each team.
     pub stages: usize,
@@ -39,37 +40,44 @@ pub struct Schedule {
 
 impl fmt::Display for Schedule {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Self { teams, keys, stages, resident, .. } = self;
+        let Self { teams, ranks, keys, stages, resident, .. } = self;
         write!(f, "wgmma {}x{keys}/{teams} stages {stages}", self.tile().rows)?;
-        if self.is_persistent { write!(f, " persistent {resident}") } else { Ok(()) }
+        match (self.is_persistent, ranks) {
+            (true, _) => write!(f, " persistent {resident}"),
+            (false, 1) => Ok(()),
+            (false, _) => write!(f, " cluster {ranks}"),
+        }
     }
 }
 
 impl Schedule {
     pub fn all(work: &Workload) -> Vec<Self> {
-        // Groups, teams and resident blocks.
         let is_persistent = work.items(GROUP_ROWS) > work.processors;
-        let shapes: &[_] = if is_persistent {
-            &[(1, 1, 1), (1, 1, 2), (1, 1, 3), (2, 1, 1), (3, 1, 1), (4, 1, 1)]
-        } else {
-            &[(1, 1, 1), (1, 2, 1), (1, 3, 1), (1, 4, 1)]
+        let one = Self {
+            groups: 1,
+            teams: 1,
+            ranks: 1,
+            keys: 0,
+            stages: 1,
+            query_stages: 1,
+            resident: 1,
+            is_persistent,
         };
+        let shapes: Vec<_> = if is_persistent {
+            let shapes = [(1, 1), (1, 2), (1, 3), (2, 1), (3, 1), (4, 1)];
+            shapes.map(|(groups, resident)| Self { groups, resident, ..one }).into()
+        } else {
+            let shapes = [(1, 1), (2, 1), (3, 1), (1, 2), (2, 2), (1, 4), (2, 4)];
+            shapes.map(|(teams, ranks)| Self { teams, ranks, ..one }).into()
+        };
+        // A causal mask is dear to read, and only narrow tiles can avoid most of it.
+        let widest = if work.has_mask && work.bias_rows > 1 { 128 } else { 256 };
         let mut all = Vec::new();
-        for &(groups, teams, resident) in shapes {
-            // A causal mask is dear to read, and only narrow tiles can avoid most of it.
-            let widest = if work.has_mask && work.bias_rows > 1 { 128 } else { 256 };
+        for shape in shapes {
+            let teams = shape.teams * shape.ranks;
             for most_keys in [32, 64, 128, 256].into_iter().filter(|&keys| keys <= widest) {
-                let keys = tile_keys(work, teams, most_keys);
-                let least = Self {
-                    groups,
-                    teams,
-                    keys,
-                    stages: 1,
-                    query_stages: 1,
-                    resident,
-                    is_persistent,
-                };
-                let has_idle_team = (teams - 1) * keys >= work.keys;
+                let least = Self { keys: tile_keys(work, teams, most_keys), ..shape };
+                let has_idle_team = (teams - 1) * least.keys >= work.keys;
                 if !has_idle_team && least.fits(work) && !all.contains(&least.deepened(work)) {
                     all.push(least.deepened(work));
                 }
@@ -82,7 +90,7 @@ impl Schedule {
     fn deepened(self, work: &Workload) -> Self {
         let rounds = self.rounds(work);
         let most = match (self.is_persistent, work.has_fixed_keys) {
-            (true, _) => 6,
+            (true, _) => (400 / self.keys).clamp(2, 6),
             (false, true) => rounds.min(2),
             (false, false) => 2,
         };
@@ -98,12 +106,15 @@ impl Schedule {
     }
 
     fn rounds(self, work: &Workload) -> usize {
-        work.keys.div_ceil(self.teams * self.keys)
+        work.keys.div_ceil(self.ranks * self.teams * self.keys)
     }
 
-    /// A block that does everything at once has no use for a summary.
+    /// Blocks that do everything at once gain nothing by waiting for the summary of one row.
     pub fn summarises(self, work: &Workload) -> bool {
-        work.has_mask && (self.is_persistent || self.rounds(work) > 1)
+        work.has_mask
+            && (self.is_persistent
+                || self.rounds(work) > 1
+                || (work.bias_rows > 1 && work.keys > 256))
     }
 
     /// The most that a persistent launch has. Under a causal mask items differ in length by their
@@ -153,10 +164,10 @@ impl Schedule {
         };
         let tile = self.keys * (row(work.key_width) + row(work.value_width));
         let split_copies = if work.dtype == DType::F32 { 2 } else { 0 };
-        let softmax = self.groups * WARPGROUP * (work.columns() / 2 + 4) * size_of::<f32>();
+        let softmax = WARPGROUP * (work.columns() / 2 + 4) * size_of::<f32>();
         self.query_stages * self.tile().rows * row(work.key_width)
             + self.teams * (self.stages + split_copies) * tile
-            + (self.teams - 1) * softmax
+            + (self.ranks * self.teams - 1) * softmax / self.ranks
             + BARRIER_BYTES
     }
 
@@ -172,20 +183,23 @@ impl Schedule {
         let (keys, widths) = (self.keys as f64, (work.key_width + work.columns()) as f64);
         // One warpgroup's cycles for one tile.
         let (products, softmax) = if work.dtype == DType::F32 {
-            (keys * widths / 8.0, keys * (10.0 + widths / 10.0 / self.groups as f64))
+            (keys * widths / 8.0, 150.0 + keys * (12.0 + widths / 7.0 / self.groups as f64))
         } else {
-            (keys * widths / 32.0, keys * 5.5)
+            (keys * widths / 32.0, 150.0 + keys * 5.0)
         };
-        let waits = if self.stages == 1 && (self.is_persistent || self.rounds(work) > 1) {
-            1300.0
-        } else {
-            350.0
-        };
+        let blocks = work.items(self.tile().rows) * self.ranks;
+        let turns = blocks.div_ceil(work.processors * self.resident) as f64;
+        let has_exposed_loads = self.stages == 1 && self.resident == 1 && self.rounds(work) > 1;
+        let alone = products + softmax + if has_exposed_loads { 900.0 } else { 250.0 };
         let warpgroups = (self.groups * self.teams * self.resident) as f64;
-        let round = (products + softmax + waits).hypot((warpgroups - 1.0) * products.max(softmax));
-        let item = self.rounds(work) as f64 * round + 300.0 + 100.0 * (self.teams - 1) as f64;
-        let turns = work.items(self.tile().rows).div_ceil(work.processors * self.resident);
-        let computing = turns as f64 * item / CYCLES_PER_MICROSECOND;
+        let round = alone.max(0.45 * alone + 0.6 * warpgroups * (products + softmax));
+        let others = (self.ranks * self.teams - 1) as f64;
+        let handover =
+            130.0 * others + if self.ranks > 1 { 500.0 } else { 200.0 * others.min(1.0) };
+        let item = self.rounds(work) as f64 * round + 400.0 + handover;
+        // A cluster's blocks that find no multiprocessor of their own have short items, or none.
+        let turns = if self.is_persistent { turns } else { 1.0 + 0.3 * (turns - 1.0) };
+        let computing = turns * item / CYCLES_PER_MICROSECOND;
         // Each item reads all its keys, from the cache at twice the rate of memory.
         let readings = work.queries.div_ceil(self.tile().rows) as f64;
         let moving = work.bytes() * (0.25 + readings / 4.0).max(1.0) / BYTES_PER_MICROSECOND;
