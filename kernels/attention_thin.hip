@@ -15,9 +15,6 @@ template <class Element> DEVICE void multiply_warp(f32* sums, const u32 (&a)[4],
   else MMA("m16n8k8.row.col.f32.tf32.tf32.f32");
 }
 
-// Allowed before `wait_for_inputs`, as the L2 cache is coherent.
-DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address) : "memory"); }
-
 // A lane's words of one step, of the left operand if there are four.
 template <class Element, int WORDS> struct Fragment {
   u32 words[WORDS];
