@@ -100,29 +100,29 @@ impl Context {
     /// Queues a run behind this context's earlier ones. Results on a device may be passed to this
     /// context again at once, but hold their values for anyone else only after [`Self::wait`].
     pub fn enqueue(&mut self, arguments: &ParameterMap) -> Result<Vec<Argument>> {
-        let exact = || {
+        let with_shapes = |is_exact| {
             let shapes = arguments.iter().map(|(name, given)| (name.clone(), given.shape().into()));
-            Findings { shapes: Some(shapes.collect()), answers: Vec::new() }
+            Findings { shapes: Some(shapes.collect()), is_exact, answers: Vec::new() }
         };
-        if self.executable.0.pending == Some(Pending::Inputs) {
-            return self.follow(exact(), arguments);
-        }
-        match self.follow(Findings::default(), arguments) {
-            Err(first)
-                if first.kind() == ErrorKind::SizeMismatch
-                    && self.executable.0.variants.is_some() =>
-            {
-                self.follow(exact(), arguments).map_err(|second| match second.kind() {
-                    ErrorKind::InvalidModel => Error::new(
-                        ErrorKind::SizeMismatch,
-                        format!("{}, so {}", first.message(), second.message()),
-                    )
-                    .help("check that the inputs' shapes suit the model and each other"),
-                    _ => second,
-                })
-            }
+        let is_open = self.executable.0.pending == Some(Pending::Inputs);
+        let first = match self
+            .follow(if is_open { with_shapes(false) } else { Findings::default() }, arguments)
+        {
+            Err(error) if is_mismatch(&error) && self.executable.0.variants.is_some() => error,
+            outcome => return outcome,
+        };
+        let outcome = match self.follow(with_shapes(false), arguments) {
+            Err(error) if is_mismatch(&error) => self.follow(with_shapes(true), arguments),
             outcome => outcome,
-        }
+        };
+        outcome.map_err(|last| match last.kind() {
+            ErrorKind::InvalidModel => Error::new(
+                ErrorKind::SizeMismatch,
+                format!("{}, so {}", first.message(), last.message()),
+            )
+            .help("check that the inputs' shapes suit the model and each other"),
+            _ => last,
+        })
     }
 
     /// Waits for the queued runs, and reports an index that was out of range in one of them.
@@ -135,7 +135,7 @@ impl Context {
     pub fn profile(&mut self, arguments: &ParameterMap) -> Result<Vec<StepProfile>> {
         if !self.is_in_variant && self.executable.0.pending.is_none() {
             match self.own.profile(arguments) {
-                Err(error) if error.kind() == ErrorKind::SizeMismatch => {}
+                Err(error) if is_mismatch(&error) => {}
                 outcome => return outcome,
             }
         }
@@ -185,4 +185,8 @@ impl Context {
         }
         Ok(())
     }
+}
+
+fn is_mismatch(error: &Error) -> bool {
+    error.kind() == ErrorKind::SizeMismatch
 }

@@ -68,8 +68,10 @@ pub enum Pending {
 /// What a run has found out.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Findings {
-    /// The shape of each argument. A program for these has no symbols, and assumes nothing.
+    /// The shape of each argument.
     pub shapes: Option<BTreeMap<String, Vec<usize>>>,
+    /// Whether sizes that depend on data are questions too. The program then assumes nothing.
+    pub is_exact: bool,
     /// The output of each [`Pending::Answer`] program so far, in order.
     pub answers: Vec<Tensor>,
 }

@@ -21,7 +21,7 @@ pub fn import(model: &Model, options: &ImportOptions, findings: &Findings) -> Re
     check_names(&inputs, options)?;
     require!(!graph.output.is_empty(), "the graph has no outputs");
 
-    let import = Import::new(model, &findings.answers, findings.shapes.is_some());
+    let import = Import::new(model, &findings.answers, findings.is_exact);
     let scope = Scope::main(&import);
     let mut parameters = Parameters { options, findings, ranges: BTreeMap::new(), open: false };
     let mut program = Program { metadata: model.metadata.clone(), ..Program::default() };

@@ -20,6 +20,8 @@ mod scope;
 mod size_arithmetic;
 mod source;
 mod tensor;
+#[cfg(test)]
+mod tests;
 
 use std::path::Path;
 

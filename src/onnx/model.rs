@@ -11,6 +11,8 @@ use super::{file, ops};
 use crate::ir::Metadata;
 use crate::{Error, Result};
 
+const LATEST_OPSET: i64 = 29;
+
 /// How deep subgraphs and function calls may nest.
 pub const NESTING_LIMIT: usize = 30;
 
@@ -34,6 +36,15 @@ impl Model {
                 "the model names no operator set, so it may be cut off",
             )
             .help("download or export it again"));
+        }
+        let is_newer = |set: &&OperatorSetIdProto| {
+            ops::domain(&set.domain).is_empty() && set.version > LATEST_OPSET
+        };
+        if let Some(set) = proto.opset_import.iter().find(is_newer) {
+            tracing::warn!(
+                "the model has opset {}, and is read as opset {LATEST_OPSET}",
+                set.version
+            );
         }
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
         let graph = proto.graph.unwrap_or_default();

@@ -177,7 +177,7 @@ impl Scope<'_, '_> {
         Ok(carried)
     }
 
-    /// Runs `count` steps, and gives the last state, then `stacked` stacks.
+    /// Runs `count` steps on a state that keeps its shape, and gives the last state, then `stacked` stacks.
     pub fn steps(
         &self,
         count: &Dim,
@@ -189,8 +189,12 @@ impl Scope<'_, '_> {
         let items = |values: &[Value]| values.iter().copied().map(Item::from).collect::<Vec<_>>();
         let values = |items: Vec<Item>| Item::Sequence(items).values();
         let body = |scope: &Scope, now: Iteration| {
-            let next = step(scope, now.index, &values(now.carried), &values(now.rest))?;
+            let before = values(now.carried);
+            let mut next = step(scope, now.index, &before, &values(now.rest))?;
             require!(next.len() == state.len() + stacked, "the body gives {} results", next.len());
+            for (next, before) in next.iter_mut().zip(before) {
+                *next = scope.builder.conform(*next, &scope.builder.shape(before))?;
+            }
             let (carried, rest) = next.split_at(state.len());
             Ok(Iteration { carried: items(carried), rest: items(rest), ..now })
         };

@@ -59,12 +59,14 @@ pub struct Scope<'a, 'm> {
     /// Only the main module's questions can be answered.
     is_main: bool,
     question: Cell<Option<Value>>,
+    /// The symbol for the number of non-zero elements of each value, so that it is counted once.
+    counts: RefCell<FxHashMap<Value, Symbol>>,
 }
 
 impl<'a, 'm> Scope<'a, 'm> {
     pub fn main(import: &'a Import<'m>) -> Self {
-        let (builder, facts, question) = Default::default();
-        Self { import, builder, facts, is_main: true, question }
+        let (builder, facts, question, counts) = Default::default();
+        Self { import, builder, facts, is_main: true, question, counts }
     }
 
     pub fn nested(&self) -> Self {
@@ -176,7 +178,8 @@ impl<'a, 'm> Scope<'a, 'm> {
     /// The coordinates `[rank, count]` of the non-zero elements.
     pub fn nonzero(&self, x: Value) -> Result<Value> {
         let b = &self.builder;
-        let count = self.import.fresh_symbol();
+        let count =
+            self.counts.borrow_mut().entry(x).or_insert_with(|| self.import.fresh_symbol()).clone();
         let found = b.instruction(Op::NonZero { count }, &[x])?;
         if !self.import.exact {
             return Ok(found);

@@ -3,6 +3,7 @@
 mod attention;
 mod cli;
 mod command;
+mod conformance;
 mod cores;
 mod differential;
 mod emulator;

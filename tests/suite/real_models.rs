@@ -28,6 +28,24 @@ fn resnet50_matches_onnx_runtime_at_two_batch_sizes() {
 }
 
 #[test]
+fn quantised_minilm_matches_onnx_runtime() {
+    matches_onnx_runtime_from_one_compile("minilm_int8", 3);
+}
+
+#[test]
+fn text_recognition_matches_onnx_runtime() {
+    matches_onnx_runtime_from_one_compile("ocr_detector", 2);
+    matches_onnx_runtime_from_one_compile("ocr_recogniser", 2);
+}
+
+#[test]
+fn speech_models_match_onnx_runtime() {
+    matches_onnx_runtime_from_one_compile("silero_vad", 3);
+    matches_onnx_runtime_from_one_compile("piper", 3);
+    matches_onnx_runtime_from_one_compile("kokoro", 1);
+}
+
+#[test]
 fn minilm_keeps_each_token_s_direction_in_16_bits() {
     let Some(folder) = or_skip(model_folder("minilm")) else { return };
     let data = folder.join("test_data_set_1");

@@ -80,7 +80,7 @@ pub fn elu(b: &Builder, x: Value, alpha: f64) -> Result<Value> {
 fn selu(b: &Builder, node: &Node) -> Result<Value> {
     let (alpha, gamma) = match node.opset {
         ..6 => (1.6732, 1.0507),
-        _ => (1.673_263_242_354_377, 1.050_700_987_355_480),
+        _ => (1.673_263_242_354_377, 1.050_700_987_355_48),
     };
     b.mul(elu(b, node.input(0)?, node.float("alpha", alpha)), node.float("gamma", gamma))
 }

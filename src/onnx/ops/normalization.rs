@@ -133,7 +133,8 @@ fn batch_norm(b: &Builder, node: &Node) -> Result<Vec<Value>> {
     let x = node.input(0)?;
     let [scale, bias, mean, variance] =
         [1, 2, 3, 4].map(|position| per_channel(b, node, position, x));
-    if !node.flag("training_mode") && !(node.opset < 14 && node.wants_output(1)) {
+    let trains = node.flag("training_mode") || (node.opset < 14 && node.wants_output(1));
+    if !trains {
         // One product and one sum by constants, which can move into a convolution's weights.
         let factor = b.div(scale, b.sqrt(b.add(variance, epsilon(node))))?;
         let offset = b.sub(bias, b.mul(mean, factor))?;

@@ -32,8 +32,12 @@ fn concat(b: &Builder, node: &Node) -> Result<Value> {
 }
 
 fn expand(b: &Builder, node: &Node) -> Result<Value> {
-    let x = node.input(0)?;
-    b.broadcast(x, &broadcast_shapes(&node.scope.sizes(node.input(1)?)?, &b.shape(x))?)
+    let (x, requested) = (node.input(0)?, node.scope.sizes(node.input(1)?)?);
+    let shape = broadcast_shapes(&requested, &b.shape(x))?;
+    let mut pairs =
+        requested.iter().rev().zip(shape.iter().rev()).filter(|(asked, _)| **asked != 1);
+    pairs.try_for_each(|(asked, size)| b.assume_equal(asked, size))?;
+    b.broadcast(x, &shape)
 }
 
 fn flatten(b: &Builder, node: &Node) -> Result<Value> {

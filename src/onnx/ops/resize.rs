@@ -148,7 +148,10 @@ fn source_coordinates(b: &Builder, node: &Node, stretch: &Stretch) -> Result<Val
         "pytorch_half_pixel" => b.select(several, b.sub(centre, 0.5), 0),
         "half_pixel_symmetric" => {
             let offset = b.mul(b.div(input, 2), b.sub(1, b.div(output, b.mul(scale, input))));
-            b.sub(b.add(offset, centre), 0.5)
+            // In f64, so that positions which are exactly whole or half stay so.
+            let wide = |x| b.cast(x, DType::F64);
+            let centre = b.div(wide(b.add(position, 0.5)), wide(Ok(scale)));
+            b.cast(b.sub(b.add(wide(offset), centre), 0.5), DType::F32)
         }
         "align_corners" => b.select(several, b.div(b.mul(position, last), b.sub(output, 1)), 0),
         "tf_crop_and_resize" => {

@@ -21,6 +21,7 @@ fn slice(b: &Builder, node: &Node) -> Result<Value> {
     let agree = sliced.len() == count && steps.len() == count;
     require!(agree, "starts, axes and steps differ in length");
 
+    let is_tracked = node.scope.known(starts).and(node.scope.known(ends)).is_some();
     let shape = b.shape(x);
     let lengths: Vec<_> = sliced.iter().map(|&axis| shape[axis].clone()).collect();
     let (starts, ends) =
@@ -28,7 +29,14 @@ fn slice(b: &Builder, node: &Node) -> Result<Value> {
     let mut ranges: Vec<_> = shape.iter().map(|size| Range::new(0, size)).collect();
     for (position, &axis) in sliced.iter().enumerate() {
         require!(steps[position] != 0, "a step cannot be 0");
-        ranges[axis] = clamped(&starts[position], &ends[position], steps[position], &shape[axis]);
+        ranges[axis] = clamped(
+            b,
+            is_tracked,
+            &starts[position],
+            &ends[position],
+            steps[position],
+            &shape[axis],
+        );
     }
     b.slice(x, ranges)
 }
@@ -54,7 +62,7 @@ fn from_start(b: &Builder, node: &Node, positions: Value, lengths: &[Dim]) -> Re
     Ok(above.into_iter().map(|position| position - 1).collect())
 }
 
-fn clamped(start: &Dim, end: &Dim, step: i64, size: &Dim) -> Range {
+fn clamped(b: &Builder, is_tracked: bool, start: &Dim, end: &Dim, step: i64, size: &Dim) -> Range {
     let step = step.clamp(-SYMBOL_LIMIT, SYMBOL_LIMIT);
     let (start, span) = if step > 0 {
         let start = start.greatest(0);
@@ -63,7 +71,10 @@ fn clamped(start: &Dim, end: &Dim, step: i64, size: &Dim) -> Range {
         let start = start.greatest(0).least(size - 1);
         (start.clone(), start - end.greatest(-1))
     };
-    match span.greatest(0).ceil_div(step.abs()) {
+    // A span worked out from other sizes is seldom negative, and without `max` it stays comparable.
+    let span =
+        if is_tracked && is_negative(b, &span) == Some(false) { span } else { span.greatest(0) };
+    match span.ceil_div(step.abs()) {
         length if length == 0 => Range::new(0, 0),
         length => Range { start, step, length },
     }
