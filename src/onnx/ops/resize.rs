@@ -188,14 +188,18 @@ fn nearest(b: &Builder, node: &Node, x: Value, stretch: &Stretch, source: Value)
     {
         return b.repeat(x, stretch.axis, factor);
     }
-    let position = match rounding {
-        "floor" => b.floor(source),
-        "ceil" => b.ceil(source),
-        "round_prefer_floor" => b.ceil(b.sub(source, 0.5)),
-        "round_prefer_ceil" => b.floor(b.add(source, 0.5)),
+    // Adding a half would itself round, so the fraction is compared.
+    let below = b.floor(source)?;
+    let fraction = b.sub(source, below)?;
+    let rounds_up = match rounding {
+        "floor" => b.less(1, fraction),
+        "ceil" => b.less(0, fraction),
+        "round_prefer_floor" => b.less(0.5, fraction),
+        "round_prefer_ceil" => b.less_equal(0.5, fraction),
         _ => return Err(node.unknown("nearest_mode")),
     };
-    b.gather(x, stretch.axis, &[clamped_index(b, position?, &stretch.input)?])
+    let position = b.add(below, b.cast(rounds_up, DType::F32))?;
+    b.gather(x, stretch.axis, &[clamped_index(b, position, &stretch.input)?])
 }
 
 /// A whole number as an index into an axis, moved onto the axis if it lies outside.
