@@ -15,6 +15,7 @@ pub use worker::serve_if_worker;
 use self::cache::Cache;
 use self::rtc::Rtc;
 use self::worker::Worker;
+use super::driver::library::Search;
 use super::driver::{Architecture, Device};
 use crate::{Error, ErrorKind, Result};
 
@@ -58,6 +59,7 @@ const COMPILER_STACK_BYTES: usize = 64 << 20;
 /// A compiler for one architecture. Its library is loaded by the first source that is not cached.
 pub struct Compiler {
     architecture: Architecture,
+    search: Search,
     candidates: Vec<PathBuf>,
     rtc: OnceLock<Result<Rtc>>,
     cache: OnceLock<Cache>,
@@ -66,20 +68,18 @@ pub struct Compiler {
 impl Compiler {
     /// A compiler for a GPU that need not be present.
     pub fn new(architecture: Architecture) -> Self {
-        Self::with_candidates(architecture, rtc::search(architecture, None).candidates())
+        Self::for_driver(architecture, None)
     }
 
     /// A compiler whose code this device's driver can load.
     pub fn for_device(device: &Device) -> Self {
-        let (architecture, (driver_major, _)) = (device.architecture(), device.driver_version());
-        Self::with_candidates(
-            architecture,
-            rtc::search(architecture, Some(driver_major)).candidates(),
-        )
+        Self::for_driver(device.architecture(), Some(device.driver_version().0))
     }
 
-    fn with_candidates(architecture: Architecture, candidates: Vec<PathBuf>) -> Self {
-        Self { architecture, candidates, rtc: OnceLock::new(), cache: OnceLock::new() }
+    fn for_driver(architecture: Architecture, major_version: Option<u32>) -> Self {
+        let search = rtc::search(architecture, major_version);
+        let candidates = search.candidates();
+        Self { architecture, search, candidates, rtc: OnceLock::new(), cache: OnceLock::new() }
     }
 
     pub fn architecture(&self) -> Architecture {
@@ -153,7 +153,10 @@ impl Compiler {
     }
 
     fn rtc(&self) -> Result<&Rtc> {
-        let loaded = self.rtc.get_or_init(|| Rtc::load(self.architecture, &self.candidates));
+        let loaded = self.rtc.get_or_init(|| {
+            let (library, path) = self.search.load_first(&self.candidates)?;
+            Rtc::new(self.architecture, library, path)
+        });
         loaded.as_ref().map_err(Error::clone)
     }
 

@@ -42,6 +42,9 @@ const NVRTC: Search = Search {
 /// Where to find a compiler for `architecture` whose code a driver of this major version loads.
 pub(super) fn search(architecture: Architecture, driver_major: Option<u32>) -> Search {
     match architecture {
+        Architecture::Gfx(_) if driver_major == Some(6) => {
+            Search { names: &HIPRTC.names[if cfg!(windows) { 3 } else { 1 }..], ..HIPRTC }
+        }
         Architecture::Gfx(_) => HIPRTC,
         Architecture::Sm(number) if number < 75 || driver_major.is_some_and(|major| major < 13) => {
             Search { names: &NVRTC.names[1..], ..NVRTC }
@@ -100,8 +103,7 @@ pub(super) struct Rtc {
 }
 
 impl Rtc {
-    pub(super) fn load(architecture: Architecture, candidates: &[PathBuf]) -> Result<Self> {
-        let (library, path) = search(architecture, None).load_first(candidates)?;
+    pub(super) fn new(architecture: Architecture, library: Library, path: &Path) -> Result<Self> {
         let vendor = architecture.vendor();
         let calls = RtcCalls::load(library::keep(library), usize::from(vendor == Vendor::Nvidia))?;
         let mut version = (0, 0);

@@ -5,13 +5,14 @@
 //! sends a source, and the worker answers with a log and an image, empty on failure.
 
 use std::io::{self, Read, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{self, Child, Command, Stdio};
 use std::sync::OnceLock;
 use std::{env, thread};
 
 use super::rtc::Rtc;
 use super::{COMPILER_STACK_BYTES, CodeObject, Outcome};
+use crate::target::gpu::driver::library;
 
 const WORKER_FLAG: &str = "--kernel-compiler-worker";
 
@@ -22,12 +23,14 @@ static PROGRAM: OnceLock<PathBuf> = OnceLock::new();
 /// serves the parent and never returns. Without it, kernels compile on threads.
 pub fn serve_if_worker() {
     let arguments: Vec<_> = env::args_os().skip(1).collect();
-    if let [flag, architecture, library] = &arguments[..]
+    if let [flag, architecture, path] = &arguments[..]
         && flag == WORKER_FLAG
     {
-        let architecture = architecture.to_string_lossy().parse();
-        let rtc = architecture.and_then(|architecture| Rtc::load(architecture, &[library.into()]));
-        if let Ok(rtc) = rtc {
+        let path = Path::new(path);
+        if let Ok(architecture) = architecture.to_string_lossy().parse()
+            && let Ok(library) = library::open(path)
+            && let Ok(rtc) = Rtc::new(architecture, library, path)
+        {
             let server =
                 thread::Builder::new().stack_size(COMPILER_STACK_BYTES).spawn(move || serve(&rtc));
             let _ = server.map(thread::JoinHandle::join);

@@ -185,8 +185,8 @@ impl Stream {
         let runtime = device.runtime()?;
         let calls = runtime.shared();
         // SAFETY: the stream is alive.
-        runtime
-            .check(unsafe { (calls.capture_begin)(self.handle, CAPTURE_THREAD_LOCAL) }, DOING)?;
+        let status = unsafe { (calls.capture_begin)(self.handle, CAPTURE_THREAD_LOCAL) };
+        runtime.check(status, DOING)?;
         let queued = enqueue();
 
         // The capture must end whatever happened, or the stream is lost.
