@@ -22,7 +22,7 @@ import peer
 
 OURS = "hipwright"
 
-# Of an output's largest magnitude. Dynamic quantisation turns a last-bit difference into a whole step.
+# Of an output's largest magnitude. Dynamic quantisation makes a last-bit difference a whole step.
 ALLOWED_ERROR, ALLOWED_QUANTISED_ERROR = 1e-3, 1e-1
 
 

@@ -35,7 +35,9 @@ def load_openvino(model: Path, threads: int) -> Run:
         "PERFORMANCE_HINT": "LATENCY",
     }
     request = openvino.Core().compile_model(model, "CPU", settings).create_infer_request()
-    return lambda inputs: list(request.infer(inputs, share_inputs=True, share_outputs=True).values())
+    return lambda inputs: list(
+        request.infer(inputs, share_inputs=True, share_outputs=True).values()
+    )
 
 
 PEERS = {"onnxruntime": load_onnxruntime, "openvino": load_openvino}
@@ -52,7 +54,9 @@ def worst_error(found: list[np.ndarray], data: Path) -> float:
     pairs = list(zip(found, read_tensors(data, "output").values(), strict=True))
     if any(ours.shape != expected.shape for ours, expected in pairs):
         return float("inf")
-    return float(np.max([abs(ours - expected).max() / abs(expected).max() for ours, expected in pairs]))
+    return float(
+        np.max([abs(ours - expected).max() / abs(expected).max() for ours, expected in pairs])
+    )
 
 
 def resident_mib(field: str) -> float:
@@ -75,7 +79,9 @@ def main() -> None:
     for _ in range(runs):
         run(inputs)
     run_ms = (time.perf_counter() - start) * 1e3 / runs
-    print(json.dumps({"run_ms": run_ms, "first_ms": first_ms, "peak_mib": peak_mib, "error": error}))
+    print(
+        json.dumps({"run_ms": run_ms, "first_ms": first_ms, "peak_mib": peak_mib, "error": error})
+    )
 
 
 if __name__ == "__main__":
