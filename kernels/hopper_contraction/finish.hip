@@ -8,18 +8,31 @@ DEVICE f32 quad_sum(f32 x) {
   return x + shuffle(x, 2);
 }
 
-// Those of the values that four neighbouring threads hold.
-DEVICE Pack<f32, 2> part_moments(const Pack<f16, PART_COLUMNS / 4>& values) {
-  f32 sum = 0, deviations = 0;
-  FOR_LANES(PART_COLUMNS / 4) sum += values[lane];
-  sum = quad_sum(sum);
-  FOR_LANES(PART_COLUMNS / 4) {
-    const f32 distance = values[lane] - sum * (1.0f / PART_COLUMNS);
-    deviations += distance * distance;
+// Takes the moments of a stretch of one row, of which four neighbouring threads each see a quarter.
+// Differences from a thread's first value do not cancel as plain squares would.
+struct Measure {
+  static constexpr int RUN = PART_COLUMNS / 4;
+  f32 first, sum, squares;
+
+  DEVICE void add(const Pack<f16, RUN>& values, bool starts) {
+    if (starts) first = values[0], sum = 0, squares = 0;
+    FOR_LANES(RUN) {
+      const f32 distance = values[lane] - first;
+      sum += distance, squares += distance * distance;
+    }
   }
-  const f32 both[2] = {sum, quad_sum(deviations)};
-  return pack<f32>(both);
-}
+
+  // Gives each of the stretch's parts an equal share, which merges to the same moments.
+  template <int MOST_PARTS> DEVICE void write(f32* to, int parts, bool is_inside) const {
+    const f32 count = f32(parts * RUN), own_sum = sum + count * first, total = quad_sum(own_sum);
+    const f32 distance = own_sum - 0.25f * total;
+    const f32 deviations = quad_sum(squares + divide_by_plain(distance * distance - sum * sum, count));
+    const f32 shares[2] = {divide_by_plain(total, f32(parts)), divide_by_plain(maximum(deviations, 0.0f), f32(parts))};
+    UNROLL for (int part = 0; part < MOST_PARTS; part += 4) {
+      if (is_inside && part + threadIdx.x % 4 < parts) store<2>(to + 2 * (part + threadIdx.x % 4), pack<f32>(shares));
+    }
+  }
+};
 
 // A thread's share of 16 rows by 4 * RUN columns: RUN neighbouring columns in two rows. The matrix
 // cores give a thread only pairs of columns; packing permutes the weights to make longer runs.
@@ -81,7 +94,7 @@ template <class Knobs, class Epilogue> struct Patch {
     }
   };
 
-  DEVICE void finish(const Params& p, Tile corner, const f32* sums, const Moments& moments) const {
+  DEVICE void finish(const Params& p, Tile corner, const f32* sums, const Moments& moments, Measure (&measures)[2], bool starts) const {
     UNROLL for (int half = 0; half < 2; ++half) {
       UNROLL for (int part = 0; part < RUN / W; ++part) {
         f32 product[W];
@@ -92,10 +105,20 @@ template <class Knobs, class Epilogue> struct Patch {
         const auto store = [&] {
           return Epilogue::finish(p, place, column(corner, part), product, column_inputs[part], point_inputs[half][part], moments.rows[half]);
         };
-        if constexpr (Epilogue::WRITTEN_PARTS > 0) {
-          const Pack<f32, 2> measured = part_moments(is_inside ? store() : Pack<f16, W>{});
-          if (is_inside && threadIdx.x % 4 == 0) hipwright::store<2>(Epilogue::written(p, place) + corner.column / PART_COLUMNS * 2, measured);
-        } else if (is_inside) store();
+        if (!is_inside) continue;
+        if constexpr (Epilogue::WRITTEN_PARTS > 0) measures[half].add(store(), starts);
+        else store();
+      }
+    }
+  }
+
+  // Writes the moments of `COUNT` finished patches, from this corner on.
+  template <int COUNT> static DEVICE void write_moments(const Params& p, Tile corner, const Measure (&measures)[2]) {
+    if constexpr (Epilogue::WRITTEN_PARTS > 0) {
+      const int first = corner.column / PART_COLUMNS, parts = Knobs::RAGGED_COLUMNS ? least(COUNT, Epilogue::WRITTEN_PARTS - first) : COUNT;
+      UNROLL for (int half = 0; half < 2; ++half) {
+        const bool is_inside = parts > 0 && (!Knobs::RAGGED_ROWS || row(corner, half) < Epilogue::rows(p));
+        measures[half].write<COUNT>(Epilogue::written(p, locate(p, corner, half)) + 2 * first, parts, is_inside);
       }
     }
   }
@@ -124,11 +147,14 @@ template <class Knobs, class Epilogue> struct WholeSums {
   }
 
   DEVICE void finish(const Params& p, Layout<Knobs>, const f32 (&sums)[Knobs::SLABS][Knobs::COLUMNS / 2]) {
+    Measure measures[2] = {};
     UNROLL for (int patch = 0; patch < COUNT; ++patch) {
-      patches[patch].finish(p, corner(patch), &sums[patch / ACROSS][patch % ACROSS * Part::SUMS], moments[patch / ACROSS]);
+      const int slab = patch / ACROSS, place = patch % ACROSS;
+      patches[patch].finish(p, corner(patch), &sums[slab][place * Part::SUMS], moments[slab], measures, place == 0);
       UNROLL for (int next = 0; next < COUNT; ++next) {
         if (loaded_after(patch) <= next && next < loaded_after(patch + 1)) patches[next].load(p, corner(next));
       }
+      if (place == ACROSS - 1) Part::template write_moments<ACROSS>(p, corner(slab * ACROSS), measures);
     }
   }
 };
@@ -220,7 +246,9 @@ template <class Knobs, class Epilogue> struct SplitSums {
           FOR_LANES(4) totals[4 * quad + lane] = sender == 0 ? four[lane] : totals[4 * quad + lane] + four[lane];
         }
       }
-      patches[own].finish(p, corner(owned(own)), totals, moments[0]);
+      Measure measures[2] = {};
+      patches[own].finish(p, corner(owned(own)), totals, moments[0], measures, true);
+      Part::template write_moments<1>(p, corner(owned(own)), measures);
     }
   }
 };

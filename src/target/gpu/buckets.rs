@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use crate::ir::{Module, Sizes};
 
 /// A batch size, a sequence length and an image's side: from one short request to a full device.
-const BUCKETS: [[i64; 3]; 4] = [[1, 16, 224], [1, 128, 224], [8, 128, 224], [32, 384, 224]];
+const BUCKETS: [[i64; 3]; 6] =
+    [[1, 32, 224], [1, 128, 224], [2, 192, 224], [8, 128, 224], [16, 192, 224], [32, 384, 224]];
 /// A bucket in which any value would have more elements is not realistic for the model.
 const MOST_ELEMENTS: i64 = 1 << 30;
 

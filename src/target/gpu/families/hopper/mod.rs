@@ -74,6 +74,7 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Vec<Candidate<'a
         epilogue_bytes: (cost::accesses(region).map(bytes).sum::<f64>() - operand_bytes)
             / (batches * rows * columns) as f64,
         operand_bytes,
+        shares_weights: region.extent(Role::Row).constant().is_none(),
         is_unaligned: lanes.count < 4
             && columns > 64
             && region.stores.iter().any(|store| {

@@ -50,6 +50,8 @@ pub struct Workload {
     /// For the epilogue's inputs in one patch.
     pub patch_registers: usize,
     pub writes_moments: bool,
+    /// Whether other sizes get tilings of their own. All must then pack the weights alike.
+    pub shares_weights: bool,
     /// Whether rows of results are contiguous, but start where vector stores cannot.
     pub is_unaligned: bool,
 }
@@ -121,7 +123,7 @@ impl Tiling {
             && self.spare_registers(work).is_some_and(|spare| {
                 spare >= work.patch_registers.min(32) + if work.writes_moments { 20 } else { 0 }
             })
-            && (!work.writes_moments || self.columns.is_multiple_of(32))
+            && (!(work.writes_moments || work.shares_weights) || self.columns.is_multiple_of(32))
     }
 
     /// Leaves out tilings that cannot differ from, or beat, another.
@@ -131,7 +133,7 @@ impl Tiling {
         let is_roomy_alike = tiles <= roomy.workers(work)
             && roomy.stages(work).min(self.slices(work)) <= self.stages(work);
         (self.stages(work) >= self.slices(work).min(3))
-            && (self.columns == 16 || self.columns < work.columns + 32)
+            && self.columns < work.columns + 32
             && (self.split == 1 || tiles <= workers)
             && (!self.alternate || (tiles > workers && self.resident == 1))
             && (self.down * self.across == 1 || (self.resident == 1 && tiles > workers / 2))
@@ -161,7 +163,6 @@ impl Tiling {
         let usable = match self.cluster() {
             ..=2 => places,
             3 | 6 => places * 9 / 11,
-            4 => places * 32 / 33,
             _ => places * 10 / 11,
         };
         (usable / self.cluster()).max(1)
