@@ -205,7 +205,7 @@ fn heads_of_many_widths_and_types() {
 #[test]
 fn every_lane_layout_under_a_bias() {
     on_each(&["gfx1100", "gfx1201", "sm_80"], || {
-        Case { bias: PER_HEAD, widths: [40, 24], ..PLAIN }.check();
+        Case { bias: PER_HEAD, widths: [40, 120], ..PLAIN }.check();
         // Without matrix cores for f32, this takes plain multiply-adds.
         Case { dtype: DType::F32, bias: CAUSAL, widths: [16, 16], ..PLAIN }.check();
     });

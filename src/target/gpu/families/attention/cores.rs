@@ -7,14 +7,16 @@ use crate::target::gpu::families::cores::{self, CHUNK_BYTES, Core};
 use crate::target::gpu::families::cost::Effort;
 
 const SKELETON: &str = include_str!("../../../../../kernels/core_attention.hip");
-/// Scores and sums that a lane can hold beside its operands and addresses.
+/// Registers for a lane's sums, and for its scores with their bias and their packed copy.
 const MOST_HELD: usize = 160;
 
-const TILES: [Tile; 4] = [
+const TILES: [Tile; 6] = [
     Tile { rows: 128, keys: 64 },
     Tile { rows: 128, keys: 32 },
+    Tile { rows: 128, keys: 16 },
     Tile { rows: 64, keys: 64 },
     Tile { rows: 64, keys: 32 },
+    Tile { rows: 64, keys: 16 },
 ];
 
 /// A wave takes two rows for each group of lanes that share one.
@@ -43,7 +45,8 @@ pub fn candidates<'a>(
     let candidate = |tile: Tile| {
         let threads = threads(core, tile);
         let held = |columns: usize| tile.rows * columns / threads;
-        let fits = held(tile.keys + work.columns()) <= MOST_HELD
+        let fits = held(2 * tile.keys + work.columns()) <= MOST_HELD
+            && tile.keys.is_multiple_of(core.chunks * per_chunk)
             && shared_bytes(core, &work, tile) <= problem.device.shared_bytes_per_block;
         let (steps, widths) =
             (work.keys.div_ceil(tile.keys) as f64, work.key_width + work.columns());
