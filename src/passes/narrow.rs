@@ -58,11 +58,7 @@ impl Narrowing<'_> {
         let mut is_rounded = vec![false; self.module.len()];
         for (node, instruction) in self.module.instructions().rev() {
             let operands = match instruction.op {
-                Op::Concat { .. } | Op::Pad { .. } | Op::Window { kind: ReduceKind::Max, .. }
-                    if is_rounded[node.index()] =>
-                {
-                    &instruction.inputs[..]
-                }
+                ref op if only_moves(op) && is_rounded[node.index()] => &instruction.inputs[..],
                 _ if self.admit(node).is_ok() => operands_and_bias(&instruction.inputs).0,
                 _ => &[],
             };
@@ -77,9 +73,19 @@ impl Narrowing<'_> {
     }
 
     fn round(&self, rewrite: &Rewrite, node: NodeId) -> Outcome<Patch> {
-        let b = &rewrite.b;
-        let wide = b.instruction(self.module[node].op.clone(), &rewrite.inputs(node));
-        Ok(vec![(node, b.cast(b.cast(wide, self.narrow), DType::F32)?)])
+        let (b, instruction) = (&rewrite.b, &self.module[node]);
+        let mut op = instruction.op.clone();
+        if let Op::Pad { fill, .. } = &mut op {
+            *fill = fill.cast(self.narrow);
+        }
+        let rounded = if only_moves(&op) {
+            let inputs =
+                instruction.inputs.iter().map(|&x| self.at_source(rewrite, x, |x| self.cast(b, x)));
+            b.instruction(op, &inputs.collect::<Result<Vec<_>>>()?)
+        } else {
+            b.cast(b.instruction(op, &rewrite.inputs(node)), self.narrow)
+        };
+        Ok(vec![(node, b.cast(rounded, DType::F32)?)])
     }
 
     fn product(&self, rewrite: &Rewrite, node: NodeId) -> Outcome<Patch> {
@@ -118,6 +124,11 @@ impl Narrowing<'_> {
         let clamped = b.min(b.max(x, -limit), limit);
         b.cast(b.select(b.equal(b.abs(x), f64::INFINITY), x, clamped), self.narrow)
     }
+}
+
+/// Whether each result is one of the operands' elements, so that rounding may come first.
+fn only_moves(op: &Op) -> bool {
+    matches!(op, Op::Concat { .. } | Op::Pad { .. } | Op::Window { kind: ReduceKind::Max, .. })
 }
 
 /// Only attention has a fourth input.

@@ -5,7 +5,7 @@ use std::collections::BinaryHeap;
 
 use rustc_hash::FxHashMap;
 
-use super::group::Group;
+use super::group::{Group, GroupId};
 use super::strided::outermost_first;
 use super::{Buffer, Home, Plan, Region, Role, Step, Work};
 
@@ -30,41 +30,36 @@ pub fn finish(mut buffers: Vec<Buffer>, groups: Vec<Group>) -> Plan {
             *buffer = Buffer { elements: 0.into(), home: Home::Arena, ..*buffer };
         }
     }
-    steps.sort_by_key(|(id, _)| *id);
-    Plan {
-        steps: schedule(steps.into_iter().map(|(_, step)| step).collect(), buffers.len()),
-        buffers,
-    }
+    steps.reverse();
+    Plan { steps: schedule(steps, buffers.len()), buffers }
 }
 
-/// Runs the earliest step whose inputs are ready, which keeps close to the model's own order.
-fn schedule(steps: Vec<Step>, buffers: usize) -> Vec<Step> {
-    let (mut unwritten, mut readers) = (vec![0; buffers], vec![Vec::new(); buffers]);
-    steps.iter().flat_map(Step::writes).for_each(|buffer| unwritten[buffer] += 1);
+/// Reorders steps, each with its group, that are in a valid order: runs the earliest group whose
+/// inputs are ready, which keeps close to the model's own order. A buffer that grows has later
+/// writers too, whose parts a reader does not need.
+fn schedule(steps: Vec<(GroupId, Step)>, buffers: usize) -> Vec<Step> {
+    let (mut writers, mut readers) = (vec![Vec::new(); buffers], vec![Vec::new(); steps.len()]);
     let mut waiting = vec![0; steps.len()];
-    for (position, step) in steps.iter().enumerate() {
-        for buffer in step.reads().into_iter().filter(|&buffer| unwritten[buffer] > 0) {
-            readers[buffer].push(position);
-            waiting[position] += 1;
+    for (position, (_, step)) in steps.iter().enumerate() {
+        for buffer in step.reads() {
+            writers[buffer].iter().for_each(|&writer: &usize| readers[writer].push(position));
+            waiting[position] += writers[buffer].len();
         }
+        step.writes().into_iter().for_each(|buffer| writers[buffer].push(position));
     }
+    let ticket = |position: usize| Reverse((steps[position].0, position));
     let mut ready: BinaryHeap<_> =
-        (0..steps.len()).filter(|&position| waiting[position] == 0).map(Reverse).collect();
-    let (mut unscheduled, mut scheduled): (Vec<_>, _) =
-        (steps.into_iter().map(Some).collect(), Vec::new());
-    while let Some(step) = ready.pop().and_then(|Reverse(position)| unscheduled[position].take()) {
-        for buffer in step.writes() {
-            unwritten[buffer] -= 1;
-            for &reader in readers[buffer].iter().filter(|_| unwritten[buffer] == 0) {
-                waiting[reader] -= 1;
-                if waiting[reader] == 0 {
-                    ready.push(Reverse(reader));
-                }
+        (0..steps.len()).filter(|&position| waiting[position] == 0).map(ticket).collect();
+    let mut scheduled = Vec::new();
+    while let Some(Reverse((_, position))) = ready.pop() {
+        for &reader in &readers[position] {
+            waiting[reader] -= 1;
+            if waiting[reader] == 0 {
+                ready.push(ticket(reader));
             }
         }
-        scheduled.push(step);
+        scheduled.push(steps[position].1.clone());
     }
-    debug_assert_eq!(scheduled.len(), unscheduled.len(), "levels rule out cycles");
     scheduled
 }
 

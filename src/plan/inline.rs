@@ -227,7 +227,8 @@ impl<'a> Inliner<'a> {
             Op::Gather { axis } => Expr::Load(self.gather(value, *axis, inputs, at)?),
             Op::Concat { axis }
                 if inputs.len() <= SELECTED_PARTS
-                    && !self.planner.is_worth_writing_in_place(inputs) =>
+                    && !self.planner.is_worth_writing_in_place(inputs)
+                    && !self.planner.growths.contains_key(&value.node) =>
             {
                 return self.select_part(*axis, inputs, &Dim::ZERO, at);
             }

@@ -11,11 +11,14 @@ mod coordinates;
 mod describe;
 mod finish;
 mod group;
+mod growth;
 mod inline;
 mod planner;
 mod region;
 mod storage;
 mod strided;
+#[cfg(test)]
+mod tests;
 
 pub use affine::Affine;
 pub use arena::Arena;

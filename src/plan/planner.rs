@@ -7,6 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::coordinates::Coordinates;
 use super::group::{Group, GroupId, Member};
+use super::growth::{Growth, growths};
 use super::inline::{Extension, Inliner, Obstacle};
 use super::{Buffer, BufferId, Expr, ExprId, Home, Plan, Role, Strided, finish};
 use crate::ir::{Module, NodeId, Op, ScalarOp, Value};
@@ -65,6 +66,9 @@ pub struct Planner<'a> {
     pub groups: Vec<Group>,
     /// Values stored a second time, with their axes in this order, for a reader that needs it.
     pub copies: FxHashMap<(Value, Vec<usize>), Strided>,
+    pub growths: FxHashMap<NodeId, Growth>,
+    /// The place of each host of growths, and how many of its parts are written.
+    pub hosts: FxHashMap<NodeId, (Strided, usize)>,
     states: Vec<Vec<State>>,
 }
 
@@ -80,6 +84,8 @@ impl<'a> Planner<'a> {
             writers: Vec::new(),
             groups: Vec::new(),
             copies: FxHashMap::default(),
+            growths: growths(module),
+            hosts: FxHashMap::default(),
             states,
         };
         module.outputs().iter().for_each(|&output| planner.state_mut(output).readers += 1);
@@ -268,7 +274,7 @@ impl<'a> Planner<'a> {
     }
 
     /// Has a group compute `value` too, if it can, and returns the new member's position.
-    fn extend(&mut self, id: GroupId, value: Value) -> Option<usize> {
+    pub fn extend(&mut self, id: GroupId, value: Value) -> Option<usize> {
         let Extension { body, at, expr, row, absorbed } = loop {
             match Inliner::attempt(self, id, value) {
                 Ok(extension) => break extension,

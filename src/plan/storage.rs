@@ -5,6 +5,7 @@
 
 use super::coordinates::before_view;
 use super::group::{Group, GroupId};
+use super::growth::Growth;
 use super::planner::Planner;
 use super::strided::outermost_first;
 use super::{Affine, Buffer, BufferId, Home, Role, Store, Strided};
@@ -89,10 +90,13 @@ impl Planner<'_> {
         let instruction = &self.module[value.node];
         let place = match &instruction.op {
             Op::Reshape(shape) => {
-                let viewed = self.strided(instruction.inputs[0]).reshaped(shape);
-                viewed.unwrap_or_else(|| self.copy(value, (0..shape.len()).collect()))
+                let source = self.strided(instruction.inputs[0]);
+                source
+                    .reshaped(shape)
+                    .unwrap_or_else(|| self.copy(value, source.order_reshaped(shape)))
             }
             view if view.is_view() => self.strided(value),
+            Op::Concat { .. } if self.growths.contains_key(&value.node) => self.grow(value),
             Op::Concat { .. } => {
                 let order = self.order_of_largest(&instruction.inputs);
                 self.copy(value, order)
@@ -111,6 +115,29 @@ impl Planner<'_> {
         };
         self.state_mut(value).stored = Some(place.clone());
         place
+    }
+
+    /// Writes those parts of a concatenation that its host's buffer still lacks.
+    fn grow(&mut self, value: Value) -> Strided {
+        let Growth { host, axis, ref parts } = self.growths[&value.node];
+        let parts = parts.clone();
+        if !self.hosts.contains_key(&host) {
+            let (order, buffer) =
+                (self.order_of_largest(&parts), self.add_buffer(host.into(), Home::Arena));
+            let place = Strided::dense(buffer, &self.module.ty(host.into()).shape, &order);
+            self.hosts.entry(host).or_insert((place, 0));
+        }
+        let mut start = Dim::ZERO;
+        for (number, &part) in parts.iter().enumerate() {
+            let length = &self.module.ty(part).shape[axis];
+            let (whole, written) = self.hosts[&host].clone();
+            if number == written {
+                self.hosts.insert(host, (whole.clone(), written + 1));
+                self.write(part, &whole.narrowed(axis, &start, length));
+            }
+            start = start + length;
+        }
+        self.hosts[&host].0.narrowed(axis, &Dim::ZERO, &start)
     }
 
     fn member(&mut self, value: Value) -> (GroupId, usize) {
@@ -185,10 +212,19 @@ impl Planner<'_> {
                 _ => self.place(value),
             }
         }
-        let computed = self
-            .state(value)
-            .member
-            .filter(|&(id, _)| self.groups[id].region.stores.len() < STORE_LIMIT);
+        let may_store = |planner: &Self, id: GroupId| {
+            let region = &planner.groups[id].region;
+            region.stores.len() < STORE_LIMIT
+                && region.loads().all(|load| load.access.buffer != place.buffer)
+        };
+        let mut computed = self.state(value).member.filter(|&(id, _)| may_store(self, id));
+        // No strides undo this reshape, but its source's loops can be split to follow it.
+        if self.is_pending(value) && matches!(instruction.op, Op::Reshape(_)) {
+            let source = self.source_groups(value).into_iter().max();
+            computed = source
+                .and_then(|id| Some((id, self.extend(id, value)?)))
+                .filter(|&(id, _)| may_store(self, id));
+        }
         let (id, member) = computed.unwrap_or_else(|| self.compute_apart(value, value));
         self.add_store(id, member, &place);
     }

@@ -70,6 +70,20 @@ impl Strided {
         part
     }
 
+    /// An order for a copy of this under another shape: row-major, except that an axis which takes in
+    /// the contiguous one goes last. So a shuffle of channels leaves them last.
+    pub(super) fn order_reshaped(&self, shape: &[Dim]) -> Vec<usize> {
+        let mut order: Vec<_> = (0..shape.len()).collect();
+        for (sources, targets) in matching_runs(&self.shape, shape) {
+            if let [target] = targets[..]
+                && sources.iter().any(|&axis| self.strides[axis] == 1)
+            {
+                order.sort_by_key(|&axis| axis == target);
+            }
+        }
+        order
+    }
+
     /// The same elements under another shape, if strides can express that.
     pub(super) fn reshaped(&self, shape: &[Dim]) -> Option<Self> {
         let mut strides = vec![Dim::ZERO; shape.len()];

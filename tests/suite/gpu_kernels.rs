@@ -290,6 +290,23 @@ fn branches_run_side_by_side() {
 }
 
 #[test]
+fn a_dense_block_grows_in_one_buffer() {
+    on_each(NVIDIA, || {
+        let case = Case { lengths: &[6], ..Case::new() };
+        let b = &case.b;
+        let mut features = b.neg(case.input(F32, [Dim::symbol("n"), 8.into()])).unwrap();
+        for layer in 0..7 {
+            // Every other layer reads the shared buffer in the kernel that makes its part.
+            let read = if layer % 2 == 0 { b.softmax(features, &[1]).unwrap() } else { features };
+            let made = b.mul(b.matmul(read, case.weight(F32, &[8 + 4 * layer, 4])).unwrap(), 0.125);
+            features = b.concat(&[features, made.unwrap()], 1).unwrap();
+        }
+        let outputs = vec![b.abs(features)];
+        case.check(&["reduce"], outputs);
+    });
+}
+
+#[test]
 fn a_bad_index_names_its_node_and_spoils_no_later_run() {
     on_each(BOTH, || {
         let case = Case::new();

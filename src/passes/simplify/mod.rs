@@ -5,6 +5,7 @@
 mod algebra;
 mod gather;
 mod reshape;
+mod roll;
 #[cfg(test)]
 mod tests;
 mod views;
@@ -55,7 +56,7 @@ fn rules_for(op: &Op) -> &'static [Rule] {
         ],
         Op::Broadcast(_) => &[views::drop_identity, views::merge],
         Op::Pad { .. } => &[views::drop_identity],
-        Op::Concat { .. } => &[views::drop_empty_parts],
+        Op::Concat { .. } => &[views::drop_empty_parts, roll::as_gather],
         Op::Gather { .. } => &[gather::as_view],
         Op::Convolution { .. } => &[views::absorb_padding],
         Op::Pointwise(_) => &[

@@ -131,3 +131,19 @@ fn a_convolution_absorbs_only_zeros_around_its_image() {
     assert_eq!(padded(0.0, 0), "convolution");
     assert_eq!([padded(1.0, 0), padded(0.0, 1)], ["pad convolution"; 2]);
 }
+
+#[test]
+fn rolls_along_two_neighbouring_axes_are_one_gather() {
+    let rolled = |axes: [usize; 2]| {
+        optimized(|g| {
+            axes.into_iter().try_fold(g.input(F32, &[2, 5, 4, 3])?, |x, axis| {
+                let rest = g.length(x, axis)? - 1;
+                let [head, tail] = [Range::new(0, 1), Range::new(1, rest)]
+                    .map(|range| g.slice_axis(x, axis, range));
+                g.concat(&[tail?, head?], axis)
+            })
+        })
+    };
+    assert!(rolled([1, 2]).ends_with("gather") && rolled([2, 1]).ends_with("gather"));
+    assert!(rolled([0, 2]).ends_with("concat") && rolled([2, 3]).ends_with("concat"));
+}

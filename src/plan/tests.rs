@@ -1,0 +1,55 @@
+//! Data movement that must not cost kernels of its own. The targets' tests check the values.
+
+use super::{Plan, plan};
+use crate::ir::{Builder, Op, Sliding, Type, Value, shape};
+use crate::{DType, Result, Tensor};
+
+fn planned(input: &[usize], build: impl FnOnce(&Builder, Value) -> Result<Value>) -> Plan {
+    let b = Builder::new();
+    let x = b.parameter("x", Type::new(DType::F32, input.iter().copied())).unwrap();
+    let result = build(&b, x).unwrap();
+    plan(&b.finish(vec![result])).unwrap()
+}
+
+fn convolution(b: &Builder, x: Value, outputs: usize) -> Result<Value> {
+    let inputs = b.shape(x)[1].estimate() as usize;
+    let weights = b.literal(Tensor::from_fn(&[outputs, inputs, 1, 1], |at| at as f32)?)?;
+    let still = Sliding { stride: 1, dilation: 1, before: 0.into(), after: 0.into() };
+    b.instruction(Op::Convolution { sliding: vec![still; 2], groups: 1 }, &[x, weights])
+}
+
+#[test]
+fn each_layer_of_a_dense_block_is_stored_once() {
+    let plan = planned(&[2, 3, 5, 5], |b, x| {
+        let mut parts = vec![convolution(b, x, 8)?];
+        for _ in 0..16 {
+            parts.push(convolution(b, b.abs(b.concat(&parts, 1))?, 8)?);
+        }
+        convolution(b, b.abs(b.concat(&parts, 1))?, 8)
+    });
+    assert!(plan.steps.len() <= 2 * 17 + 1, "{} steps", plan.steps.len());
+    assert!(plan.steps[1..].iter().all(|step| step.writes().len() == 1));
+    assert!(plan.steps.iter().all(|step| !step.reads().contains(&step.writes()[0])));
+}
+
+#[test]
+fn a_channel_shuffle_is_one_copy() {
+    let plan = planned(&[2, 3, 5, 5], |b, x| {
+        let both = b.concat(&[convolution(b, x, 6)?, convolution(b, b.abs(x)?, 6)?], 1)?;
+        let shuffled = b.permute(b.reshape(both, &shape([2, 2, 6, 5, 5])), &[0, 2, 1, 3, 4]);
+        let [_, half] = b.chunks(b.reshape(shuffled, &shape([2, 12, 5, 5])), 1)?;
+        convolution(b, half, 8)
+    });
+    let copies = plan.steps.iter().filter(|step| step.name() == "pointwise");
+    assert_eq!(copies.count(), 2, "one for `abs` and one for the shuffle");
+}
+
+#[test]
+fn windows_are_cut_by_the_kernel_before() {
+    let plan = planned(&[2, 6, 6, 8], |b, x| {
+        let cut = b.reshape(b.softmax(x, &[3]), &shape([2, 2, 3, 2, 3, 8]));
+        let windows = b.reshape(b.permute(cut, &[0, 1, 3, 2, 4, 5]), &shape([8, 9, 8]));
+        b.matmul(windows, b.literal(Tensor::from_fn(&[8, 4], |at| at as f32)?))
+    });
+    assert_eq!(plan.steps.len(), 2);
+}
