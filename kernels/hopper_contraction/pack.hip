@@ -8,10 +8,12 @@ template <class Operand, class Packing> DEVICE void hopper_pack(const Params& p)
   typedef typename Packing::Element Element;
   constexpr int CHUNK = 16 / sizeof(Element), CHUNKS = (Packing::DEPTH + CHUNK - 1) / CHUNK, RUN = Packing::RUN;
   launch_dependents();
-  const index_t lines = Packing::padded_lines(p), number = index_t(blockIdx.x) * blockDim.x + threadIdx.x;
-  const index_t batch = number / (lines * CHUNKS), place = number % (lines * CHUNKS);
-  const index_t line = Packing::LINES_ARE_CLOSER ? place % lines : place / CHUNKS;
-  const index_t depth = (Packing::LINES_ARE_CLOSER ? place / lines : place % CHUNKS) * CHUNK;
+  // A convolution's packed windows can outgrow `index_t` where its tensors do not.
+  const i64 lines = Packing::padded_lines(p), number = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+  const index_t batch = index_t(number / (lines * CHUNKS));
+  const i64 place = number % (lines * CHUNKS);
+  const index_t line = index_t(Packing::LINES_ARE_CLOSER ? place % lines : place / CHUNKS);
+  const index_t depth = index_t(Packing::LINES_ARE_CLOSER ? place / lines : place % CHUNKS) * CHUNK;
   const index_t column = line / (4 * RUN) * (4 * RUN) + line % 8 / 2 * RUN + line % (4 * RUN) / 8 * 2 + line % 2;
   wait_for_inputs();
   if (batch >= Operand::batches(p)) return;
@@ -22,7 +24,7 @@ template <class Operand, class Packing> DEVICE void hopper_pack(const Params& p)
     const auto fetched = Operand::fetch(p, Operand::locate(p, batch, column), depth + first);
     FOR_LANES(Operand::LANES) values[first + lane] = fetched[lane % Operand::FETCHED];
   }
-  Element* const to = Packing::destination(p) + (batch * Packing::PLANES * lines + line) * (CHUNKS * CHUNK) + depth;
+  Element* const to = Packing::destination(p) + (batch * lines * Packing::PLANES + line) * (CHUNKS * CHUNK) + depth;
   if constexpr (Packing::PLANES == 2) {
     f32 corrections[CHUNK];
     FOR_LANES(CHUNK) {

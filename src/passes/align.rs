@@ -2,15 +2,19 @@
 //!
 //! Padding an image's 3 channels to 8 would waste most of the arithmetic. So a stride first moves
 //! into the channels: a 7x7 window with stride 2 over 3 channels becomes 4x4 over 2 * 2 * 4. Taps
-//! that this adds have zero weights, so only an infinite or NaN pixel can tell the difference.
+//! that this adds have zero weights, so only an infinite or NaN pixel can tell the difference. The
+//! same goes for narrow groups, which are joined under block-diagonal weights.
 
 use super::query::Query;
 use super::rewrite::{Outcome, Patch, Rewrite, Skip, require};
-use crate::Result;
 use crate::ir::{Builder, Dim, Module, NodeId, Op, Range, Shape, Sizes, Sliding, Value};
 use crate::target::Backend;
 use crate::target::reference::evaluate;
 use crate::tensor::Scalar;
+use crate::{Result, Tensor};
+
+/// Groups are joined up to this many of a target's reads.
+const READS_IN_A_GROUP: usize = 4;
 
 pub(super) fn run(module: &Module, backend: &dyn Backend) -> Result<Option<Module>> {
     Rewrite::new(module).sweep(&|rewrite, node| align(rewrite, node, backend))
@@ -26,10 +30,12 @@ fn align(rewrite: &Rewrite, node: NodeId, backend: &dyn Backend) -> Outcome<Patc
     let multiple = backend.channel_multiple(old.ty(weights).dtype);
     let shape = old.ty(weights).static_shape().ok_or(Skip::Unrelated)?;
     let (channels, window) = (shape[1], &shape[2..]);
+    if *groups > 1 && multiple > 1 {
+        return join_groups(rewrite, node, &shape, READS_IN_A_GROUP * multiple);
+    }
     if channels.is_multiple_of(multiple) {
         return Err(Skip::Unrelated);
     }
-    require(*groups == 1, "the channels are in groups")?;
     require(window.iter().any(|&taps| taps > 1), "the window is one element")?;
     let constant = old.constant(weights).ok_or(Skip::Guard("the weights vary"))?;
 
@@ -74,6 +80,27 @@ fn align(rewrite: &Rewrite, node: NodeId, backend: &dyn Backend) -> Outcome<Patc
         node,
         b.instruction(Op::Convolution { sliding: moved, groups: 1 }, &[image, weights])?,
     )])
+}
+
+/// Makes groups of up to `widest` channels, for weights of this shape.
+fn join_groups(rewrite: &Rewrite, node: NodeId, shape: &[usize], widest: usize) -> Outcome<Patch> {
+    let (old, b) = (rewrite.old, &rewrite.b);
+    let Op::Convolution { sliding, groups } = &old[node].op else { return Err(Skip::Unrelated) };
+    require(shape[1] > 1 && !shape.contains(&0), "it is depthwise")?;
+    let joined = (2..=widest / shape[1]).rfind(|&count| groups.is_multiple_of(count));
+    let joined = joined.ok_or(Skip::Guard("the groups are wide, or do not divide evenly"))?;
+    let weights = old.constant(old[node].inputs[1]).ok_or(Skip::Guard("the weights vary"))?;
+
+    let mut wide =
+        Tensor::zeros(weights.dtype(), &[&[shape[0], joined * shape[1]], &shape[2..]].concat())?;
+    let length = weights.bytes().len() / shape[0];
+    let filters = wide.bytes_mut().chunks_mut(joined * length).zip(weights.bytes().chunks(length));
+    for (output, (wide, own)) in filters.enumerate() {
+        let block = output / (shape[0] / groups) % joined;
+        wide[block * length..][..length].copy_from_slice(own);
+    }
+    let op = Op::Convolution { sliding: sliding.clone(), groups: groups / joined };
+    Ok(vec![(node, b.instruction(op, &[rewrite.inputs(node)[0], b.literal(wide)?])?)])
 }
 
 /// Keeps `lengths` blocks along each spatial axis of `[n, c, spatial..]`, and gives
@@ -137,9 +164,15 @@ mod tests {
     }
 
     #[test]
-    fn aligned_grouped_and_pointwise_convolutions_stay() {
+    fn narrow_groups_are_joined() {
+        assert_eq!(aligned(&[1, 48, 5, 5], &[24, 4, 3, 3], 2, 1, 12), [24, 24, 3, 3]);
+    }
+
+    #[test]
+    fn aligned_wide_depthwise_and_pointwise_convolutions_stay() {
         assert_eq!(aligned(&[1, 8, 9, 9], &[4, 8, 3, 3], 2, 1, 1), [4, 8, 3, 3]);
-        assert_eq!(aligned(&[1, 6, 9, 9], &[4, 3, 3, 3], 2, 1, 2), [4, 3, 3, 3]);
+        assert_eq!(aligned(&[1, 40, 9, 9], &[4, 20, 3, 3], 2, 1, 2), [4, 20, 3, 3]);
+        assert_eq!(aligned(&[1, 6, 9, 9], &[6, 1, 3, 3], 2, 1, 6), [6, 1, 3, 3]);
         assert_eq!(aligned(&[1, 3, 9, 9], &[4, 3, 1, 1], 2, 1, 1), [4, 3, 1, 1]);
     }
 }

@@ -29,6 +29,7 @@ const FILES: [&str; 6] = [
 ];
 /// The matrix cores give each thread its columns in pairs.
 const LEAST_RUN: usize = 2;
+const WORKSPACE_BYTES: f64 = (64 << 20) as f64;
 
 pub fn is_hopper_type(device: &DeviceFacts, dtype: DType) -> bool {
     device.architecture.family() == Family::Hopper
@@ -87,8 +88,14 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Vec<Candidate<'a
             .any(|store| problem.buffers[store.access.buffer].moment_parts.is_some()),
     });
     let packs_left = left.as_matrices().is_none() && !work.gathers;
-    let packing =
-        if packs_left { 2.0 + (batches * rows) as f64 * depth as f64 * 3e-6 } else { 0.0 };
+    let packed =
+        if packs_left { (batches * rows * dtype.size()) as f64 * depth as f64 } else { 0.0 };
+    // Packing overlapping windows multiplies their size. Moments leave no other family to turn to.
+    let has_moments = problem.buffers.iter().any(|buffer| buffer.moment_parts.is_some());
+    if packed > WORKSPACE_BYTES.max(2.0 * bytes(&left.load.access)) && !has_moments {
+        return Vec::new();
+    }
+    let packing = if packs_left { 2.0 + packed * 1.5e-6 } else { 0.0 };
     let candidate = |tiling: Tiling| {
         let work = work.clone();
         Candidate::new(tiling.to_string(), packing + tiling.microseconds(&work), move |solution| {
