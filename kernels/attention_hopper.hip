@@ -242,7 +242,7 @@ template <class Problem, class Products> struct Rings {
       KEEP_LOOP for (index_t start = 0; start < a.keys; start += ROUND_KEYS) {
         const index_t first_key = start + place_in_round(team);
         if (first_key >= a.keys) break;
-        const bool is_needed = a.is_needed(item, first_key);
+        const bool is_needed = (start == 0 && ROUND_KEYS == Config::KEYS) || a.is_needed(item, first_key);
         if (start > 0 && !is_needed) continue;
         const Bias<Problem> bias(a, item, first_row, first_key);
         if (start == 0) query_turn.await_full(queries_full), products.take_queries();

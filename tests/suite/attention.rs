@@ -31,6 +31,7 @@ struct Case {
     bias: Bias,
     /// Whether all heads read one head of keys and values.
     shares_keys: bool,
+    has_constant_bias: bool,
     is_symbolic: bool,
     scale: f64,
     /// Of queries and keys.
@@ -48,6 +49,7 @@ const PLAIN: Case = Case {
     widths: [64, 64],
     bias: None,
     shares_keys: false,
+    has_constant_bias: false,
     is_symbolic: false,
     scale: 0.125,
     magnitude: 2.0,
@@ -118,7 +120,10 @@ impl Case {
         let b = Builder::new();
         let mut inputs = Vec::new();
         for (name, dims) in ["q", "k", "v", "bias"].iter().zip(self.input_shapes(lengths.clone())) {
-            let mut input = b.parameter(name, Type::new(self.dtype, dims))?;
+            let mut input = match *name == "bias" && self.has_constant_bias {
+                true => b.literal(self.inputs(self.lengths).remove(3))?,
+                false => b.parameter(name, Type::new(self.dtype, dims))?,
+            };
             let mut matrix = lengths.to_vec();
             if *name != "bias" {
                 input = b.permute(input, &[0, 2, 1, 3])?;
@@ -180,7 +185,8 @@ impl Case {
         };
         let mut context = executable.context().unwrap();
         for &lengths in all_lengths {
-            let inputs = self.inputs(lengths);
+            let mut inputs = self.inputs(lengths);
+            inputs.truncate(executable.parameters().len());
             let expected = run_once(&program, Target::Ref, &inputs).unwrap();
             let names = executable.parameters().iter().map(|(name, _)| name.clone());
             let arguments = names.zip(inputs.into_iter().map(Argument::from)).collect();
@@ -225,9 +231,8 @@ fn teams_of_warpgroups_deal_out_the_keys() {
     let few = Case { lengths: [60, 400], bias: CAUSAL, ..PLAIN };
     on_each(HOPPER, || {
         Case { kernel: "/3 stages 2", ..few }.check();
-        Case { kernel: "/2 stages 1 cluster 2", dtype: DType::F32, lengths: [60, 120], ..few }
-            .check();
-        Case { kernel: "cluster 4", is_symbolic: true, ..few }.check_at(&[
+        Case { kernel: "cluster 4", dtype: DType::F32, lengths: [60, 120], ..few }.check();
+        Case { kernel: "/2 stages 2 cluster 2", heads: 1, is_symbolic: true, ..few }.check_at(&[
             [3, 0],
             [1, 1],
             [70, 700],
@@ -244,6 +249,7 @@ fn thin_blocks_for_few_queries() {
         Case { dtype: DType::F32, widths: [64, 32], bias: ODD_ROWS, ..thin }.check();
         Case {
             dtype: DType::BF16,
+            batches: 1,
             widths: [32, 96],
             bias: ODD_ROWS,
             zero_empty_rows: true,
@@ -266,7 +272,10 @@ fn causal_masks() {
 #[test]
 fn small_windows_with_a_bias_for_each_head() {
     let windows = Case { batches: 9, heads: 3, lengths: [49, 49], widths: [32, 32], ..PLAIN };
-    on_each(BOTH_KERNELS, || Case { bias: PER_HEAD, ..windows }.check());
+    on_each(BOTH_KERNELS, || {
+        Case { bias: PER_HEAD, ..windows }.check();
+        Case { bias: PER_HEAD, has_constant_bias: true, ..windows }.check();
+    });
 }
 
 #[test]

@@ -25,6 +25,8 @@ pub struct Code {
 struct Built {
     object: CodeObject,
     function: Option<Function>,
+    /// The most that any launch of it takes.
+    shared_bytes: u32,
 }
 
 impl Code {
@@ -43,7 +45,7 @@ impl Code {
             let saved = self.options.artifacts.get(&[&architecture, &kernel.source]);
             let Some(image) = saved else { return true };
             let object = CodeObject { image, log: String::new() };
-            built.insert(kernel.source.clone(), Built { object, function: None });
+            built.insert(kernel.source.clone(), Built { object, function: None, shared_bytes: 0 });
             false
         });
         if missing.is_empty() {
@@ -58,7 +60,10 @@ impl Code {
             if object.is_err() {
                 self.dump_file(kernel, "hip", kernel.source.as_bytes())?;
             }
-            built.insert(kernel.source.clone(), Built { object: object?, function: None });
+            built.insert(
+                kernel.source.clone(),
+                Built { object: object?, function: None, shared_bytes: 0 },
+            );
         }
         Ok(())
     }
@@ -78,8 +83,9 @@ impl Code {
                 function
             }
         };
-        if kernel.shared_bytes > 0 {
+        if kernel.shared_bytes > built.shared_bytes {
             function.allow_shared_bytes(kernel.shared_bytes)?;
+            built.shared_bytes = kernel.shared_bytes;
         }
         Ok(built.function.insert(function).clone())
     }

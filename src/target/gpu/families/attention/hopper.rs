@@ -1,7 +1,7 @@
 //! Attention on Hopper's matrix cores: `kernels/attention_hopper.hip` and, for f32, `attention_split.hip`.
 
-use super::schedule::{Schedule, panel_bytes};
-use super::{BATCH, COLUMN, COMMON, HEAD, ROW, Workload, describe, summarise};
+use super::schedule::{SPREADING_BYTES, Schedule, panel_bytes};
+use super::{BATCH, Bias, COLUMN, COMMON, HEAD, ROW, Workload, describe};
 use crate::ir::Dim;
 use crate::plan::{Attention, Strided};
 use crate::target::gpu::codegen::{Candidate, Entry, Problem, Solution, Source};
@@ -53,15 +53,14 @@ fn build(
     schedule: Schedule,
 ) -> Result<()> {
     let (tile, bytes) = (schedule.tile(), schedule.shared_bytes(work));
-    let mask = attention.bias.as_ref().filter(|_| schedule.summarises(work));
-    let summaries = mask.map(|mask| summarise(solution, mask, tile.rows)).transpose()?;
+    let bias = Bias::prepare(solution, attention, schedule.summarises(work).then_some(tile.rows))?;
     let mut source = Source::new(&solution.problem, &[HEADER, COMMON, SKELETON, SPLIT]);
     let problem = describe(
         &mut source,
         attention,
         work,
         tile,
-        summaries.as_ref(),
+        &bias,
         &[
             ("GROUPS", &schedule.groups),
             ("TEAMS", &schedule.teams),
@@ -85,7 +84,7 @@ fn build(
     };
     let kernel = source.finish(Entry {
         resident_blocks: Some(schedule.resident as u32),
-        shared_bytes: bytes as u32,
+        shared_bytes: if schedule.is_spread { SPREADING_BYTES } else { bytes } as u32,
         cluster: (schedule.ranks > 1).then_some([schedule.ranks as u32, 1, 1]),
         ..Entry::new("attention_kernel", call, blocks, schedule.threads(work))
     });

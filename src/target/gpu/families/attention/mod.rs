@@ -1,5 +1,6 @@
 //! Fused attention: `kernels/attention.hip`, under matrix cores or plain multiply-adds.
 
+mod bias;
 mod cores;
 mod fma;
 mod hopper;
@@ -8,17 +9,17 @@ mod thin;
 
 use std::fmt::Display;
 
+use self::bias::Bias;
 use crate::DType;
 use crate::ir::Dim;
 use crate::plan::{Attention, BufferId, Strided};
 use crate::target::gpu::codegen::{
-    Candidate, Entry, Kernel, Problem, Solution, Source, literal, power_of_two_factor, stored_type,
+    Candidate, Entry, Problem, Solution, Source, literal, power_of_two_factor, stored_type,
 };
 use crate::target::gpu::driver::{DeviceFacts, Family};
 use crate::tensor::Scalar;
 
 const COMMON: &str = include_str!("../../../../../kernels/attention.hip");
-const SUMMARY: &str = include_str!("../../../../../kernels/attention_summary.hip");
 
 /// The axes of every tensor.
 const BATCH: usize = 0;
@@ -55,11 +56,11 @@ fn add_block_kernel(
     files: &[&'static str],
     entry: Entry,
 ) -> crate::Result<()> {
-    let mask = attention.bias.as_ref().filter(|_| work.has_mask && work.keys > 2 * tile.keys);
-    let summaries = mask.map(|mask| summarise(solution, mask, tile.rows)).transpose()?;
+    let summarises = work.has_mask && work.keys > 2 * tile.keys;
+    let bias = Bias::prepare(solution, attention, summarises.then_some(tile.rows))?;
     let mut source = Source::new(&solution.problem, files);
     let knobs: [(_, &dyn Display); _] = [("SHARED_BYTES", &entry.shared_bytes)];
-    let problem = describe(&mut source, attention, work, tile, summaries.as_ref(), &knobs);
+    let problem = describe(&mut source, attention, work, tile, &bias, &knobs);
     let inputs =
         [&attention.q, &attention.k, &attention.v].map(|tensor| input(&mut source, tensor));
     let call = format!("{}({problem}, {})", entry.call, inputs.join(", "));
@@ -79,6 +80,7 @@ struct Workload {
     queries: usize,
     keys: usize,
     has_fixed_keys: bool,
+    has_fixed_queries: bool,
     /// How many of a thread's two rows have a bias of their own.
     bias_rows: usize,
     /// Whether all heads share the bias, as they do a mask. Only then can a summary of it pay.
@@ -98,6 +100,7 @@ impl Workload {
             matrices: likely(&(&q.shape[BATCH] * &q.shape[HEAD])),
             queries: likely(&q.shape[ROW]),
             keys: likely(&k.shape[ROW]),
+            has_fixed_queries: Dim::product(&q.shape).constant().is_some(),
             has_fixed_keys: k.shape[ROW].constant().is_some(),
             bias_rows: bias.as_ref().map_or(0, |bias| 1 + usize::from(bias.strides[ROW] != 0)),
             has_mask: bias.as_ref().is_some_and(|bias| bias.strides[HEAD] == 0),
@@ -112,6 +115,11 @@ impl Workload {
 
     fn items(&self, rows: usize) -> usize {
         self.matrices * self.queries.div_ceil(rows)
+    }
+
+    /// Whether each of these blocks finds a multiprocessor, even at the larger sizes of a bucket.
+    fn has_room_for(&self, blocks: usize) -> bool {
+        blocks * if self.has_fixed_queries { 1 } else { 3 } <= self.processors
     }
 
     fn bytes(&self) -> f64 {
@@ -140,10 +148,10 @@ fn describe(
     attention: &Attention,
     work: &Workload,
     tile: Tile,
-    summaries: Option<&Strided>,
+    Bias { values: bias, summaries }: &Bias,
     knobs: &[(&str, &dyn Display)],
 ) -> String {
-    let Attention { q, k, bias, output, scale, zero_empty_rows, .. } = attention;
+    let Attention { q, k, output, scale, zero_empty_rows, .. } = attention;
     let bias_run = bias.as_ref().map_or(1, |bias| run_length(bias, 2));
     let common: [(&str, &dyn Display); _] = [
         ("KEY_WIDTH", &work.key_width),
@@ -161,7 +169,7 @@ fn describe(
     let sizes = sizes.map(|size| source.size(size)).join(", ");
     let scale = literal(Scalar::cast(*scale, DType::F32));
     let output = view(source, output, Source::write);
-    let [bias, summaries] = [bias.as_ref(), summaries]
+    let [bias, summaries] = [bias.as_ref(), summaries.as_ref()]
         .map(|tensor| tensor.map_or("{}".into(), |tensor| view(source, tensor, Source::read)));
     let element = stored_type(work.dtype);
     format!("Attention<{element}, Config>{{{sizes}, {scale}, {output}, {bias}, {summaries}}}")
@@ -189,34 +197,4 @@ fn run_length(tensor: &Strided, limit: usize) -> usize {
     let steps = tensor.strides[..COLUMN].iter().chain([&tensor.offset, &tensor.shape[COLUMN]]);
     let limit = if tensor.strides[COLUMN] == 1 { limit } else { 1 };
     steps.fold(limit, |limit, step| power_of_two_factor(step, limit))
-}
-
-/// Adds the kernel that summarises a mask for items of `rows` queries, and gives its results' place.
-/// The kernel depends on nothing else, so layers with one mask share it.
-fn summarise(solution: &mut Solution, mask: &Strided, rows: usize) -> crate::Result<Strided> {
-    let distinct =
-        |axis: usize| if mask.strides[axis] == 0 { Dim::ONE } else { mask.shape[axis].clone() };
-    let rows = if mask.strides[ROW] == 0 { 1 } else { rows };
-    let shape = [distinct(BATCH), Dim::ONE, distinct(ROW).ceil_div(rows), Dim::ONE];
-    let mut summaries =
-        Strided::row_major(solution.scratch(DType::U64, Dim::product(&shape)), &shape);
-    for axis in (BATCH..COLUMN).filter(|&axis| mask.strides[axis] == 0) {
-        summaries.strides[axis] = Dim::ZERO;
-    }
-    solution.prepare_with(|solution| {
-        let run = run_length(mask, 16 / solution.problem.buffers[mask.buffer].dtype.size());
-        let threads = 32 * rows.min(32);
-        let mut source = Source::new(&solution.problem, &[COMMON, SUMMARY]);
-        let call = format!(
-            "summarise_bias<{rows}, {run}, {threads}>({}, {}, {}, {})",
-            input(&mut source, mask),
-            source.size(&distinct(ROW)),
-            source.size(&mask.shape[COLUMN]),
-            source.write(summaries.buffer),
-        );
-        let kernel = source.finish(Entry::new("mask_summary", call, Dim::product(&shape), threads));
-        solution.kernels.push(Kernel { is_summary: true, ..kernel });
-        Ok(())
-    })?;
-    Ok(summaries)
 }

@@ -12,6 +12,9 @@ const WARP: usize = 32;
 /// A multiprocessor's, of which each block forfeits `RESERVED_BYTES`.
 const SHARED_BYTES: usize = 228 * 1024;
 const RESERVED_BYTES: usize = 1024;
+/// Too much for two blocks to share a multiprocessor. Small blocks that start before the previous
+/// kernel has ended otherwise crowd onto the few that it leaves idle, and take up to twice as long.
+pub const SPREADING_BYTES: usize = SHARED_BYTES / 2;
 const BARRIER_BYTES: usize = 512;
 /// What the warps of one scheduler share, per lane.
 const REGISTERS: usize = 512;
@@ -36,6 +39,8 @@ pub struct Schedule {
     /// Blocks on one multiprocessor.
     pub resident: usize,
     pub is_persistent: bool,
+    /// Whether blocks claim [`SPREADING_BYTES`] of shared memory.
+    pub is_spread: bool,
 }
 
 impl fmt::Display for Schedule {
@@ -43,10 +48,11 @@ impl fmt::Display for Schedule {
         let Self { teams, ranks, keys, stages, resident, .. } = self;
         write!(f, "wgmma {}x{keys}/{teams} stages {stages}", self.tile().rows)?;
         match (self.is_persistent, ranks) {
-            (true, _) => write!(f, " persistent {resident}"),
-            (false, 1) => Ok(()),
-            (false, _) => write!(f, " cluster {ranks}"),
+            (true, _) => write!(f, " persistent {resident}")?,
+            (false, 1) => {}
+            (false, _) => write!(f, " cluster {ranks}")?,
         }
+        f.write_str(if self.is_spread { " spread" } else { "" })
     }
 }
 
@@ -62,13 +68,18 @@ impl Schedule {
             query_stages: 1,
             resident: 1,
             is_persistent,
+            is_spread: false,
         };
         let shapes: Vec<_> = if is_persistent {
             let shapes = [(1, 1), (1, 2), (1, 3), (2, 1), (3, 1), (4, 1)];
-            shapes.map(|(groups, resident)| Self { groups, resident, ..one }).into()
+            let persistent = shapes.map(|(groups, resident)| Self { groups, resident, ..one });
+            // Many small blocks hide the wait for a small window's bias better than a ring does.
+            let windows = Self { resident: 4, is_persistent: false, ..one };
+            persistent.into_iter().chain((work.queries <= GROUP_ROWS).then_some(windows)).collect()
         } else {
             let shapes = [(1, 1), (2, 1), (3, 1), (1, 2), (2, 2), (1, 4), (2, 4)];
-            shapes.map(|(teams, ranks)| Self { teams, ranks, ..one }).into()
+            let shapes = shapes.into_iter().map(|(teams, ranks)| Self { teams, ranks, ..one });
+            shapes.filter(|shape| shape.ranks == 1 || shape.has_room(work)).collect()
         };
         // A causal mask is dear to read, and only narrow tiles can avoid most of it.
         let widest = if work.has_mask && work.bias_rows > 1 { 128 } else { 256 };
@@ -83,7 +94,13 @@ impl Schedule {
                 }
             }
         }
-        all
+        let can_spread = |it: &&Self| it.has_room(work) && it.shared_bytes(work) < SPREADING_BYTES;
+        let spread = all.iter().filter(can_spread).map(|&it| Self { is_spread: true, ..it });
+        spread.chain(all.iter().copied()).collect()
+    }
+
+    fn has_room(self, work: &Workload) -> bool {
+        !self.is_persistent && work.has_room_for(work.items(GROUP_ROWS) * self.ranks)
     }
 
     /// With as many stages as fit and can be of use.
@@ -195,10 +212,8 @@ impl Schedule {
         let round = alone.max(0.45 * alone + 0.6 * warpgroups * (products + softmax));
         let others = (self.ranks * self.teams - 1) as f64;
         let handover =
-            130.0 * others + if self.ranks > 1 { 500.0 } else { 200.0 * others.min(1.0) };
+            130.0 * others + if self.ranks > 1 { 600.0 } else { 200.0 * others.min(1.0) };
         let item = self.rounds(work) as f64 * round + 400.0 + handover;
-        // A cluster's blocks that find no multiprocessor of their own have short items, or none.
-        let turns = if self.is_persistent { turns } else { 1.0 + 0.3 * (turns - 1.0) };
         let computing = turns * item / CYCLES_PER_MICROSECOND;
         // Each item reads all its keys, from the cache at twice the rate of memory.
         let readings = work.queries.div_ceil(self.tile().rows) as f64;

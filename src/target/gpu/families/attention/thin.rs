@@ -1,5 +1,6 @@
 //! Attention for few queries on Hopper: `kernels/attention_thin.hip`.
 
+use super::schedule::SPREADING_BYTES;
 use super::{COMMON, Tile, Workload, add_block_kernel, run_length};
 use crate::DType;
 use crate::plan::Attention;
@@ -42,10 +43,10 @@ impl Deal {
         let queries = work.key_width * if work.dtype == DType::F32 { 3 } else { 1 } / 4;
         let held = self.keys * widths * size / 128 + self.keys + queries + work.value_width / 2;
         held + 16 <= (512 / self.warps.div_ceil(4)).min(255)
+            && self.shared_bytes(work) <= SPREADING_BYTES
     }
 
     fn microseconds(self, work: &Workload) -> f64 {
-        let blocks = work.items(ROWS).div_ceil(work.processors) as f64;
         let (widths, rounds) =
             ((work.key_width + work.value_width) as f64, self.rounds(work) as f64);
         let per_key =
@@ -53,7 +54,7 @@ impl Deal {
         let computing =
             self.warps.div_ceil(4) as f64 * rounds * (self.keys as f64 * per_key + 150.0);
         let loading = work.keys as f64 * widths * work.dtype.size() as f64 / 50.0;
-        1.4 + (blocks * (computing + loading) + 400.0 * rounds) / 1900.0
+        1.4 + (computing + loading + 400.0 * rounds) / 1900.0
     }
 }
 
@@ -64,6 +65,7 @@ pub fn candidates<'a>(
 ) -> Vec<Candidate<'a>> {
     let chunk = 16 / work.dtype.size();
     let is_supported = problem.device.architecture.family() == Family::Hopper
+        && work.has_room_for(work.items(ROWS))
         && [work.key_width, work.value_width].iter().all(|width| width.is_multiple_of(WIDTH_UNIT))
         && [&attention.q, &attention.k, &attention.v]
             .iter()
@@ -78,7 +80,7 @@ pub fn candidates<'a>(
             let (tile, call) =
                 (Tile { rows: ROWS, keys: deal.keys }, format!("thin_attention<{}>", deal.warps));
             let entry = Entry {
-                shared_bytes: deal.shared_bytes(&work) as u32,
+                shared_bytes: SPREADING_BYTES as u32,
                 resident_blocks: Some(1),
                 ..Entry::new(
                     "thin_attention_kernel",
