@@ -24,13 +24,14 @@ template <class Knobs, class Issued>
 DEVICE void accumulate_halves(f32 (&sums)[Knobs::SLABS][Knobs::COLUMNS / 2], Stages<Knobs> stages, u32 first, u32 slices, Issued issued) {
   _Pragma("unroll 1") for (u32 step = first; step < first + slices; ++step) {
     stages.await(step);
-    const u64 left = matrix_descriptor(stages.left(step)), right = matrix_descriptor(stages.shared.right(step));
+    const u64 left = matrix_descriptor(stages.left(step)), right = matrix_descriptor(stages.shared.right(step), Knobs::PANELS ? Layout<Knobs>::PANEL_BYTES : 16);
     UNROLL for (int slab = 0; slab < Knobs::SLABS; ++slab) pin(sums[slab]);
     multiply_begin();
     UNROLL for (int k = 0; k < 4; ++k) {
       UNROLL for (int slab = 0; slab < Knobs::SLABS; ++slab) {
         const u64 rows = left + slab * 64 * ROW_BYTES / 16;
-        multiply<typename Knobs::Element, Knobs::COLUMNS>(sums[slab], rows + 2 * k, right + 2 * k, k > 0 || step > first);
+        const u64 columns = right + k * (Knobs::PANELS ? ROW_BYTES : 2);
+        multiply<typename Knobs::Element, Knobs::COLUMNS, Knobs::PANELS>(sums[slab], rows + 2 * k, columns, k > 0 || step > first);
       }
     }
     multiply_commit();

@@ -13,6 +13,7 @@
 //   DOWN, ACROSS        blocks of a cluster above or beside one another, which share an operand
 //   SPARE_REGISTERS     for epilogue inputs that are loaded early, PATCH_REGISTERS to a patch
 //   GATHER, REREADS     threads gather the left operand; windows overlap, so L1 should keep it
+//   PANELS              the right operand's columns are contiguous, and it loads as panels of 64 by 64
 //   UNALIGNED           rows of results are not aligned, so a thread stores single elements
 //   ONE_TILE            the grid has a block, or a cluster, for each tile
 
@@ -22,7 +23,7 @@ template <class Knobs> struct Layout {
   static constexpr int SHARING = Knobs::ALTERNATE ? 1 : Knobs::CONSUMERS, ROWS = 64 * Knobs::SLABS * SHARING;
   static constexpr int PAIR = Knobs::DOWN * Knobs::ACROSS, CLUSTER = Knobs::SPLIT * PAIR;
   static constexpr int LEFT_BYTES = ROWS * ROW_BYTES, PLANE_BYTES = Knobs::COLUMNS * ROW_BYTES;
-  static constexpr int STAGE_BYTES = LEFT_BYTES + PLANES * PLANE_BYTES;
+  static constexpr int PANEL_BYTES = 64 * ROW_BYTES, STAGE_BYTES = LEFT_BYTES + PLANES * PLANE_BYTES;
   static constexpr int BARRIERS = Knobs::STAGES * STAGE_BYTES, EXCHANGE = BARRIERS + 512;
   static constexpr bool REUSED = !Knobs::ONE_TILE || Knobs::STAGES * Knobs::SPLIT * DEPTH < Knobs::DEPTH;
 

@@ -52,7 +52,11 @@ DEVICE void produce(const Params& p, Layout<Knobs> shared, const Schedule<Knobs,
   const auto drives_engine = [&] { return !Knobs::GATHER || (leads && elect()); };
   const auto load_right = [&](u32 step, Tile tile, u32 slice) {
     barrier_expect(shared.filled(step), Loader::ENGINE_BYTES + Shared::PLANES * Shared::PLANE_BYTES);
-    UNROLL for (int plane = 0; plane < Shared::PLANES; ++plane) {
+    UNROLL for (int panel = 0; Knobs::PANELS && panel < Knobs::COLUMNS / 64; ++panel) {
+      load_lines<64, Knobs::DOWN>(shared.right(step) + panel * Shared::PANEL_BYTES, Knobs::right_map(p), shared.filled(step),
+                                  int(tile.column) + panel * 64, slice * Shared::DEPTH, int(tile.batch));
+    }
+    UNROLL for (int plane = 0; !Knobs::PANELS && plane < Shared::PLANES; ++plane) {
       load_lines<Knobs::COLUMNS, Knobs::DOWN>(shared.right(step) + plane * Shared::PLANE_BYTES, Knobs::right_map(p), shared.filled(step),
                                               slice * Shared::DEPTH, int(tile.column), int(tile.batch) * Shared::PLANES + plane);
     }

@@ -47,6 +47,15 @@ fn operands_of_any_layout_and_unaligned_results() {
 }
 
 #[test]
+fn a_row_major_right_operand_needs_no_packing() {
+    everywhere(NVIDIA, || {
+        let c = Case::new();
+        let y = c.b.matmul(c.input(F16, [3, 260, 88]), c.input(F16, [3, 88, 200]));
+        c.check(&["128x128 paired down", "x192"], vec![y]);
+    });
+}
+
+#[test]
 fn convolutions_are_gathered() {
     let convolve = |c: &Case, dtype: DType, channels: usize, sliding, groups: usize| {
         let inputs = [

@@ -62,6 +62,7 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Vec<Candidate<'a
     let [batches, rows, columns] = [Role::Batch, Role::Row, Role::Column].map(likely);
     let lanes = Lanes::along(region, &region.loops_of(Role::Column).collect::<Vec<_>>(), 8);
     let by_column = region.varies_along(region.loops_of(Role::Column));
+    let packs_right = must_pack(problem, &right);
     let work = Arc::new(Workload {
         batches,
         rows,
@@ -75,6 +76,9 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Vec<Candidate<'a
         epilogue_bytes: (cost::accesses(region).map(bytes).sum::<f64>() - operand_bytes)
             / (batches * rows * columns) as f64,
         operand_bytes,
+        has_panels: !packs_right
+            && right.as_matrices().is_none()
+            && right.as_transposed().is_some(),
         shares_weights: region.extent(Role::Row).constant().is_none(),
         is_unaligned: lanes.count < 4
             && columns > 64
@@ -105,6 +109,11 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Vec<Candidate<'a
     Tiling::all(&work).into_iter().map(candidate).collect()
 }
 
+/// Weights are packed for wider stores, and f32 is split.
+fn must_pack(problem: &Problem, right: &Operand) -> bool {
+    problem.buffers[right.load.access.buffer].is_constant || right.dtype == DType::F32
+}
+
 fn build(
     solution: &mut Solution,
     [left, right]: [Operand; 2],
@@ -113,8 +122,10 @@ fn build(
 ) -> Result<()> {
     let region = left.region;
     let planes = if work.is_f32 { 2 } else { 1 };
-    let is_weight = solution.problem.buffers[right.load.access.buffer].is_constant;
-    let unpacked = right.as_matrices().filter(|_| !is_weight && !work.is_f32);
+    let unpacked = right
+        .as_matrices()
+        .or_else(|| right.as_transposed())
+        .filter(|_| !must_pack(&solution.problem, &right));
     // A run fills 16 bytes of what is stored, where the tile's width and the packing allow it.
     let stored = region
         .stores
@@ -141,8 +152,9 @@ fn build(
     let right_is_constant = problem.buffers[right_matrices.buffer].is_constant;
     let depth = ROW_BYTES / left.dtype.size();
     let mut members = format!("typedef {} Element;\n", stored_type(left.dtype));
+    let right_lines = if work.has_panels { depth } else { tiling.columns };
     let maps = [
-        ("right_map", Some(right_matrices), tiling.columns / tiling.down),
+        ("right_map", Some(right_matrices), right_lines / tiling.down),
         ("left_map", left_matrices, tiling.rows() / tiling.across),
     ];
     for (name, matrices, lines) in maps {
@@ -188,6 +200,7 @@ fn build(
             ("GATHER", &work.gathers),
             ("REREADS", &(region.loops_of(Role::Reduced).len() > 1)),
             ("UNALIGNED", &tiling.turns_patches(work)),
+            ("PANELS", &work.has_panels),
             ("ONE_TILE", &one_tile),
             ("RIGHT_IS_CONSTANT", &right_is_constant),
             ("RAGGED_ROWS", &is_ragged(&rows, tiling.rows() * tiling.down)),

@@ -87,24 +87,34 @@ impl Operand<'_> {
             .then(|| loops.last().map_or(absent, |&inner| strides[inner].clone()))
     }
 
-    /// The operand as it lies, if the copy engine can read that.
+    /// The operand as it lies, if its depth is contiguous and the copy engine can read that.
     pub fn as_matrices(&self) -> Option<Matrices> {
-        let line = self.even_stride(self.lines, self.padded_depth())?;
-        let batch = self.even_stride(Role::Batch, &line * self.region.extent(self.lines))?;
-        let offset = &self.load.access.at.offset;
+        self.lying([Role::Reduced, self.lines])
+    }
+
+    /// The same if its lines are contiguous. They then take the place of the depth.
+    pub fn as_transposed(&self) -> Option<Matrices> {
+        self.lying([self.lines, Role::Reduced])
+    }
+
+    fn lying(&self, [inner, outer]: [Role; 2]) -> Option<Matrices> {
+        let sizes = [inner, outer, Role::Batch].map(|role| self.region.extent(role));
+        let line = self.even_stride(outer, sizes[0].ceil_div(self.chunk()) * self.chunk())?;
+        let batch = self.even_stride(Role::Batch, &line * &sizes[1])?;
+        let offset = self.load.access.at.offset.clone();
         let is_aligned = |step: &Dim| {
             Dim::ZERO.at_most(step) && power_of_two_factor(step, self.chunk()) == self.chunk()
         };
         let fits = self.load.guards.is_empty()
-            && self.even_stride(Role::Reduced, Dim::ONE)? == 1
-            && self.depth().at_most(&line)
+            && self.even_stride(inner, Dim::ONE)? == 1
+            && sizes[0].at_most(&line)
             && batch != 0
-            && [&line, &batch, offset].into_iter().all(is_aligned);
-        fits.then(|| Matrices {
+            && [&line, &batch, &offset].into_iter().all(is_aligned);
+        fits.then_some(Matrices {
             buffer: self.load.access.buffer,
             dtype: self.dtype,
-            offset: offset.clone(),
-            sizes: [Role::Reduced, self.lines, Role::Batch].map(|role| self.region.extent(role)),
+            offset,
+            sizes,
             strides: [line, batch],
         })
     }

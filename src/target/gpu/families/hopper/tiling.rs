@@ -50,6 +50,8 @@ pub struct Workload {
     /// For the epilogue's inputs in one patch.
     pub patch_registers: usize,
     pub writes_moments: bool,
+    /// Whether the right operand is loaded as it lies, 64 contiguous columns at a time.
+    pub has_panels: bool,
     /// Whether other sizes get tilings of their own. All must then pack the weights alike.
     pub shares_weights: bool,
     /// Whether rows of results are contiguous, but start where vector stores cannot.
@@ -118,6 +120,7 @@ impl Tiling {
         let is_plain = self.slabs == 1 && !self.alternate;
         (is_plain || (self.split == 1 && !work.is_f32))
             && self.split <= work.slices
+            && (!work.has_panels || self.columns.is_multiple_of(64))
             && (self.across == 1 || !work.gathers)
             && self.stages(work) >= 2
             && self.spare_registers(work).is_some_and(|spare| {
@@ -133,7 +136,7 @@ impl Tiling {
         let is_roomy_alike = tiles <= roomy.workers(work)
             && roomy.stages(work).min(self.slices(work)) <= self.stages(work);
         (self.stages(work) >= self.slices(work).min(3))
-            && self.columns < work.columns + 32
+            && (self.columns < work.columns + 32 || (work.has_panels && self.columns == 64))
             && (self.split == 1 || tiles <= workers)
             && (!self.alternate || (tiles > workers && self.resident == 1))
             && (self.down * self.across == 1 || (self.resident == 1 && tiles > workers / 2))

@@ -4,9 +4,10 @@
 //! column centred, which subtracts the mean. The normalised tensor is then never stored, and only
 //! the rows' statistics remain, which a target can gather while it makes `x`.
 
-use half::slice::HalfFloatSliceExt;
-use rayon::prelude::*;
+mod pattern;
+mod weights;
 
+use self::pattern::Norm;
 use super::channels::Layer;
 use super::query::Query;
 use super::rewrite::{Outcome, Patch, Rewrite, Skip, require};
@@ -15,25 +16,8 @@ use crate::target::Backend;
 use crate::tensor::f16;
 use crate::{DType, Result, Tensor};
 
-/// Below this, so many weights are subnormal that their rounding shows in the result.
-const LEAST_WEIGHT: f32 = 2e-3;
-/// Columns are prepared in blocks, so that rows are read and written in whole cache lines.
-const BLOCK: usize = 64;
-
 pub(super) fn run(module: &Module, backend: &dyn Backend) -> Result<Option<Module>> {
     Rewrite::new(module).sweep(&|rewrite, node| defer(rewrite, node, backend))
-}
-
-/// `(x - mean) * factor * gamma + beta` over the last axis, as values of the old module.
-struct Norm {
-    x: Value,
-    /// The widened `x` less its mean, and that mean, broadcast.
-    centred: Option<[Value; 2]>,
-    /// Broadcast over the row. With `divides`, it is the reciprocal of the factor.
-    factor: Value,
-    divides: bool,
-    gamma: Vec<f64>,
-    beta: Vec<f64>,
 }
 
 /// The rule starts at the norm's result, since it also rewrites that for its other readers.
@@ -118,55 +102,7 @@ fn following_bias(rewrite: &Rewrite, layer: &Layer, dot: NodeId) -> (NodeId, Vec
     added.unwrap_or((dot, vec![0.0; layer.channels]))
 }
 
-fn before_casts(module: &Module, mut value: Value) -> Value {
-    while let Op::Pointwise(ScalarOp::Cast(DType::F16 | DType::F32)) = module[value.node].op
-        && matches!(module.ty(module[value.node].inputs[0]).dtype, DType::F16 | DType::F32)
-    {
-        value = module[value.node].inputs[0];
-    }
-    value
-}
-
-fn before_widening(module: &Module, value: Value) -> Value {
-    module.applied(ScalarOp::Cast(DType::F32), value).map_or(value, |[narrow]| narrow)
-}
-
 impl Norm {
-    fn ending_at(module: &Module, y: Value, width: usize) -> Option<Self> {
-        // The other operand, and the numbers of one that is the same in every row.
-        let by_column = |op, value| {
-            let [a, b] = module.applied(op, before_casts(module, value))?;
-            [[a, b], [b, a]].into_iter().find_map(|[rest, constant]| {
-                let numbers = module.constant(module.before_broadcast(constant))?;
-                let is_row = numbers.len() == width && numbers.shape().last() == Some(&width);
-                is_row.then(|| (rest, numbers.scalars().map(|number| number.to_f64()).collect()))
-            })
-        };
-        let is_by_row =
-            |value| module.ty(module.before_broadcast(value)).shape.last() == Some(&Dim::ONE);
-        let (rest, beta) = by_column(ScalarOp::Add, y).unwrap_or((y, vec![0.0; width]));
-        let (rest, gamma) = by_column(ScalarOp::Mul, rest).unwrap_or((rest, vec![1.0; width]));
-        let scaled = before_casts(module, rest);
-        let (divides, [rest, factor]) = match module.applied(ScalarOp::Mul, scaled) {
-            Some([a, b]) => (false, if is_by_row(a) { [b, a] } else { [a, b] }),
-            None => (true, module.applied(ScalarOp::Div, scaled)?),
-        };
-        let centred =
-            module.applied(ScalarOp::Sub, rest).map(|[x, mean]| (before_widening(module, x), mean));
-        let centred = centred.filter(|&(x, mean)| is_mean_of(module, mean, x, width));
-        let x = centred.map_or(before_widening(module, rest), |(x, _)| x);
-        let is_norm =
-            is_by_row(factor) && module.splat(factor).is_none() && module.ty(x).dtype == DType::F16;
-        is_norm.then(|| Self {
-            x,
-            centred: centred.map(|(_, mean)| [rest, mean]),
-            factor,
-            divides,
-            gamma,
-            beta,
-        })
-    }
-
     /// The factor of each row, in f32, with a last axis of length 1.
     fn factor(&self, rewrite: &Rewrite) -> Result<Value> {
         let factor = rewrite.b.widen(rewrite.value(rewrite.old.before_broadcast(self.factor)));
@@ -196,88 +132,6 @@ impl Norm {
             [&self.gamma, &self.beta].map(|numbers| row_constant(b, numbers, shape));
         b.cast(b.add(b.mul(b.mul(y, self.factor(rewrite)), gamma), beta), DType::F16)
     }
-
-    /// `W'` and `beta W`, for weights `[.., width, columns]`.
-    fn fold_into(&self, weights: &Tensor, columns: usize) -> Outcome<(Tensor, Vec<f64>)> {
-        let (source, depth) = (weights.as_slice::<f16>()?, self.gamma.len());
-        let starts: Vec<_> = (0..columns).step_by(BLOCK).collect();
-        let blocks = starts.par_iter().map(|&start| {
-            let rows = source.chunks(columns).map(|row| &row[start..columns.min(start + BLOCK)]);
-            self.fold_block(rows)
-        });
-        let blocks: Vec<_> = blocks.collect();
-        let greatest = blocks
-            .iter()
-            .flat_map(|(block, _)| block)
-            .map(|weight| weight.to_bits() & 0x7fff)
-            .max();
-        let greatest = f16::from_bits(greatest.unwrap_or(0));
-        require(greatest.is_finite(), "the scaled weights overflow")?;
-        require(greatest.to_f32() >= LEAST_WEIGHT, "the scaled weights underflow")?;
-        let mut folded = Tensor::zeros(DType::F16, weights.shape())?;
-        folded.as_slice_mut::<f16>()?.par_chunks_mut(columns).enumerate().for_each(|(k, row)| {
-            for (part, (block, _)) in row.chunks_mut(BLOCK).zip(&blocks) {
-                part.copy_from_slice(&block[k * block.len() / depth..][..part.len()]);
-            }
-        });
-        Ok((folded, blocks.into_iter().flat_map(|(_, shift)| shift).collect()))
-    }
-
-    fn fold_block<'a>(&self, rows: impl Iterator<Item = &'a [f16]>) -> (Vec<f16>, Vec<f64>) {
-        let mut block = rows.collect::<Vec<_>>().concat().to_f32_vec();
-        let (depth, columns) = (self.gamma.len(), block.len() / self.gamma.len());
-        let (mut shift, mut mean) = (vec![0.0; columns], vec![0.0; columns]);
-        for ((row, &gamma), &beta) in block.chunks_mut(columns).zip(&self.gamma).zip(&self.beta) {
-            for ((weight, shift), mean) in row.iter_mut().zip(&mut shift).zip(&mut mean) {
-                *shift += beta * f64::from(*weight);
-                *weight *= gamma as f32;
-                *mean += *weight / depth as f32;
-            }
-        }
-        if self.centred.is_some() {
-            block.chunks_mut(columns).for_each(|row| {
-                row.iter_mut().zip(&mean).for_each(|(weight, mean)| *weight -= mean)
-            });
-        }
-        let mut rounded = vec![f16::ZERO; block.len()];
-        rounded.convert_from_f32_slice(&block);
-        if self.centred.is_some() {
-            rounded.convert_to_f32_slice(&mut block);
-            cancel_sums(&mut rounded, &block, columns);
-        }
-        (rounded, shift)
-    }
-}
-
-/// Rounding leaves each column a small sum, which a row's mean would multiply. A few of its weights
-/// take that sum up: small ones, whose steps are fine, and the smallest last.
-fn cancel_sums(rounded: &mut [f16], widened: &[f32], columns: usize) {
-    const SHARERS: usize = 16;
-    let mut excess = vec![0.0_f64; columns];
-    widened.chunks(columns).for_each(|row| {
-        excess.iter_mut().zip(row).for_each(|(sum, &weight)| *sum += f64::from(weight))
-    });
-    let depth = widened.len() / columns;
-    for (column, mut excess) in excess.into_iter().enumerate() {
-        let mut sharers: Vec<_> =
-            (0..depth).step_by(depth.div_ceil(4 * SHARERS)).map(|k| k * columns + column).collect();
-        sharers.sort_by(|&a, &b| widened[a].abs().total_cmp(&widened[b].abs()));
-        for (later, &at) in sharers.iter().take(SHARERS).enumerate().rev() {
-            rounded[at] = f16::from_f64(f64::from(widened[at]) - excess / (later + 1) as f64);
-            excess += rounded[at].to_f64() - f64::from(widened[at]);
-        }
-    }
-}
-
-fn is_mean_of(module: &Module, mean: Value, x: Value, width: usize) -> bool {
-    let Some((sum, scale)) = module.scaled(before_casts(module, module.before_broadcast(mean)))
-    else {
-        return false;
-    };
-    let over_rows = Op::Reduce { kind: ReduceKind::Sum, axes: vec![module.ty(x).rank() - 1] };
-    (scale * width as f64 - 1.0).abs() < 1e-7
-        && module[sum.node].op == over_rows
-        && before_widening(module, module[sum.node].inputs[0]) == x
 }
 
 /// An f32 tensor of `shape` with these numbers in each row, stored as f16 if that loses nothing.
