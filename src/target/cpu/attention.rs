@@ -3,7 +3,7 @@
 use fearless_simd::prelude::*;
 use half::slice::HalfFloatSliceExt;
 
-use super::epilogue::Matrix;
+use super::finish::Matrix;
 use super::gemm::{self, Operation, Panels, STRIP, gather};
 use super::memory::{Frame, Workspace};
 use super::nest::evaluate;
@@ -16,6 +16,8 @@ use crate::{DType, Result};
 
 /// The scores that a block of queries may have, which keeps them in the second-level cache.
 const SCORES: usize = 32 << 10;
+
+const MOST_ROWS: usize = 4 * STRIP;
 
 /// A `[batch, head, row, column]` tensor at the sizes of a run.
 struct Operand {
@@ -98,7 +100,7 @@ impl Attention {
         let plan::Attention { q, k, v, bias, output, scale, zero_empty_rows } = attention;
         let extent = |place: &Strided, axis: usize| place.shape[axis].evaluate_extent(binder.sizes);
         let (heads, queries, keys) = ([extent(q, 0)?, extent(q, 1)?], extent(q, 2)?, extent(k, 2)?);
-        let block_rows = (SCORES / keys.max(1) / STRIP).clamp(1, 4) * STRIP;
+        let block_rows = (SCORES / keys.max(1) / STRIP * STRIP).clamp(STRIP, MOST_ROWS);
         let wanted = if binder.threads == 1 { 1 } else { 3 * binder.threads };
         let tasks_per_head = wanted.div_ceil((heads[0] * heads[1]).max(1));
         Ok(Self {
@@ -160,7 +162,8 @@ impl Attention {
                 let size = Size { rows, lanes: keys.columns };
                 let bias =
                     self.bias.as_ref().map(|bias| bias.rows(frame, head, first, size, spare));
-                dispatch!(frame.isa, simd => self.softmax(simd, scores, bias, size));
+                let factors =
+                    dispatch!(frame.isa, simd => self.exponentiate(simd, scores, bias, size));
 
                 let is_wide = self.output.dtype == DType::F32;
                 let out = match is_wide {
@@ -171,6 +174,7 @@ impl Attention {
                     false => Matrix { start: spare, stride: values.columns as isize },
                 };
                 multiply(frame.isa, scores, rows, values, packed_values, out);
+                dispatch!(frame.isa, simd => scale_rows(simd, out, &factors[..rows], values.columns));
                 for row in (0..rows).filter(|_| !is_wide) {
                     narrow(
                         out.at(row, 0),
@@ -183,22 +187,31 @@ impl Attention {
         }
     }
 
-    /// Turns rows of products into weights, in place. The rows are padded to whole registers.
+    /// Turns rows of products into weights in place, and gives the factors that normalise them.
+    /// The rows are padded to whole registers. Each stage covers all rows, so that they overlap in time.
     #[inline(always)]
-    unsafe fn softmax<S: Simd>(&self, simd: S, scores: Matrix, bias: Option<Matrix>, size: Size) {
-        let lanes = S::f32s::LEN;
+    unsafe fn exponentiate<S: Simd>(
+        &self,
+        simd: S,
+        scores: Matrix,
+        bias: Option<Matrix>,
+        size: Size,
+    ) -> [f32; MOST_ROWS] {
+        let (lanes, scale) = (S::f32s::LEN, self.scale);
         let (zero, lowest) = (S::f32s::splat(simd, 0.0), S::f32s::splat(simd, f32::NEG_INFINITY));
         let vectors = size.lanes.div_ceil(lanes);
         let is_real =
             S::mask32s::from_bitmask(simd, (1 << (size.lanes + lanes - vectors * lanes)) - 1);
-        for row in 0..size.rows {
-            // SAFETY: the caller reserved the padded rows, which are aligned.
-            let weights = unsafe {
-                std::slice::from_raw_parts_mut(scores.at(row, 0).cast::<S::f32s>(), vectors)
-            };
-            // A NaN that the maximum passes over still reaches the sum.
+        // SAFETY: the caller reserved the padded rows, which are aligned.
+        let weights = |row| unsafe {
+            std::slice::from_raw_parts_mut(scores.at(row, 0).cast::<S::f32s>(), vectors)
+        };
+
+        let mut maxima = [0.0; MOST_ROWS];
+        for (row, maximum) in maxima[..size.rows].iter_mut().enumerate() {
+            // Whatever the maximum makes of a NaN, it reaches the sum.
             let mut greatest = lowest;
-            for (vector, score) in weights.iter_mut().enumerate() {
+            for (vector, score) in weights(row).iter_mut().enumerate() {
                 let column = vector * lanes;
                 let bias = match bias {
                     // SAFETY: the bias has a value for each key.
@@ -207,22 +220,42 @@ impl Attention {
                     },
                     None => zero,
                 };
-                *score = *score * self.scale + bias;
-                if vector + 1 == vectors {
-                    *score = is_real.select(*score, lowest);
-                }
-                greatest = score.simd_gt(greatest).select(*score, greatest);
+                let biased = *score * scale + bias;
+                *score = if vector + 1 < vectors { biased } else { is_real.select(biased, lowest) };
+                greatest = greatest.max(*score);
             }
-            let (greatest, mut sum) = (greatest.reduce_max(), zero);
-            for weight in weights.iter_mut() {
-                *weight = math::exp(simd, *weight - greatest);
+            *maximum = greatest.reduce_max();
+        }
+        let mut factors = [1.0; MOST_ROWS];
+        for (row, &maximum) in maxima[..size.rows].iter().enumerate() {
+            let (mut sum, (groups, rest)) = (zero, weights(row).as_chunks_mut::<4>());
+            for group in groups {
+                let [a, b, c, d] = *group;
+                *group = math::exp(simd, [a - maximum, b - maximum, c - maximum, d - maximum]);
+                sum += (group[0] + group[1]) + (group[2] + group[3]);
+            }
+            for weight in rest {
+                [*weight] = math::exp(simd, [*weight - maximum]);
                 sum += *weight;
             }
-            let factor = 1.0 / sum.reduce_sum();
-            let is_dropped = self.zero_empty_rows && factor.is_nan();
-            for weight in weights {
-                *weight = if is_dropped { zero } else { *weight * factor };
+            match sum.reduce_sum() {
+                sum if vectors == 0 || (self.zero_empty_rows && sum.is_nan()) => {
+                    weights(row).fill(zero)
+                }
+                sum => factors[row] = 1.0 / sum,
             }
+        }
+        factors
+    }
+}
+
+#[inline(always)]
+unsafe fn scale_rows<S: Simd>(simd: S, matrix: Matrix, factors: &[f32], columns: usize) {
+    for (row, &factor) in factors.iter().enumerate() {
+        for column in (0..columns).step_by(S::f32s::LEN) {
+            let (at, count) = (matrix.at(row, column), columns - column);
+            // SAFETY: the caller vouches for the rows.
+            unsafe { simd::store(simd, at, count, simd::load(simd, at, count) * factor) };
         }
     }
 }
@@ -278,7 +311,17 @@ unsafe fn multiply(
         let (columns, panel) = (panels.columns_of(position), panels.panel(packed, 0, position));
         let size = Size { rows, lanes: columns.len() };
         // SAFETY: the caller's promise.
-        unsafe { gemm::multiply(isa, left, panels.depth, panel, size, out.from(0, columns.start)) };
+        unsafe {
+            gemm::multiply(
+                isa,
+                left,
+                panels.depth,
+                panel,
+                size,
+                out.from(0, columns.start),
+                &mut || {},
+            )
+        };
     }
 }
 

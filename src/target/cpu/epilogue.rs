@@ -1,119 +1,23 @@
 //! What happens to a kernel's sums: a bias, a residual and a clamp while they are still in
 //! registers, and then the rest of the region's body, a tile at a time.
 
-use fearless_simd::prelude::*;
+use std::mem::MaybeUninit;
 
+use super::finish::{Finish, Matrix};
 use super::gemm::Problem;
-use super::memory::Frame;
+use super::memory::{CACHED, Frame};
 use super::nest::{Index, Nest};
 use super::region::body_affines;
-use super::simd::{self, math};
+use super::simd;
 use super::step::Binder;
 use super::tile::{BLOCK, Program, Registers, Size, Tiling, View};
 use crate::ir::ScalarOp;
 use crate::plan::{Access, BufferId, Expr, ExprId, Region, Role};
 use crate::{DType, Result};
 
-/// Rows of f32 values with contiguous columns.
-#[derive(Clone, Copy)]
-pub struct Matrix {
-    pub start: *mut f32,
-    pub stride: isize,
-}
-
-impl Matrix {
-    #[inline(always)]
-    pub fn at(self, row: usize, column: usize) -> *mut f32 {
-        self.start.wrapping_offset(row as isize * self.stride).wrapping_add(column)
-    }
-
-    #[inline(always)]
-    pub fn from(self, row: usize, column: usize) -> Self {
-        Self { start: self.at(row, column), ..self }
-    }
-
-    /// The rows `0, step, 2 * step, ..`
-    #[inline(always)]
-    pub fn every(self, step: usize) -> Self {
-        Self { stride: self.stride * step as isize, ..self }
-    }
-}
-
-/// `out = clamp(sum + addends[0] + addends[1])`, which a kernel applies from its registers.
-#[derive(Clone, Copy)]
-pub struct Finish {
-    pub addends: [Option<Matrix>; 2],
-    pub bounds: Option<(f32, f32)>,
-    pub out: Matrix,
-}
-
-impl Finish {
-    pub fn plain(out: Matrix) -> Self {
-        Self { addends: [None; 2], bounds: None, out }
-    }
-
-    /// The part that starts at a row and a column.
-    #[inline(always)]
-    pub fn from(&self, row: usize, column: usize) -> Self {
-        self.map(|matrix| matrix.from(row, column))
-    }
-
-    /// The rows `0, step, 2 * step, ..`
-    #[inline(always)]
-    pub fn every(&self, step: usize) -> Self {
-        self.map(|matrix| matrix.every(step))
-    }
-
-    #[inline(always)]
-    fn map(&self, change: impl Fn(Matrix) -> Matrix + Copy) -> Self {
-        let [first, second] = self.addends;
-        Self {
-            addends: [first.map(change), second.map(change)],
-            bounds: self.bounds,
-            out: change(self.out),
-        }
-    }
-
-    /// Finishes the first `size` of a block of registers. Only its last column may be partial.
-    ///
-    /// # Safety
-    /// The matrices cover `size`.
-    #[inline(always)]
-    pub unsafe fn apply<S: Simd, const ROWS: usize, const VECTORS: usize>(
-        &self,
-        simd: S,
-        mut sums: [[S::f32s; VECTORS]; ROWS],
-        size: Size,
-    ) {
-        let lanes = S::f32s::LEN;
-        let count = |vector| if vector + 1 < VECTORS { lanes } else { size.lanes - vector * lanes };
-        for addend in &self.addends {
-            let Some(addend) = addend else { break };
-            for (row, sums) in sums.iter_mut().enumerate() {
-                for (vector, sum) in sums.iter_mut().enumerate() {
-                    let from = addend.at(row.min(size.rows - 1), vector * lanes);
-                    // SAFETY: the caller's promise.
-                    *sum += unsafe { simd::load(simd, from, count(vector)) };
-                }
-            }
-        }
-        if let Some((least, greatest)) = self.bounds {
-            for sum in sums.as_flattened_mut() {
-                *sum = math::clamp(simd, *sum, least, greatest);
-            }
-        }
-        for (row, sums) in sums.iter().enumerate() {
-            for (vector, sum) in sums.iter().enumerate() {
-                if row < size.rows {
-                    // SAFETY: the caller's promise.
-                    unsafe {
-                        simd::store(simd, self.out.at(row, vector * lanes), count(vector), *sum)
-                    };
-                }
-            }
-        }
-    }
-}
+/// Sums with at most this many columns are turned, so that their rows fill the lanes of a tile.
+const TURNED_ROWS: usize = 4;
+const TURNED_LANES: usize = 6 * BLOCK;
 
 /// A point of a kernel's results, as row-major positions within the loops of each role.
 #[derive(Clone, Copy)]
@@ -129,6 +33,30 @@ struct Plane {
     index: Index,
 }
 
+impl Plane {
+    /// There is one loop of columns, so that of the rows is the last but one.
+    fn matrix(&self, frame: &Frame, counters: &[usize]) -> Matrix {
+        Matrix {
+            start: frame.element(self.buffer, self.index.at(counters)),
+            stride: self.index.strides[counters.len() - 2],
+        }
+    }
+}
+
+/// The matrices that an epilogue reads or writes and that are too large to be in cache.
+#[derive(Default)]
+pub struct Streams([Option<Matrix>; 8]);
+
+impl Streams {
+    #[inline]
+    pub fn prefetch(&self, first_row: usize, size: Size) {
+        self.0
+            .iter()
+            .map_while(Option::as_ref)
+            .for_each(|matrix| matrix.from(first_row, 0).prefetch(size));
+    }
+}
+
 enum Rest {
     /// Nothing but a store, which the kernel makes itself.
     Store(Plane),
@@ -140,6 +68,7 @@ pub struct Epilogue {
     addends: Vec<Plane>,
     bounds: Option<(f32, f32)>,
     rest: Rest,
+    streams: Vec<Plane>,
 }
 
 impl Epilogue {
@@ -190,12 +119,37 @@ impl Epilogue {
             }
             _ => None,
         };
-        let tiling = Tiling { row_loop: rows.end - 1, lane_loop: columns.end - 1, size: largest };
+        let (row_loop, column_loop) = (rows.end - 1, columns.end - 1);
+        let tiling = match nest.loops[column_loop].extent {
+            few @ ..=TURNED_ROWS if nest.loops[row_loop].extent > 2 * few => {
+                let size = Size { rows: few, lanes: largest.rows.min(TURNED_LANES) };
+                Tiling { row_loop: column_loop, lane_loop: row_loop, size }
+            }
+            _ => Tiling { row_loop, lane_loop: column_loop, size: largest },
+        };
         let rest = match direct {
             Some(plane) => Rest::Store(plane),
             None => Rest::Program(Program::new(region, Some(sums), nest.clone(), tiling, binder)?),
         };
-        Ok(Self { nest, addends, bounds, rest })
+        let mut streams = Vec::new();
+        if nest.extent(Role::Row).saturating_mul(nest.extent(Role::Column)) > CACHED {
+            // Whatever a window reads is among the loads too, and is not the epilogue's.
+            let loads = region.loads().filter(|load| {
+                load.lookups.is_empty() && *load != problem.left && Some(*load) != problem.right
+            });
+            for access in region
+                .stores
+                .iter()
+                .map(|store| &store.access)
+                .chain(loads.map(|load| &load.access))
+            {
+                let is_wide = binder.plan.buffers[access.buffer].dtype.size() == 4;
+                streams.extend(
+                    plane(access)?.filter(|plane| is_wide && plane.index.strides[row_loop] != 0),
+                );
+            }
+        }
+        Ok(Self { nest, addends, bounds, rest, streams })
     }
 
     /// How many values to reserve for `rows` rows of sums, `stride` apart.
@@ -217,16 +171,24 @@ impl Epilogue {
         sums: Matrix,
     ) -> Finish {
         self.seek(corner, counters);
-        let row_loop = self.nest.loops.len() - 2;
-        let matrix = |Plane { buffer, index }: &Plane| Matrix {
-            start: frame.element(*buffer, index.at(counters)),
-            stride: index.strides[row_loop],
-        };
+        let matrix = |plane: &Plane| plane.matrix(frame, counters);
         Finish {
             addends: [0, 1].map(|position| self.addends.get(position).map(matrix)),
             bounds: self.bounds,
             out: if let Rest::Store(plane) = &self.rest { matrix(plane) } else { sums },
         }
+    }
+
+    /// The streams from `corner` on.
+    pub fn streams(&self, frame: &Frame, counters: &mut Vec<usize>, corner: Corner) -> Streams {
+        let mut streams = Streams::default();
+        if !self.streams.is_empty() {
+            self.seek(corner, counters);
+        }
+        for (slot, plane) in streams.0.iter_mut().zip(&self.streams) {
+            *slot = Some(plane.matrix(frame, counters));
+        }
+        streams
     }
 
     /// Runs the rest of the body on a block of finished sums.
@@ -243,6 +205,11 @@ impl Epilogue {
         sums: Matrix,
     ) {
         let Rest::Program(program) = &self.rest else { return };
+        let is_turned = program.tiling.lane_loop < program.tiling.row_loop;
+        let turn =
+            |size: Size| if is_turned { Size { rows: size.lanes, lanes: size.rows } } else { size };
+        let mut turned = MaybeUninit::<[[f32; TURNED_LANES]; TURNED_ROWS]>::uninit();
+        let turned = Matrix { start: turned.as_mut_ptr().cast(), stride: TURNED_LANES as isize };
         let mut row = 0;
         while row < size.rows {
             let (mut column, mut rows) = (0, 0);
@@ -251,14 +218,33 @@ impl Epilogue {
                     Corner { row: corner.row + row, column: corner.column + column, ..corner },
                     counters,
                 );
-                let reach = program.tiling.size_at(&self.nest, counters);
+                let reach = turn(program.tiling.size_at(&self.nest, counters));
                 let part = Size {
                     rows: reach.rows.min(size.rows - row),
                     lanes: reach.lanes.min(size.lanes - column),
                 };
-                let product = View::of_sums(sums.at(row, column), sums.stride);
-                // SAFETY: the caller's promise; the part stays within its two loops.
-                unsafe { program.run(frame, registers, counters, part, product) };
+                let mut product = sums.from(row, column);
+                // SAFETY: the caller's promise; the part stays within its two loops and the tiling.
+                unsafe {
+                    if is_turned {
+                        let length = part.rows.next_multiple_of(BLOCK);
+                        simd::transpose(
+                            frame.isa,
+                            part,
+                            |row| product.at(row, 0),
+                            length,
+                            |row| turned.at(row, 0),
+                        );
+                        product = turned;
+                    }
+                    program.run(
+                        frame,
+                        registers,
+                        counters,
+                        turn(part),
+                        View::of_sums(product.start, product.stride),
+                    );
+                }
                 (column, rows) = (column + part.lanes, part.rows);
             }
             row += rows;

@@ -14,6 +14,9 @@ use crate::{Error, ErrorKind, Result};
 /// The size of a cache line, and the alignment of everything that this target allocates.
 pub const LINE: usize = 64;
 
+/// The f32 values that stay in the second-level cache beside all else that a task needs.
+pub const CACHED: usize = 128 << 10;
+
 /// Zeroed pages, which take up memory only once they are touched.
 pub struct Pages(MmapMut);
 

@@ -5,6 +5,7 @@
 
 mod attention;
 mod epilogue;
+mod finish;
 mod gemm;
 mod memory;
 mod nest;

@@ -11,7 +11,7 @@ use crate::plan::{Affine, Expr, ExprId, Region, Role};
 const TILE: usize = 2048;
 
 /// A reduced loop up to this long stays in one tile, so that nothing along it is computed twice.
-const LONGEST_ROW: usize = 16384;
+const LONGEST_ROW: usize = 1 << 16;
 
 /// The least work worth a task, in elements times instructions: about two microseconds.
 const TASK: usize = 100_000;

@@ -102,36 +102,23 @@ impl Kernel {
 
 /// A contraction as a plain sum of products, for the types and shapes that no micro-kernel suits.
 fn as_reduction(region: &Region, Contraction { left, right }: &Contraction) -> Region {
-    let (mut body, mut renamed) = (Vec::new(), Vec::new());
-    let mut push = |expr, dtype| {
-        body.push(Typed { expr, dtype });
-        body.len() - 1
-    };
+    let mut plain = Region { contraction: None, body: Vec::new(), ..region.clone() };
+    let mut renamed = Vec::new();
     for Typed { expr, dtype } in &region.body {
-        let mut expr = expr.clone();
-        match &mut expr {
-            Expr::Load(load) => {
-                load.lookups.iter_mut().for_each(|lookup| lookup.index = renamed[lookup.index])
-            }
-            Expr::Apply(_, operands) => {
-                operands.iter_mut().for_each(|operand| *operand = renamed[*operand])
-            }
-            Expr::Product => {
-                let wide = dtype.arithmetic();
-                let factors = [left, right].map(|load| {
-                    let factor = push(Expr::Load(load.clone()), load.fill.dtype());
-                    push(Expr::Apply(ScalarOp::Cast(wide), vec![factor]), wide)
-                });
-                expr = Expr::Reduce(
-                    ReduceKind::Sum,
-                    push(Expr::Apply(ScalarOp::Mul, factors.into()), wide),
-                );
-            }
-            _ => {}
+        let mut expr = expr.renamed(&renamed);
+        if expr == Expr::Product {
+            let wide = dtype.arithmetic();
+            let factors = [left, right].map(|load| {
+                let factor = plain.push(Expr::Load(load.clone()), load.fill.dtype());
+                plain.push(Expr::Apply(ScalarOp::Cast(wide), vec![factor]), wide)
+            });
+            expr = Expr::Reduce(
+                ReduceKind::Sum,
+                plain.push(Expr::Apply(ScalarOp::Mul, factors.into()), wide),
+            );
         }
-        renamed.push(push(expr, *dtype));
+        renamed.push(plain.push(expr, *dtype));
     }
-    let mut plain = Region { contraction: None, body, ..region.clone() };
     plain.stores.iter_mut().for_each(|store| store.value = renamed[store.value]);
     plain
         .loops

@@ -96,6 +96,17 @@ impl Left {
         self.nest.extent(role)
     }
 
+    /// If the rows stream from memory: the offset from a row's start of what rows some way on will
+    /// be the first to read, and the words between rows.
+    pub fn stream(&self) -> Option<(isize, isize)> {
+        /// Enough words to cover the latency of memory.
+        const DISTANCE: isize = 1024;
+        let stride = self.index.strides[self.nest.loops_of(Role::Row).end - 1];
+        let last = self.runs.iter().map(|run| run.offset).max()?;
+        (self.dtype == DType::F32 && stride > 0)
+            .then(|| (last + stride * (DISTANCE / stride).max(STRIP as isize), stride))
+    }
+
     /// Readies some rows of one matrix of the batch.
     ///
     /// # Safety

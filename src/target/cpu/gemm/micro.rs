@@ -2,9 +2,11 @@
 //!
 //! Operands are 32-bit words. They are typed as f32, though integer operations pack several values in one.
 
+use std::hint::select_unpredictable;
+
 use fearless_simd::prelude::*;
 
-use crate::target::cpu::epilogue::{Finish, Matrix};
+use crate::target::cpu::finish::{Finish, Matrix};
 use crate::target::cpu::memory::LINE;
 use crate::target::cpu::simd::{self, Isa, dispatch, math};
 use crate::target::cpu::tile::Size;
@@ -76,6 +78,12 @@ pub struct Upcoming {
 }
 
 impl Upcoming {
+    /// Some words from `start` on, in the course of `depth` rows of a panel.
+    #[inline]
+    pub fn words(start: *const f32, words: usize, depth: usize) -> Self {
+        Self { start: start.cast(), step: (4 * words).div_ceil(depth).min(2 * LINE) }
+    }
+
     /// One strip's share of the packed weights that follow `depth` rows of a panel.
     #[inline]
     pub fn after(panel: Matrix, depth: usize, strip: usize, strips: usize) -> Self {
@@ -106,7 +114,9 @@ pub struct Product<'a> {
     pub panel: Matrix,
     pub upcoming: Upcoming,
     pub size: Size,
+    /// Its rows from `first_row` on take the results.
     pub finish: &'a Finish,
+    pub first_row: usize,
 }
 
 type Kernel = unsafe fn(Isa, &Product);
@@ -147,7 +157,7 @@ impl Product<'_> {
     }
 }
 
-/// Multiplies rows of `depth` f32 values by a panel.
+/// Multiplies rows of `depth` f32 values by a panel, and calls `meanwhile` before each strip.
 ///
 /// # Safety
 /// `left` and `out` cover `size`, and the panel has `depth` rows.
@@ -158,8 +168,11 @@ pub unsafe fn multiply(
     panel: Matrix,
     size: Size,
     out: Matrix,
+    meanwhile: &mut dyn FnMut(),
 ) {
+    let finish = Finish::plain(out);
     for (strip, first) in (0..size.rows).step_by(STRIP).enumerate() {
+        meanwhile();
         let product = Product {
             rows: &std::array::from_fn(|row| {
                 left.at((first + row).min(size.rows - 1), 0).cast_const()
@@ -171,7 +184,8 @@ pub unsafe fn multiply(
             panel,
             upcoming: Upcoming::after(panel, depth, strip, size.rows.div_ceil(STRIP)),
             size: Size { rows: STRIP.min(size.rows - first), ..size },
-            finish: &Finish::plain(out.from(first, 0)),
+            finish: &finish,
+            first_row: first,
         };
         // SAFETY: the caller's promise.
         unsafe { product.compute(isa, Operation::Floats) };
@@ -219,14 +233,21 @@ impl<S: Simd, const OPERATION: u8, const ROWS: usize, const VECTORS: usize>
                 if const { matches!(Self::OPERATION, Operation::Bytes) } {
                     state.sums = [state.next_panel_row(product); ROWS];
                 }
-                state.sweep(product, filler);
-                product.finish.apply(simd, state.sums, product.size);
+                // A window's loop is compiled apart for whole registers, which it loads without a mask.
+                if const { Self::OPERATION.is_window() }
+                    && product.size.lanes == VECTORS * S::f32s::LEN
+                {
+                    state.sweep(product, filler, VECTORS * S::f32s::LEN);
+                } else {
+                    state.sweep(product, filler, product.size.lanes);
+                }
+                product.finish.from(product.first_row, 0).apply(simd, state.sums, product.size);
             }
         }
     }
 
     #[inline(always)]
-    unsafe fn sweep(&mut self, product: &Product, filler: *const f32) {
+    unsafe fn sweep(&mut self, product: &Product, filler: *const f32, columns: usize) {
         let mut starts = [filler; ROWS];
         for (start, row) in starts.iter_mut().zip(product.rows) {
             *start = row.wrapping_add(product.channel);
@@ -239,22 +260,22 @@ impl<S: Simd, const OPERATION: u8, const ROWS: usize, const VECTORS: usize>
         {
             for run in product.runs {
                 // SAFETY: the caller's promise.
-                unsafe { self.step(product, starts, run.offset) };
+                unsafe { self.step(product, starts, run.offset, columns) };
             }
             return;
         }
         for (position, run) in product.runs.iter().enumerate() {
             let (mut rows, padding) = (starts, product.padding.get(position).copied().unwrap_or(0));
             for (row, start) in rows.iter_mut().enumerate() {
-                *start = if padding >> row & 1 == 0 {
-                    start.wrapping_offset(run.offset)
-                } else {
-                    filler
-                };
+                *start = select_unpredictable(
+                    padding >> row & 1 == 0,
+                    start.wrapping_offset(run.offset),
+                    filler,
+                );
             }
             for step in 0..if Self::OPERATION.is_window() { 1 } else { run.length } {
                 // SAFETY: the caller's promise.
-                unsafe { self.step(product, rows, step as isize) };
+                unsafe { self.step(product, rows, step as isize, columns) };
             }
         }
     }
@@ -278,7 +299,13 @@ impl<S: Simd, const OPERATION: u8, const ROWS: usize, const VECTORS: usize>
     }
 
     #[inline(always)]
-    unsafe fn step(&mut self, product: &Product, rows: [*const f32; ROWS], offset: isize) {
+    unsafe fn step(
+        &mut self,
+        product: &Product,
+        rows: [*const f32; ROWS],
+        offset: isize,
+        columns: usize,
+    ) {
         let (simd, lanes) = (self.simd, S::f32s::LEN);
         // SAFETY: the caller's promise.
         let right = unsafe { self.next_panel_row(product) };
@@ -292,11 +319,7 @@ impl<S: Simd, const OPERATION: u8, const ROWS: usize, const VECTORS: usize>
                     } else if vector + 1 < VECTORS {
                         simd::load(simd, word.add(vector * lanes), lanes)
                     } else {
-                        simd::load(
-                            simd,
-                            word.add(vector * lanes),
-                            product.size.lanes - vector * lanes,
-                        )
+                        simd::load(simd, word.add(vector * lanes), columns - vector * lanes)
                     }
                 };
                 *sum = if const { matches!(Self::OPERATION, Operation::Floats | Operation::Depthwise) }

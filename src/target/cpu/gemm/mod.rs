@@ -18,16 +18,17 @@ pub use micro::{Operation, STRIP, multiply};
 pub use pack::{Packer, Panels, gather};
 pub use problem::Problem;
 
-use super::epilogue::{Corner, Epilogue, Finish, Matrix};
-use super::memory::{Address, Frame, Pages, Workspace};
+use super::epilogue::{Corner, Epilogue};
+use super::finish::{Finish, Matrix};
+use super::memory::{Address, CACHED, Frame, Pages, Workspace};
 use super::step::Binder;
-use super::tile::Size;
+use super::tile::{BLOCK, Size};
 use crate::Result;
 use crate::ir::Dim;
 use crate::plan::{BufferId, Role};
 
-/// The rows whose sums go through the epilogue together.
-const CHUNK: usize = 4 * STRIP;
+/// The sums that go through the epilogue together.
+const CHUNK: usize = 1536;
 
 /// The least number of multiply-adds worth a task: a few microseconds.
 const TASK: usize = 1 << 18;
@@ -53,6 +54,9 @@ pub struct Gemm {
     slabs: Vec<Slab>,
     epilogue: Epilogue,
     split: Split,
+    /// As [`Left::stream`], if the left operand is too large to be in cache and the weights are not.
+    stream: Option<(isize, isize)>,
+    chunk_rows: usize,
 }
 
 /// How the results are cut into tasks.
@@ -72,8 +76,8 @@ struct Split {
 impl Split {
     fn new(matrices: usize, rows: usize, panels: &Panels, threads: usize) -> Self {
         let work = rows.max(STRIP).saturating_mul(panels.words());
-        // Weights that outgrow the second-level cache are read again for each block, so blocks grow.
-        let tallest = if panels.words() > 128 << 10 { 256 } else { 96 };
+        // Blocks are low so that their rows stay in cache from panel to panel, unless weights would not.
+        let tallest = if panels.words() > CACHED || panels.count() == 1 { 256 } else { 96 };
         let wanted = if threads == 1 {
             1
         } else {
@@ -82,7 +86,7 @@ impl Split {
         let shares_rows = panels.columns > rows;
         let mut blocks = rows.div_ceil(tallest);
         if !shares_rows {
-            blocks = blocks.max(wanted.min(rows / (2 * CHUNK)));
+            blocks = blocks.max(wanted.min(rows / (8 * STRIP)));
         }
         let groups = wanted.div_ceil(blocks).min(panels.count());
         let blocks = blocks.max(wanted.div_ceil(groups).min(rows / STRIP));
@@ -116,8 +120,13 @@ impl Gemm {
         };
         let split =
             Split::new(left.extent(Role::Batch), left.extent(Role::Row), &panels, binder.threads);
-        let epilogue = Epilogue::new(problem, Size { rows: CHUNK, lanes: panels.width }, binder)?;
-        Ok(Self { operation, left, right, panels, slabs, epilogue, split })
+        let lanes = panels.columns_of(0).len().next_multiple_of(BLOCK);
+        let chunk_rows = CHUNK / lanes / STRIP * STRIP;
+        let epilogue = Epilogue::new(problem, Size { rows: chunk_rows, lanes }, binder)?;
+        let is_long = |stride: isize| split.rows.saturating_mul(stride as usize) > CACHED;
+        let stream =
+            left.stream().filter(|&(_, stride)| is_long(stride) && panels.words() <= CACHED);
+        Ok(Self { stream, chunk_rows, operation, left, right, panels, slabs, epilogue, split })
     }
 
     pub fn shared_bytes(&self) -> usize {
@@ -172,6 +181,20 @@ impl Gemm {
         });
     }
 
+    /// Asks early for the part of the left operand that later strips need.
+    #[inline]
+    fn fetch_ahead(&self, product: &mut Product, corner: Corner) {
+        let Some((offset, stride)) = self.stream else { return };
+        let start = product.rows[0].wrapping_offset(offset);
+        if self.operation.is_window() {
+            Matrix { start: start.cast_mut(), stride }
+                .from(0, corner.column)
+                .prefetch(product.size);
+        } else if corner.column == 0 {
+            product.upcoming = Upcoming::words(start, STRIP * stride as usize, self.panels.depth);
+        }
+    }
+
     /// Multiplies the located rows by one panel, and finishes the results.
     unsafe fn multiply(
         &self,
@@ -184,9 +207,11 @@ impl Gemm {
         let Workspace { registers, counters, sums, rows, .. } = workspace;
         // Unless partial sums wait for the next slab, each chunk takes the place of the one before.
         let is_one_slab = self.slabs.len() == 1;
-        let room = Epilogue::room(if is_one_slab { CHUNK } else { size.rows }, self.panels.width);
-        let sums = Matrix { start: sums.reserve(room), stride: self.panels.width as isize };
+        let stride = size.lanes.next_multiple_of(BLOCK);
+        let room = Epilogue::room(if is_one_slab { self.chunk_rows } else { size.rows }, stride);
+        let sums = Matrix { start: sums.reserve(room), stride: stride as isize };
         let whole = self.epilogue.finish(frame, counters, corner, sums);
+        let streams = self.epilogue.streams(frame, counters, corner);
         for slab in &self.slabs {
             let is_last = slab.depth.end == self.panels.depth;
             let mut finish = Finish { bounds: whole.bounds.filter(|_| is_last), ..whole };
@@ -195,8 +220,8 @@ impl Gemm {
             }
             let (runs, panel) =
                 (&self.left.runs[slab.runs.clone()], panel.from(slab.depth.start, 0));
-            for first in (0..size.rows).step_by(CHUNK) {
-                let chunk = Size { rows: CHUNK.min(size.rows - first), ..size };
+            for first in (0..size.rows).step_by(self.chunk_rows) {
+                let chunk = Size { rows: self.chunk_rows.min(size.rows - first), ..size };
                 let mut finish = finish.from(first, 0);
                 if is_one_slab && !self.epilogue.is_direct() {
                     finish.out = sums;
@@ -204,7 +229,7 @@ impl Gemm {
                 for row in (0..chunk.rows).step_by(STRIP) {
                     let strip = (first + row) / STRIP;
                     let (starts, padding) = rows.strip(strip, &slab.runs);
-                    let product = Product {
+                    let mut product = Product {
                         rows: starts,
                         channel: if self.operation.is_window() { corner.column } else { 0 },
                         runs,
@@ -218,8 +243,13 @@ impl Gemm {
                             size.rows.div_ceil(STRIP),
                         ),
                         size: Size { rows: STRIP.min(chunk.rows - row), ..size },
-                        finish: &finish.from(row, 0),
+                        finish: &finish,
+                        first_row: row,
                     };
+                    self.fetch_ahead(&mut product, corner);
+                    if is_last {
+                        streams.prefetch(first + row, product.size);
+                    }
                     // SAFETY: the caller's promise.
                     unsafe { product.compute(frame.isa, self.operation) };
                 }

@@ -6,7 +6,7 @@ use super::micro::{Operation, panel_width};
 use super::problem::Problem;
 use crate::ir::Sizes;
 use crate::plan::{Affine, Load, Role};
-use crate::target::cpu::epilogue::Matrix;
+use crate::target::cpu::finish::Matrix;
 use crate::target::cpu::memory::{Address, Workspace};
 use crate::target::cpu::nest::Nest;
 use crate::target::cpu::pool::Pool;

@@ -1,9 +1,13 @@
 //! Elementary functions of f32 vectors, good to a few units in the last place.
 //!
 //! The polynomials are minimax fits, lowest power first. NaN passes through every function.
+//! Each function takes several registers and steps through them together: one alone would leave
+//! the processor waiting on a long chain of dependent operations.
 
-use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
 
+#[cfg(target_arch = "x86_64")]
+use fearless_simd::Level;
 use fearless_simd::prelude::*;
 
 use super::scale;
@@ -11,30 +15,70 @@ use super::scale;
 /// ln 2 in two parts. The first has so few bits that its multiples are exact.
 const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
 
+type Registers<S, const N: usize> = [<S as Simd>::f32s; N];
+
+/// Evaluates a formula for each position of some arrays of registers.
+macro_rules! each {
+    ($first:ident $(, $other:ident)* => $formula:expr) => {{
+        let mut results = $first;
+        for (_position, result) in results.iter_mut().enumerate() {
+            let $first = *result;
+            $(let $other = $other[_position];)*
+            *result = $formula;
+        }
+        results
+    }};
+}
+
 #[inline(always)]
-fn polynomial<S: Simd, const N: usize>(simd: S, x: S::f32s, coefficients: [f32; N]) -> S::f32s {
-    let mut sum = S::f32s::splat(simd, coefficients[N - 1]);
-    for power in (0..N - 1).rev() {
-        sum = sum.mul_add(x, coefficients[power]);
+fn polynomial<S: Simd, const N: usize>(
+    simd: S,
+    x: Registers<S, N>,
+    coefficients: &[f32],
+) -> Registers<S, N> {
+    let highest = coefficients.len() - 1;
+    let mut sum = [S::f32s::splat(simd, coefficients[highest]); N];
+    for power in (0..highest).rev() {
+        sum = each!(sum, x => sum.mul_add(x, coefficients[power]));
     }
     sum
+}
+
+/// The greater of two values, or `x` if either is NaN.
+#[inline(always)]
+fn raise<S: Simd>(simd: S, x: S::f32s, least: S::f32s) -> S::f32s {
+    match simd.level() {
+        // On x86 this gives its second operand if either is NaN.
+        #[cfg(target_arch = "x86_64")]
+        Level::Avx512(_) | Level::Avx2(_) => least.max(x),
+        _ => x.simd_lt(least).select(least, x),
+    }
+}
+
+/// The lesser of two values, or `x` if either is NaN.
+#[inline(always)]
+fn lower<S: Simd>(simd: S, x: S::f32s, greatest: S::f32s) -> S::f32s {
+    match simd.level() {
+        #[cfg(target_arch = "x86_64")]
+        Level::Avx512(_) | Level::Avx2(_) => greatest.min(x),
+        _ => x.simd_gt(greatest).select(greatest, x),
+    }
 }
 
 /// `x` held within two bounds that are not NaN.
 #[inline(always)]
 pub fn clamp<S: Simd>(simd: S, x: S::f32s, least: f32, greatest: f32) -> S::f32s {
-    let x = x.simd_lt(least).select(S::f32s::splat(simd, least), x);
-    x.simd_gt(greatest).select(S::f32s::splat(simd, greatest), x)
+    lower(simd, raise(simd, x, S::f32s::splat(simd, least)), S::f32s::splat(simd, greatest))
 }
 
 #[inline(always)]
-pub fn max<S: Simd>(_: S, a: S::f32s, b: S::f32s) -> S::f32s {
-    b.is_nan().select(b, a.simd_lt(b).select(b, a))
+pub fn max<S: Simd>(simd: S, a: S::f32s, b: S::f32s) -> S::f32s {
+    b.is_nan().select(b, raise(simd, a, b))
 }
 
 #[inline(always)]
-pub fn min<S: Simd>(_: S, a: S::f32s, b: S::f32s) -> S::f32s {
-    b.is_nan().select(b, a.simd_gt(b).select(b, a))
+pub fn min<S: Simd>(simd: S, a: S::f32s, b: S::f32s) -> S::f32s {
+    b.is_nan().select(b, lower(simd, a, b))
 }
 
 /// The nearest whole number to a small `x`, by addition, which every instruction set has.
@@ -45,35 +89,42 @@ fn nearest<S: Simd>(x: S::f32s) -> S::f32s {
 }
 
 #[inline(always)]
-pub fn exp<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
+pub fn exp<S: Simd, const N: usize>(simd: S, x: Registers<S, N>) -> Registers<S, N> {
     const ZERO_BELOW: f32 = -104.0;
-    let held = clamp(simd, x, ZERO_BELOW, 89.0);
-    let power = nearest::<S>(held * LOG2_E);
-    let rest = power.mul_add(-LN_2[1], power.mul_add(-LN_2[0], held));
-    let series = [1.0, 1.0, 0.49999994, 0.16666521, 0.041668266, 0.008368676, 0.0013820743];
+    let held = each!(x => clamp(simd, x, ZERO_BELOW, 89.0));
+    let power = each!(held => nearest::<S>(held * LOG2_E));
+    let rest = each!(power, held => power.mul_add(-LN_2[1], power.mul_add(-LN_2[0], held)));
+    let near_one = polynomial(
+        simd,
+        rest,
+        &[1.0, 1.0, 0.49999994, 0.16666521, 0.041668266, 0.008368676, 0.0013820743],
+    );
     // A zero is scaled, since underflow is slow on some processors and masked scores are common.
     let zero = S::f32s::splat(simd, 0.0);
-    scale(simd, x.simd_lt(ZERO_BELOW).select(zero, polynomial(simd, rest, series)), power)
+    each!(x, near_one, power => scale(simd, x.simd_lt(ZERO_BELOW).select(zero, near_one), power))
 }
 
 /// `2^x` for an `x` within ±126.
 #[inline(always)]
-fn exp2<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
-    let power = nearest::<S>(x);
+fn exp2<S: Simd, const N: usize>(simd: S, x: Registers<S, N>) -> Registers<S, N> {
+    let power = each!(x => nearest::<S>(x));
     let ln_2 = std::f32::consts::LN_2;
     let series = [1.0, ln_2, 0.24022648, 0.055503596, 0.009618499, 0.001339097, 0.0001532931];
-    scale(simd, polynomial(simd, x - power, series), power)
+    let near_one = polynomial(simd, each!(x, power => x - power), &series);
+    each!(near_one, power => scale(simd, near_one, power))
 }
 
 #[inline(always)]
-pub fn log<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
-    let subnormal = x.simd_lt(f32::MIN_POSITIVE);
-    let bits: S::i32s = subnormal.select(x * (1 << 23) as f32, x).bitcast();
+pub fn log<S: Simd, const N: usize>(simd: S, x: Registers<S, N>) -> Registers<S, N> {
     // x = 2^power * (1 + rest), where 1 + rest lies between the square roots of 1/2 and 2.
-    let power = (bits - FRAC_1_SQRT_2.to_bits() as i32) >> 23;
-    let rest = (bits - (power << 23)).bitcast::<S::f32s>() - 1.0;
-    let power: S::f32s = power.to_float();
-    let power = subnormal.select(power - 23.0, power);
+    let (mut power, mut rest) = (x, x);
+    for ((x, power), rest) in x.into_iter().zip(&mut power).zip(&mut rest) {
+        let subnormal = x.simd_lt(f32::MIN_POSITIVE);
+        let bits: S::i32s = subnormal.select(x * (1 << 23) as f32, x).bitcast();
+        let exponent = (bits - FRAC_1_SQRT_2.to_bits() as i32) >> 23;
+        *rest = (bits - (exponent << 23)).bitcast::<S::f32s>() - 1.0;
+        *power = subnormal.select(exponent - 23, exponent).to_float();
+    }
     let series = [
         -0.5,
         0.3333333,
@@ -85,32 +136,37 @@ pub fn log<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
         0.12761572,
         -0.07634768,
     ];
-    let small = (rest * rest).mul_add(polynomial(simd, rest, series), power * LN_2[1]) + rest;
-    let finite = x.simd_lt(f32::INFINITY).select(power.mul_add(LN_2[0], small), x);
-    let finite = x.simd_eq(0.0).select(S::f32s::splat(simd, f32::NEG_INFINITY), finite);
-    x.simd_lt(0.0).select(S::f32s::splat(simd, f32::NAN), finite)
+    let curve = polynomial(simd, rest, &series);
+    each!(x, power, rest, curve => {
+        let small = (rest * rest).mul_add(curve, power * LN_2[1]) + rest;
+        let result = x.simd_lt(f32::INFINITY).select(power.mul_add(LN_2[0], small), x);
+        let result = x.simd_eq(0.0).select(S::f32s::splat(simd, f32::NEG_INFINITY), result);
+        x.simd_lt(0.0).select(S::f32s::splat(simd, f32::NAN), result)
+    })
 }
 
 #[inline(always)]
-pub fn sigmoid<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
-    let small = exp(simd, -x.abs());
-    x.simd_lt(0.0).select(small, S::f32s::splat(simd, 1.0)) / (small + 1.0)
+pub fn sigmoid<S: Simd, const N: usize>(simd: S, x: Registers<S, N>) -> Registers<S, N> {
+    let small = exp(simd, each!(x => -x.abs()));
+    each!(x, small => x.simd_lt(0.0).select(small, S::f32s::splat(simd, 1.0)) / (small + 1.0))
 }
 
 #[inline(always)]
-pub fn tanh<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
-    let (size, square) = (x.abs(), x * x);
+pub fn tanh<S: Simd, const N: usize>(simd: S, x: Registers<S, N>) -> Registers<S, N> {
     let series = [-0.33333284, 0.13331486, -0.053743172, 0.020649709, -0.005716203];
-    let near = (polynomial(simd, square, series) * square).mul_add(size, size);
-    let far = S::f32s::splat(simd, -2.0) / (exp(simd, size + size) + 1.0) + 1.0;
-    size.simd_lt(0.625).select(near, far).copysign(x)
+    let curve = polynomial(simd, each!(x => x * x), &series);
+    let large = exp(simd, each!(x => x.abs() * 2.0));
+    each!(x, curve, large => {
+        let near = (curve * (x * x)).mul_add(x.abs(), x.abs());
+        let far = S::f32s::splat(simd, -2.0) / (large + 1.0) + 1.0;
+        x.abs().simd_lt(0.625).select(near, far).copysign(x)
+    })
 }
 
 #[inline(always)]
-pub fn erf<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
-    let size = x.abs();
+pub fn erf<S: Simd, const N: usize>(simd: S, x: Registers<S, N>) -> Registers<S, N> {
     let series = [
-        1.1283791,
+        FRAC_2_SQRT_PI,
         -0.37612203,
         0.11278641,
         -0.026642423,
@@ -118,7 +174,7 @@ pub fn erf<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
         -0.000437358,
         -4.284887e-5,
     ];
-    let near = polynomial(simd, x * x, series) * size;
+    let slope = polynomial(simd, each!(x => x * x), &series);
     let log2_erfc = [
         -2.6684167,
         -3.8072214,
@@ -128,14 +184,14 @@ pub fn erf<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
         -0.0023766863,
         0.0001954663,
     ];
-    let past_one = clamp(simd, size - 1.0, 0.0, 3.1);
-    let far = S::f32s::splat(simd, 1.0) - exp2(simd, polynomial(simd, past_one, log2_erfc));
-    size.simd_lt(1.0).select(near, far).copysign(x)
+    let past_one = each!(x => clamp(simd, x.abs() - 1.0, 0.0, 3.1));
+    let erfc = exp2(simd, polynomial(simd, past_one, &log2_erfc));
+    each!(x, slope, erfc => x.abs().simd_lt(1.0).select(slope * x, (-erfc + 1.0).copysign(x)))
 }
 
 /// Takes the normal distribution's tail directly, so that nothing cancels for a negative `x`.
 #[inline(always)]
-pub fn gelu<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
+pub fn gelu<S: Simd, const N: usize>(simd: S, x: Registers<S, N>) -> Registers<S, N> {
     const REACH: f32 = 8.0;
     let log2_tail = [
         -0.9999999,
@@ -149,11 +205,11 @@ pub fn gelu<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
         -2.3991133e-6,
         8.27065e-8,
     ];
-    let within = x.abs().simd_lt(REACH);
-    let size = within.select(x.abs(), S::f32s::splat(simd, REACH));
-    let tail = exp2(simd, polynomial(simd, size, log2_tail));
-    let tail = within.select(tail, S::f32s::splat(simd, 0.0));
-    x * x.simd_gt(0.0).select(S::f32s::splat(simd, 1.0) - tail, tail)
+    let tail = exp2(simd, polynomial(simd, each!(x => x.abs().min(REACH)), &log2_tail));
+    each!(x, tail => {
+        let tail = x.abs().simd_lt(REACH).select(tail, S::f32s::splat(simd, 0.0));
+        x * x.simd_gt(0.0).select(S::f32s::splat(simd, 1.0) - tail, tail)
+    })
 }
 
 #[cfg(test)]
@@ -169,8 +225,8 @@ mod tests {
         special.into_iter().chain(magnitudes).chain(grid).flat_map(|x| [x, -x]).collect()
     }
 
-    fn apply<S: Simd>(simd: S, x: f32, function: fn(S, S::f32s) -> S::f32s) -> f32 {
-        function(simd, S::f32s::splat(simd, x))[0]
+    fn apply<S: Simd>(simd: S, x: f32, function: fn(S, [S::f32s; 1]) -> [S::f32s; 1]) -> f32 {
+        function(simd, [S::f32s::splat(simd, x)])[0][0]
     }
 
     macro_rules! check {

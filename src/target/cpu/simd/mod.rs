@@ -128,10 +128,9 @@ impl Isa {
 pub unsafe fn load<S: Simd>(simd: S, from: *const f32, count: usize) -> S::f32s {
     // SAFETY: only `count` values are read, and the token proves that the instructions exist.
     unsafe {
-        if count >= S::f32s::LEN {
-            return from.cast::<S::f32s>().read_unaligned();
-        }
         match simd.level() {
+            // Masks are kept for where they are needed: on Zen 5 they halve the speed of a stream from memory.
+            _ if count >= S::f32s::LEN => from.cast::<S::f32s>().read_unaligned(),
             #[cfg(target_arch = "x86_64")]
             Level::Avx512(_) => transmute_copy(&x86::_mm512_maskz_loadu_ps((1 << count) - 1, from)),
             #[cfg(target_arch = "x86_64")]
@@ -149,13 +148,11 @@ pub unsafe fn load<S: Simd>(simd: S, from: *const f32, count: usize) -> S::f32s 
 pub unsafe fn store<S: Simd>(simd: S, to: *mut f32, count: usize, value: S::f32s) {
     // SAFETY: only `count` values are written, and the token proves that the instructions exist.
     unsafe {
-        if count >= S::f32s::LEN {
-            return to.cast::<S::f32s>().write_unaligned(value);
-        }
         match simd.level() {
+            _ if count >= S::f32s::LEN => to.cast::<S::f32s>().write_unaligned(value),
             #[cfg(target_arch = "x86_64")]
             Level::Avx512(_) => {
-                x86::_mm512_mask_storeu_ps(to, (1 << count) - 1, transmute_copy(&value));
+                x86::_mm512_mask_storeu_ps(to, (1 << count) - 1, transmute_copy(&value))
             }
             #[cfg(target_arch = "x86_64")]
             Level::Avx2(_) => {

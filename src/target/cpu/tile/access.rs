@@ -64,12 +64,12 @@ impl Place {
 
     /// # Safety
     /// The tile lies within the buffer, and `value` covers it.
-    pub(super) unsafe fn store(&self, tile: &Tile, value: View) {
+    pub(super) unsafe fn store(&self, tile: &Tile, value: &View) {
         // SAFETY: the caller's promise.
         unsafe { by_size!(self.element_bytes, self.store_as(tile, value)) }
     }
 
-    unsafe fn store_as<T: Copy>(&self, tile: &Tile, value: View) {
+    unsafe fn store_as<T: Copy>(&self, tile: &Tile, value: &View) {
         let (first, row_stride, lane_stride) = tile.locate(&self.index);
         let corner = tile.frame.element::<T>(self.buffer, first);
         if corner.cast() == value.start {
@@ -237,7 +237,7 @@ unsafe fn copy<T: Copy>(
 ///
 /// # Safety
 /// `own` has room for `size`.
-pub(super) unsafe fn count(index: &Index, tile: &Tile, size: Size, own: View) {
+pub(super) unsafe fn count(index: &Index, tile: &Tile, size: Size, own: &View) {
     let (first, row_stride, lane_stride) = tile.locate(index);
     for row in 0..size.rows {
         // SAFETY: the caller's promise.

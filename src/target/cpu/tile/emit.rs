@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 
 use super::access::{Gather, Lookup, Place};
 use super::fold::Fold;
-use super::ops::Map;
+use super::ops::{self, Map};
 use super::{Action, BLOCK, Instruction, Pass, Program, Tiling, ValueId, Varies};
 use crate::ir::{ReduceKind, ScalarOp};
 use crate::plan::{Access, Expr, ExprId, Load, Region, Role, Store, Typed};
@@ -27,6 +27,9 @@ struct Emitter<'a> {
     program: Program,
     product: Option<ExprId>,
     forms: Vec<Forms>,
+    /// How many operands and stores each expression is.
+    readers: Vec<usize>,
+    pass_start: ValueId,
     constant_bytes: usize,
 }
 
@@ -48,7 +51,21 @@ impl Program {
             register_bytes: 0,
         };
         let forms = vec![Forms::default(); region.body.len()];
-        let mut emitter = Emitter { region, binder, program, product, forms, constant_bytes: 0 };
+        let mut readers = vec![0; region.body.len()];
+        let operands = region.body.iter().flat_map(|typed| typed.expr.operands());
+        operands
+            .chain(region.stores.iter().map(|store| store.value))
+            .for_each(|id| readers[id] += 1);
+        let mut emitter = Emitter {
+            region,
+            binder,
+            program,
+            product,
+            forms,
+            readers,
+            pass_start: 0,
+            constant_bytes: 0,
+        };
         emitter.emit_passes()?;
         emitter.program.allocate();
         Ok(emitter.program)
@@ -75,11 +92,14 @@ impl Program {
         for (value, instruction) in self.instructions.iter_mut().enumerate() {
             if !matches!(
                 instruction.action,
-                Action::Constant(_) | Action::Product | Action::Store(..)
+                Action::Absorbed | Action::Constant(_) | Action::Product | Action::Store(..)
             ) {
                 let size = instruction.varies.within(self.tiling.size);
-                let bytes =
-                    size.rows * size.lanes.next_multiple_of(BLOCK) * instruction.element_bytes;
+                let row_bytes = size.lanes.next_multiple_of(BLOCK) * instruction.element_bytes;
+                let bytes = size.rows * row_bytes;
+                instruction.row = if instruction.varies.by_row { row_bytes as isize } else { 0 };
+                instruction.block =
+                    if instruction.varies.by_lane { BLOCK * instruction.element_bytes } else { 0 };
                 // A running result must survive the instructions before it in its pass.
                 let may_reuse = !matches!(instruction.action, Action::Fold(..));
                 let reused = free.get_mut(&bytes).filter(|_| may_reuse).and_then(Vec::pop);
@@ -98,9 +118,9 @@ impl Program {
 impl Action {
     fn operands(&self) -> Vec<ValueId> {
         match self {
-            Self::Constant(_) | Self::Product | Self::Index(_) => Vec::new(),
+            Self::Absorbed | Self::Constant(_) | Self::Product | Self::Index(_) => Vec::new(),
             Self::Load(gather) => gather.lookups.iter().map(|lookup| lookup.indices).collect(),
-            Self::Map(_, operands, _) => operands.clone(),
+            Self::Map(_, operands, _) => operands.to_vec(),
             Self::Fold(_, operand) | Self::Store(_, operand) => vec![*operand],
         }
     }
@@ -170,16 +190,16 @@ impl Emitter<'_> {
         stores: &[&Store],
         repeats: bool,
     ) -> Result<()> {
-        let start = self.program.instructions.len();
+        self.pass_start = self.program.instructions.len();
         for id in exprs {
             if self.forms[id].stored.or(self.forms[id].wide).is_none() {
                 self.forms[id] = self.emit_expr(id)?;
             }
         }
         for store in stores {
-            self.emit_store(store, start)?;
+            self.emit_store(store)?;
         }
-        let instructions = start..self.program.instructions.len();
+        let instructions = self.pass_start..self.program.instructions.len();
         if !instructions.is_empty() {
             self.program.passes.push(Pass { instructions, repeats });
         }
@@ -209,8 +229,9 @@ impl Emitter<'_> {
             }
             Expr::Apply(op, operands) => {
                 let last = self.region.body[operands[operands.len() - 1]].dtype.arithmetic();
-                let values = operands.iter().map(|&operand| self.wide(operand)).collect();
-                wide(self.map(*op, last, values))
+                let values: Vec<_> = operands.iter().map(|&operand| self.wide(operand)).collect();
+                let paired = self.pair(*op, operands, &values);
+                wide(paired.unwrap_or_else(|| self.map(*op, last, &values)))
             }
             Expr::Reduce(kind, _) if self.program.nest.extent(Role::Reduced) == 0 => {
                 wide(self.constant(kind.identity(dtype.arithmetic())))
@@ -257,12 +278,12 @@ impl Emitter<'_> {
         Ok(self.push(Action::Load(gather), varies, dtype.size()))
     }
 
-    fn emit_store(&mut self, store: &Store, pass_start: ValueId) -> Result<()> {
+    fn emit_store(&mut self, store: &Store) -> Result<()> {
         let place = self.place(&store.access, self.region.body[store.value].dtype)?;
         let (value, varies) = (self.stored(store.value), self.varies(&place.index));
         let source = &mut self.program.instructions[value];
         if let Action::Map(_, _, destination @ None) = &mut source.action
-            && value >= pass_start
+            && value >= self.pass_start
             && source.varies == varies
         {
             *destination = Some(place.clone());
@@ -289,15 +310,46 @@ impl Emitter<'_> {
     }
 
     fn cast(&mut self, value: ValueId, from: DType, to: DType) -> ValueId {
-        if from == to { value } else { self.map(ScalarOp::Cast(to), from, vec![value]) }
+        if from == to { value } else { self.map(ScalarOp::Cast(to), from, &[value]) }
     }
 
-    fn map(&mut self, op: ScalarOp, dtype: DType, operands: Vec<ValueId>) -> ValueId {
-        let instructions = &self.program.instructions;
-        let varies = operands
+    fn map(&mut self, op: ScalarOp, dtype: DType, operands: &[ValueId]) -> ValueId {
+        let operands = [0, 1, 2].map(|at| operands[at.min(operands.len() - 1)]);
+        let action = Action::Map(Map::new(op, dtype), operands, None);
+        self.push(action, self.varies_with(&operands), op.result(dtype).size())
+    }
+
+    /// Does a commutative operation in one pass with the one that gives an operand, if nothing else reads that.
+    fn pair(
+        &mut self,
+        second: ScalarOp,
+        operands: &[ExprId],
+        values: &[ValueId],
+    ) -> Option<ValueId> {
+        let varies = self.varies_with(values);
+        let (map, inner, operands) = (0..operands.len()).find_map(|side| {
+            let (Typed { expr, dtype }, inner) = (&self.region.body[operands[side]], values[side]);
+            let Instruction { action, varies: own, .. } = &self.program.instructions[inner];
+            let is_free = *dtype == DType::F32
+                && self.readers[operands[side]] == 1
+                && inner >= self.pass_start;
+            match (expr, action) {
+                (Expr::Apply(first, _), &Action::Map(Map::Vector(_), [a, b, _], None))
+                    if is_free && *own == varies =>
+                {
+                    Some((ops::pair(*first, second)?, inner, [a, b, values[1 - side]]))
+                }
+                _ => None,
+            }
+        })?;
+        self.program.instructions[inner].action = Action::Absorbed;
+        Some(self.push(Action::Map(map, operands, None), varies, 4))
+    }
+
+    fn varies_with(&self, values: &[ValueId]) -> Varies {
+        values
             .iter()
-            .fold(Varies::default(), |varies, &id| varies.or(instructions[id].varies));
-        self.push(Action::Map(Map::new(op, dtype), operands, None), varies, op.result(dtype).size())
+            .fold(Varies::default(), |varies, &id| varies.or(self.program.instructions[id].varies))
     }
 
     fn constant(&mut self, value: Scalar) -> ValueId {
@@ -315,7 +367,14 @@ impl Emitter<'_> {
     }
 
     fn push(&mut self, action: Action, varies: Varies, element_bytes: usize) -> ValueId {
-        self.program.instructions.push(Instruction { action, varies, element_bytes, offset: 0 });
+        self.program.instructions.push(Instruction {
+            action,
+            varies,
+            element_bytes,
+            offset: 0,
+            row: 0,
+            block: 0,
+        });
         self.program.instructions.len() - 1
     }
 }

@@ -33,7 +33,7 @@ impl Fold {
 
     /// # Safety
     /// `input` covers the tile and `result` its kept axes, both with the accumulator's type.
-    pub(super) unsafe fn apply(&self, tile: &Tile, input: View, result: View) {
+    pub(super) unsafe fn apply(&self, tile: &Tile, input: &View, result: &View) {
         let folding = Folding { fold: self, tile, input, result };
         macro_rules! integers {
             ($int:ty) => {
@@ -66,8 +66,8 @@ impl Fold {
 struct Folding<'a> {
     fold: &'a Fold,
     tile: &'a Tile<'a>,
-    input: View,
-    result: View,
+    input: &'a View,
+    result: &'a View,
 }
 
 impl Folding<'_> {
@@ -113,7 +113,7 @@ impl Folding<'_> {
         combine: impl Fn(V, V) -> V,
         collapse: impl Fn(V) -> V,
     ) {
-        let Self { fold: Fold { kept, .. }, tile, input, result } = *self;
+        let Self { fold: Fold { kept, .. }, tile, input: &input, result: &result } = *self;
         let (rows, lanes, width) =
             (tile.size.rows, tile.size.lanes, size_of::<V>() / size_of::<T>());
         let step = if input.block == 0 { 0 } else { 1 };

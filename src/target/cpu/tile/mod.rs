@@ -115,6 +115,8 @@ impl Varies {
 type ValueId = usize;
 
 enum Action {
+    /// A later instruction has taken over its work.
+    Absorbed,
     /// A block at this offset in the program's constants.
     Constant(usize),
     /// The sums that the caller supplies.
@@ -122,7 +124,7 @@ enum Action {
     Index(Index),
     Load(Gather),
     /// With a place, the result goes straight to where it is to be stored, if the tile allows.
-    Map(Map, Vec<ValueId>, Option<Place>),
+    Map(Map, [ValueId; 3], Option<Place>),
     Fold(Fold, ValueId),
     Store(Place, ValueId),
 }
@@ -131,8 +133,10 @@ struct Instruction {
     action: Action,
     varies: Varies,
     element_bytes: usize,
-    /// Where the value goes in the registers' memory.
+    /// Where the value goes in the registers' memory, and its strides there.
     offset: usize,
+    row: isize,
+    block: usize,
 }
 
 /// Instructions that run once for a tile, or else at each tile of the reduced loops.
@@ -183,8 +187,7 @@ impl Program {
                 let tile = Tile { frame, tiling: &self.tiling, counters, size, is_first };
                 for value in pass.instructions.clone() {
                     // SAFETY: operands come first, and `emit` gave each value room for a whole tile.
-                    registers.views[value] =
-                        unsafe { self.execute(value, &tile, memory, &registers.views, product) };
+                    unsafe { self.execute(value, &tile, memory, &mut registers.views, product) };
                 }
                 is_first = false;
                 let step = |position| self.tiling.step(position);
@@ -202,45 +205,40 @@ impl Program {
         value: ValueId,
         tile: &Tile,
         memory: *mut u8,
-        views: &[View],
+        views: &mut [View],
         product: View,
-    ) -> View {
-        let Instruction { action, varies, element_bytes, offset } = &self.instructions[value];
-        let own = Varies::within(*varies, self.tiling.size);
-        let own = View {
-            start: memory.wrapping_add(*offset),
-            row: if varies.by_row {
-                (own.lanes.next_multiple_of(BLOCK) * element_bytes) as isize
-            } else {
-                0
-            },
-            block: if varies.by_lane { BLOCK * element_bytes } else { 0 },
-        };
-        let size = varies.within(tile.size);
+    ) {
+        let Instruction { action, varies, offset, row, block, .. } = &self.instructions[value];
+        let (own, size) = (
+            View { start: memory.wrapping_add(*offset), row: *row, block: *block },
+            varies.within(tile.size),
+        );
         // SAFETY: the caller's promises, passed on.
         unsafe {
-            match action {
+            views[value] = match action {
                 Action::Constant(at) => {
-                    return View {
-                        start: self.constants.as_ptr().add(*at).cast_mut(),
-                        ..View::NONE
-                    };
+                    View { start: self.constants.as_ptr().add(*at).cast_mut(), ..View::NONE }
                 }
-                Action::Product => return product,
-                Action::Index(index) => access::count(index, tile, size, own),
-                Action::Load(gather) => return gather.load(tile, size, views, own),
-                Action::Map(map, operands, place) => {
-                    let out =
-                        place.as_ref().and_then(|place| place.whole_blocks(tile)).unwrap_or(own);
-                    let inputs = [0, 1, 2].map(|at| operands.get(at).map_or(out, |&id| views[id]));
-                    map.apply(tile.frame.isa, &ops::Call { inputs, out, size });
-                    return out;
+                Action::Product => product,
+                Action::Load(gather) => gather.load(tile, size, views, own),
+                Action::Map(.., Some(place)) => place.whole_blocks(tile).unwrap_or(own),
+                _ => own,
+            };
+            // Views go by reference: copying one that was just written waits for all earlier stores.
+            let out = &views[value];
+            match action {
+                Action::Index(index) => access::count(index, tile, size, out),
+                Action::Map(map, [a, b, c], _) => {
+                    map.apply(
+                        tile.frame.isa,
+                        &ops::Call { inputs: [&views[*a], &views[*b], &views[*c]], out, size },
+                    );
                 }
-                Action::Fold(fold, operand) => fold.apply(tile, views[*operand], own),
-                Action::Store(place, stored) => place.store(tile, views[*stored]),
+                Action::Fold(fold, operand) => fold.apply(tile, &views[*operand], out),
+                Action::Store(place, stored) => place.store(tile, &views[*stored]),
+                _ => {}
             }
         }
-        own
     }
 }
 

@@ -11,9 +11,9 @@ use crate::target::reference;
 use crate::tensor::{Scalar, bf16, f16};
 
 /// The operands and the result of one operation. All cover `size`, in whole blocks.
-pub struct Call {
-    pub inputs: [View; 3],
-    pub out: View,
+pub struct Call<'a> {
+    pub inputs: [&'a View; 3],
+    pub out: &'a View,
     pub size: Size,
 }
 
@@ -22,6 +22,8 @@ type Kernel = unsafe fn(Isa, &Call);
 /// An operation on elements as they lie in memory: a 16-bit float here is two bytes.
 pub enum Map {
     Vector(Kernel),
+    /// Two operations at once: see [`pair`].
+    Pair(Kernel),
     /// The operation, and the type of its operands.
     Scalar(ScalarOp, DType),
 }
@@ -49,7 +51,7 @@ impl Map {
         // SAFETY: the caller's promise.
         unsafe {
             match *self {
-                Self::Vector(kernel) => kernel(isa, call),
+                Self::Vector(kernel) | Self::Pair(kernel) => kernel(isa, call),
                 Self::Scalar(op, dtype) => through_reference(op, dtype, call),
             }
         }
@@ -81,7 +83,7 @@ unsafe fn through_reference(op: ScalarOp, dtype: DType, call: &Call) {
 /// Calls `each` with the addresses of every block: the operands', then the result's.
 #[inline(always)]
 fn for_each_block(call: &Call, each: impl Fn([*const u8; 3], *mut u8)) {
-    let Call { inputs: [a, b, c], out, size } = *call;
+    let Call { inputs: [&a, &b, &c], out: &out, size } = *call;
     for row in 0..size.rows {
         for block in 0..size.lanes.div_ceil(BLOCK) {
             each([a.at(row, block), b.at(row, block), c.at(row, block)], out.at(row, block));
@@ -122,6 +124,45 @@ macro_rules! on_registers {
     };
 }
 
+/// The registers that an elementary function works on together.
+const TOGETHER: usize = 4;
+
+#[inline(always)]
+fn map_together<S: Simd>(
+    simd: S,
+    call: &Call,
+    function: impl Fn([S::f32s; TOGETHER]) -> [S::f32s; TOGETHER],
+) {
+    let Call { inputs: [&input, ..], out: &out, size } = *call;
+    let per_row = size.lanes.div_ceil(BLOCK) * registers_per_block(simd);
+    let (mut row, mut register) = (0, 0);
+    while row < size.rows {
+        // Past the end, the first register stands in.
+        let (mut values, mut places) =
+            ([S::f32s::splat(simd, 0.0); TOGETHER], [std::ptr::null_mut(); TOGETHER]);
+        let first = (row, register);
+        for (value, place) in values.iter_mut().zip(&mut places) {
+            let at = if row < size.rows { (row, register) } else { first };
+            // SAFETY: a `Call` covers whole blocks.
+            *value = unsafe { read_register(simd, input.at(at.0, 0), at.1) };
+            *place = out.at::<S::f32s>(at.0, 0).wrapping_add(at.1);
+            (row, register) =
+                if register + 1 < per_row { (row, register + 1) } else { (row + 1, 0) };
+        }
+        for (place, result) in places.into_iter().zip(function(values)) {
+            // SAFETY: as above.
+            unsafe { place.write_unaligned(result) };
+        }
+    }
+}
+
+/// A kernel from one of the elementary functions.
+macro_rules! function {
+    ($name:ident) => {
+        |isa, call| dispatch!(isa, simd => map_together(simd, call, #[inline(always)] |x| math::$name(simd, x)))
+    };
+}
+
 /// A kernel from a formula on whole blocks, as arrays.
 macro_rules! on_blocks {
     (|$($operand:ident: $element:ty),+| $formula:expr) => {
@@ -158,12 +199,12 @@ fn f32_kernel(op: ScalarOp) -> Option<Kernel> {
         Ceil => on_registers!(|simd, x| x.ceil()),
         Round => on_registers!(|simd, x| x.round_ties_even()),
         Sqrt => on_registers!(|simd, x| x.sqrt()),
-        Exp => on_registers!(|simd, x| math::exp(simd, x)),
-        Log => on_registers!(|simd, x| math::log(simd, x)),
-        Tanh => on_registers!(|simd, x| math::tanh(simd, x)),
-        Erf => on_registers!(|simd, x| math::erf(simd, x)),
-        Sigmoid => on_registers!(|simd, x| math::sigmoid(simd, x)),
-        Gelu => on_registers!(|simd, x| math::gelu(simd, x)),
+        Exp => function!(exp),
+        Log => function!(log),
+        Tanh => function!(tanh),
+        Erf => function!(erf),
+        Sigmoid => function!(sigmoid),
+        Gelu => function!(gelu),
         Add => on_registers!(|simd, a, b| a + b),
         Sub => on_registers!(|simd, a, b| a - b),
         Mul => on_registers!(|simd, a, b| a * b),
@@ -181,6 +222,21 @@ fn f32_kernel(op: ScalarOp) -> Option<Kernel> {
         _ => return None,
     };
     Some(kernel)
+}
+
+/// `second(first(a, b), c)` on f32 in one pass, for the common pairs. Each operation still rounds.
+pub fn pair(first: ScalarOp, second: ScalarOp) -> Option<Map> {
+    use ScalarOp::*;
+    let kernel: Kernel = match (first, second) {
+        (Add, Add) => on_registers!(|simd, a, b, c| a + b + c),
+        (Add, Mul) => on_registers!(|simd, a, b, c| (a + b) * c),
+        (Sub, Mul) => on_registers!(|simd, a, b, c| (a - b) * c),
+        (Mul, Add) => on_registers!(|simd, a, b, c| a * b + c),
+        (Mul, Mul) => on_registers!(|simd, a, b, c| a * b * c),
+        (Max, Min) => on_registers!(|simd, a, b, c| math::min(simd, math::max(simd, a, b), c)),
+        _ => return None,
+    };
+    Some(Map::Pair(kernel))
 }
 
 fn f64_kernel(op: ScalarOp) -> Option<Kernel> {
@@ -203,6 +259,9 @@ macro_rules! integer_kernels {
                 Sub => on_lanes!(|a: $int, b: $int| a.wrapping_sub(b)),
                 Mul => on_lanes!(|a: $int, b: $int| a.wrapping_mul(b)),
                 Div => on_lanes!(|a: $int, b: $int| if b == 0 { 0 } else { a.wrapping_div(b) }),
+                Rem => on_lanes!(|a: $int, b: $int| a.checked_rem(b).unwrap_or(0)),
+                Neg => on_lanes!(|x: $int| x.wrapping_neg()),
+                Abs => on_lanes!(|x: $int| x.wrapping_abs()),
                 Min => on_lanes!(|a: $int, b: $int| a.min(b)),
                 Max => on_lanes!(|a: $int, b: $int| a.max(b)),
                 Equal => on_lanes!(|a: $int, b: $int| u8::from(a == b)),

@@ -1,0 +1,192 @@
+//! The micro-kernels: products, convolutions, pooling and attention.
+
+use super::*;
+
+#[test]
+fn products_with_weights_and_each_kind_of_epilogue() {
+    for (depth, columns) in [(5, 3), (9, 70), (1100, 17)] {
+        check(EXACT, &[0, 1, 3, 8, 29], |b, n| {
+            let product = b.matmul(
+                input(b, F32, [n.clone(), depth.into()]),
+                weight(b, F32, &[depth, columns]),
+            );
+            let sum = b.add(
+                b.add(product, weight(b, F32, &[columns])),
+                input(b, F32, [n, columns.into()]),
+            );
+            b.min(b.max(sum, 0.0), 6.0)
+        });
+        check(CLOSE, &[2, 29, if depth < 9 { 300 } else { 7 }], |b, n| {
+            let weights = b.transpose(weight(b, F32, &[columns, depth]));
+            b.transpose(b.tanh(b.max(b.matmul(input(b, F32, [n, depth.into()]), weights), -1.0)))
+        });
+    }
+}
+
+#[test]
+fn a_clamp_keeps_nan_and_the_order_of_its_bounds() {
+    for (least, greatest) in [(0.0, 1.0), (1.0, 0.0), (f64::NAN, 1.0)] {
+        check_with(EXACT, &[7], add_extremes, |b, n| {
+            b.min(
+                b.max(b.matmul(input(b, F32, [n, 2.into()]), weight(b, F32, &[2, 5])), least),
+                greatest,
+            )
+        });
+    }
+}
+
+#[test]
+fn batched_products_of_every_kind_of_type() {
+    for dtype in [F32, F16, BF16, F64, I8, U8, I32, I64] {
+        let within = if dtype.size() == 2 { HALF } else { EXACT };
+        check(within, &[0, 1, 9], |b, n| {
+            let left = input(b, dtype, [2.into(), n.clone(), n.clone()]);
+            b.matmul(left, b.transpose(input(b, dtype, [2.into(), 19.into(), n])))
+        });
+        check(within, &[1, 7], |b, n| {
+            b.matmul(input(b, dtype, [n, 23.into()]), weight(b, dtype, &[23, 70]))
+        });
+    }
+}
+
+#[test]
+fn convolutions() {
+    // Channels, outputs, groups, window, stride, dilation, padding.
+    let cases = [
+        (3, 5, 1, 3, 2, 1, 1),
+        (1, 4, 1, 3, 1, 1, 2),
+        (8, 18, 2, 2, 1, 2, 3),
+        (9, 4, 1, 1, 2, 1, 0),
+        (20, 20, 20, 3, 1, 1, 1),
+        (70, 70, 70, 3, 2, 1, 1),
+        (8, 16, 8, 5, 1, 1, 2),
+    ];
+    for (channels, outputs, groups, window, stride, dilation, padding) in cases {
+        for dtype in [F32, F16, I8] {
+            check(if dtype == F16 { HALF } else { EXACT }, &[2, 9], |b, n| {
+                let image = input(b, dtype, [2.into(), channels.into(), 3.into(), n]);
+                let weights = weight(b, dtype, &[outputs, channels / groups, window, window]);
+                let op = Op::Convolution { sliding: sliding(2, stride, dilation, padding), groups };
+                let sums = b.instruction(op, &[image, weights])?;
+                b.max(b.add(sums, weight(b, b.dtype(sums), &[outputs, 1, 1])), 0.0)
+            });
+        }
+    }
+}
+
+fn uses_winograd(build: impl Fn(&Builder, Dim) -> Result<Value>) -> bool {
+    let b = Builder::new();
+    let result = build(&b, Dim::symbol("n")).unwrap();
+    let mut plan = plan::plan(&b.finish(vec![result])).unwrap();
+    weights::pack(&mut plan, &cpu(Isa::available()[0], 1))
+        .unwrap()
+        .iter()
+        .flatten()
+        .any(|weights| weights.winograd.is_some())
+}
+
+#[test]
+fn winograd_keeps_f32_accuracy_and_puts_nan_only_where_it_belongs() {
+    // Sums are about 12 in size here.
+    let within = Tolerance { rtol: 0.0, atol: 1e-4 };
+    // The other axis, taps, dilation, padding.
+    let cases = [
+        (Some(4), 3, 1, 1),
+        (Some(2), 3, 1, 1),
+        (Some(8), 3, 2, 0),
+        (None, 3, 1, 1),
+        (None, 5, 3, 0),
+        (None, 7, 2, 6),
+        (None, 11, 1, 5),
+    ];
+    for (height, taps, dilation, padding) in cases {
+        let build = |b: &Builder, n: Dim| {
+            let spatial: Vec<_> = height.map(Dim::from).into_iter().chain([n]).collect();
+            let weights = [vec![18, 17], vec![taps; spatial.len()]].concat();
+            let sums =
+                convolve(b, &spatial, &weights, sliding(spatial.len(), 1, dilation, padding))?;
+            // One epilogue is done in registers and one by a tile program.
+            if dilation == 1 {
+                b.transpose(b.move_axis(b.max(sums, -9.0), 1, spatial.len()))
+            } else {
+                b.abs(sums)
+            }
+        };
+        assert!(uses_winograd(build));
+        check(within, &[13, if height.is_some() { 22 } else { 210 }], build);
+        for special in [f32::NAN, f32::INFINITY] {
+            check_with(
+                within,
+                &[14],
+                |inputs| inputs[0].as_slice_mut().unwrap()[6] = special,
+                build,
+            );
+        }
+    }
+}
+
+#[test]
+fn winograd_leaves_other_convolutions_alone() {
+    let uses = |side: usize, weights: [usize; 4], stride| {
+        uses_winograd(|b, _| {
+            convolve(b, &[side.into(), side.into()], &weights, sliding(2, stride, 1, 1))
+        })
+    };
+    assert!(uses(30, [32, 32, 3, 3], 1));
+    assert!(!uses(30, [32, 32, 3, 3], 2), "it is strided");
+    assert!(!uses(30, [32, 32, 5, 5], 1), "the window is too large");
+    assert!(!uses(30, [32, 8, 3, 3], 1), "there are few channels");
+    assert!(!uses(3, [32, 32, 3, 3], 1), "there are few tiles");
+}
+
+#[test]
+fn pooling_in_either_layout() {
+    for kind in [ReduceKind::Max, ReduceKind::Sum] {
+        for order in [[0, 1, 2, 3], [0, 3, 1, 2]] {
+            check_with(
+                EXACT,
+                &[3, 21],
+                |inputs| {
+                    if kind == ReduceKind::Max {
+                        add_extremes(inputs)
+                    }
+                },
+                |b, n| {
+                    let image =
+                        b.permute(input(b, F32, [1.into(), 5.into(), n, 19.into()]), &order)?;
+                    b.instruction(
+                        Op::Window { kind, window: vec![3, 3], sliding: sliding(2, 2, 1, 1) },
+                        &[image],
+                    )
+                },
+            );
+        }
+    }
+}
+
+#[test]
+fn attention_with_masked_rows() {
+    let mask_first_row = |inputs: &mut [Tensor]| {
+        let (dtype, keys) = (inputs[3].dtype(), inputs[3].shape()[1]);
+        for slot in inputs[3].bytes_mut().chunks_mut(dtype.size()).take(keys + 1) {
+            slot.copy_from_slice(Scalar::lowest(dtype).bytes());
+        }
+    };
+    for (dtype, within, zero_empty_rows) in
+        [(F32, CLOSE, false), (F32, CLOSE, true), (F16, HALF, true)]
+    {
+        for queries in [1, 26] {
+            check_with(within, &[0, 1, 16, 67], mask_first_row, |b, n| {
+                let q = input(b, dtype, [2, queries, 6]);
+                let [k, v] =
+                    [6, 20].map(|width| input(b, dtype, [2.into(), n.clone(), width.into()]));
+                let bias = input(b, dtype, [queries.into(), n.clone()]);
+                let bias = b.broadcast(bias, &[2.into(), queries.into(), n])?;
+                b.instruction(
+                    Op::Attention { scale: Scalar::new(0.5_f32), zero_empty_rows },
+                    &[q, k, v, bias],
+                )
+            });
+        }
+    }
+}

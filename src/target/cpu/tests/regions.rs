@@ -1,0 +1,123 @@
+//! Tile programs: element-wise work, reductions and lookups.
+
+use super::*;
+
+#[test]
+fn every_operation_on_every_kind_of_type() {
+    use ScalarOp::*;
+    let types = [Bool, I8, U8, I32, I64, U64, F16, BF16, F32, F64];
+    let ops = [
+        Neg,
+        Abs,
+        Not,
+        Floor,
+        Ceil,
+        Round,
+        Sqrt,
+        Exp,
+        Expm1,
+        Log,
+        Log1p,
+        Sin,
+        Cos,
+        Atan,
+        Tanh,
+        Erf,
+        Sigmoid,
+        Gelu,
+        Add,
+        Sub,
+        Mul,
+        Div,
+        Rem,
+        Pow,
+        Min,
+        Max,
+        And,
+        Or,
+        Xor,
+        ShiftLeft,
+        Equal,
+        Less,
+        LessEqual,
+        Select,
+        Bitcast(I16),
+    ];
+    for op in ops.into_iter().chain(types.map(Cast)) {
+        for dtype in types.into_iter().filter(|&dtype| op.accepts(dtype)) {
+            let within = if dtype.size() == 2 { HALF } else { CLOSE };
+            check_with(within, &[19], add_extremes, |b, n| {
+                let dtype = |position| if op == Select && position == 0 { Bool } else { dtype };
+                let operands: Vec<_> =
+                    (0..op.arity()).map(|at| input(b, dtype(at), [&n])).collect();
+                b.instruction(Op::Pointwise(op), &operands)
+            });
+        }
+    }
+}
+
+#[test]
+fn broadcasts_transposes_and_padding() {
+    check(EXACT, &[0, 1, 5, 32, 150], |b, n| {
+        let x = b.permute(input(b, F32, [3.into(), n.clone(), 21.into()]), &[2, 0, 1])?;
+        let x = b.add(b.mul(x, input(b, F32, [21, 1, 1])), input(b, F32, [&n]))?;
+        let x = b.add(x, b.cast(b.iota(&b.shape(x), 1), F32))?;
+        let amounts = [(1, 0), (0, 2), (3, 1)].map(|(before, after)| (before.into(), after.into()));
+        b.instruction(Op::Pad { amounts: amounts.into(), fill: Scalar::new(7_f32) }, &[x])
+    });
+}
+
+#[test]
+fn paired_operations_keep_values_that_are_read_again() {
+    check_with(EXACT, &[5, 40], add_extremes, |b, n| {
+        let [x, y] = [0, 1].map(|_| input(b, F32, [3.into(), n.clone()]));
+        let shared = b.mul(x, y)?;
+        let chain = b.add(b.mul(b.sub(b.add(b.add(shared, x), y), x), y), shared)?;
+        b.mul(b.min(b.max(chain, x), 2.0), b.mul(chain, chain))
+    });
+}
+
+#[test]
+fn reductions_along_any_axes() {
+    use ReduceKind::*;
+    for axes in [&[0][..], &[1], &[2], &[0, 2], &[0, 1, 2]] {
+        for (kind, dtype) in
+            [(Sum, F32), (Max, F32), (Min, F64), (Sum, I8), (Max, Bool), (Product, I64)]
+        {
+            check_with(
+                EXACT,
+                &[0, 1, 7, 70],
+                |inputs| {
+                    if kind != Sum {
+                        add_extremes(inputs)
+                    }
+                },
+                |b, n| b.reduce(kind, input(b, dtype, [3.into(), n, 35.into()]), axes),
+            );
+        }
+    }
+}
+
+#[test]
+fn softmax_in_one_sweep_or_in_several() {
+    check(CLOSE, &[1, 45, 66000], |b, n| b.softmax(input(b, F32, [2.into(), n]), &[1]));
+    check(CLOSE, &[3, 300], |b, n| b.softmax(input(b, F32, [n, 20.into()]), &[0]));
+    check(HALF, &[0, 33], |b, n| b.softmax(input(b, F16, [4.into(), n]), &[1]));
+}
+
+#[test]
+fn lookups_are_checked() {
+    let build =
+        |b: &Builder, axis| b.gather(weight(b, F32, &[128, 128]), axis, &[input(b, I32, [9])]);
+    for axis in [0, 1] {
+        check(EXACT, &[1], |b, _| build(b, axis));
+        let b = Builder::new();
+        let result = build(&b, axis).unwrap();
+        let module = b.finish(vec![result]);
+        for ((_, runner), wrong) in runners(&module).iter_mut().zip([128, -129, i32::MIN]) {
+            let indices = Tensor::from_fn(&[9], |at| if at == 8 { wrong } else { 0 }).unwrap();
+            let error = run(&mut **runner, &module, &Sizes::new(), &[indices]).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::InvalidInput);
+        }
+    }
+}
