@@ -112,18 +112,6 @@ extern "C" int cuLaunchKernelEx(const LaunchConfig* config, Function* function, 
       [&] { launch_kernel(function, launch_of(*config), config->stream, parameters, extra); });
 }
 
-extern "C" int cuOccupancyMaxActiveClusters(int* clusters, Function* function,
-                                            const LaunchConfig* config) {
-  return call([&] {
-    const Launch launch = launch_of(*config);
-    REQUIRE(launch.shared_bytes <= loaded(function).most_dynamic_shared, INVALID_VALUE,
-            "too much shared memory");
-    *clusters = gpu.multiprocessors *
-                gpu.resident_blocks(volume(launch.block), launch.shared_bytes) /
-                volume(launch.cluster);
-  });
-}
-
 extern "C" int cuTensorMapEncodeTiled(TensorMap* map, unsigned type, unsigned rank, Byte* address,
                                       const Word* sizes, const Word* byte_strides,
                                       const unsigned* box, const unsigned* steps,

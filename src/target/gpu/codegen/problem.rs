@@ -159,6 +159,8 @@ pub struct Candidate<'a> {
     /// The cost model's guess.
     pub microseconds: f64,
     pub build: Build<'a>,
+    /// Whether it only launches a better-ranked candidate's code differently, and so costs no compile.
+    pub is_relaunch: bool,
 }
 
 impl<'a> Candidate<'a> {
@@ -167,7 +169,7 @@ impl<'a> Candidate<'a> {
         microseconds: f64,
         build: impl Fn(&mut Solution) -> Result<()> + Send + Sync + 'a,
     ) -> Self {
-        Self { name: name.into(), microseconds, build: Box::new(build) }
+        Self { name: name.into(), microseconds, build: Box::new(build), is_relaunch: false }
     }
 
     pub fn solve<'d>(&self, problem: &Problem<'d>) -> Result<Solution<'d>> {

@@ -116,10 +116,6 @@ pub(super) trait Runtime: Send + Sync {
         stream: Handle,
     ) -> c_int;
 
-    fn resident_clusters(&self, _function: Handle, _launch: &Launch) -> Result<usize> {
-        Err(Error::unsupported("this GPU has no thread-block clusters"))
-    }
-
     fn tensor_map(&self, _layout: &TensorMapLayout) -> Result<TensorMap> {
         Err(Error::unsupported("this GPU has no tensor maps"))
     }

@@ -43,8 +43,6 @@ entry_points! {
         set_function_attribute(Handle, FunctionAttribute, c_int) = ["cuFuncSetAttribute"];
         launch(*const CUlaunchConfig, Handle, *mut *mut c_void, *mut *mut c_void) =
             ["cuLaunchKernelEx"];
-        resident_clusters(*mut c_int, Handle, *const CUlaunchConfig) =
-            ["cuOccupancyMaxActiveClusters"];
         encode_tiled(
             *mut CUtensorMap, CUtensorMapDataType, u32, DeviceAddress, *const u64, *const u64,
             *const u32, *const u32,
@@ -161,17 +159,6 @@ impl Runtime for Cuda {
         with_config(launch, stream, |config| unsafe {
             (self.calls.launch)(config, function, parameters.as_mut_ptr(), ptr::null_mut())
         })
-    }
-
-    fn resident_clusters(&self, function: Handle, launch: &Launch) -> Result<usize> {
-        let cluster = launch.cluster.unwrap_or([1; 3]);
-        let launch = Launch { grid: cluster, cluster: Some(cluster), overlap: false, ..*launch };
-        let mut count = 0;
-        // SAFETY: reads the configuration and writes one integer.
-        let status = with_config(&launch, Handle::default(), |config| unsafe {
-            (self.calls.resident_clusters)(&mut count, function, config)
-        });
-        self.check(status, "counting resident clusters").map(|()| count as usize)
     }
 
     fn tensor_map(&self, layout: &TensorMapLayout) -> Result<TensorMap> {

@@ -63,9 +63,13 @@ impl Tuning {
             }
         };
         let limit = candidates[0].microseconds * slack;
-        let close =
-            candidates.iter().take(most).take_while(|candidate| candidate.microseconds <= limit);
-        candidates.truncate(close.count().max(1));
+        let mut compiled = 0;
+        let close = candidates.iter().take_while(|candidate| {
+            compiled += usize::from(!candidate.is_relaunch);
+            most > 1 && compiled <= most && candidate.microseconds <= limit
+        });
+        let count = close.count();
+        candidates.truncate(count.max(1));
     }
 }
 

@@ -1,12 +1,12 @@
 //! Attention on Hopper's matrix cores: `kernels/attention_hopper.hip` and, for f32, `attention_split.hip`.
 
-use super::schedule::{SPREADING_BYTES, Schedule, panel_bytes};
+use super::schedule::{Schedule, panel_bytes};
 use super::{BATCH, Bias, COLUMN, COMMON, HEAD, ROW, Workload, describe};
 use crate::ir::Dim;
 use crate::plan::{Attention, Strided};
 use crate::target::gpu::codegen::{Candidate, Entry, Problem, Solution, Source};
 use crate::target::gpu::driver::{Family, Swizzle, TensorMapLayout};
-use crate::target::gpu::families::hopper::HEADER;
+use crate::target::gpu::families::hopper::{HEADER, SPREADING_BYTES};
 use crate::{DType, Result};
 
 const SKELETON: &str = include_str!("../../../../../kernels/attention_hopper.hip");

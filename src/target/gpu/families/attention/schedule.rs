@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::target::gpu::families::hopper::SPREADING_BYTES;
+
 use super::{Tile, Workload};
 use crate::DType;
 
@@ -12,9 +14,6 @@ const WARP: usize = 32;
 /// A multiprocessor's, of which each block forfeits `RESERVED_BYTES`.
 const SHARED_BYTES: usize = 228 * 1024;
 const RESERVED_BYTES: usize = 1024;
-/// Too much for two blocks to share a multiprocessor. Small blocks that start before the previous
-/// kernel has ended otherwise crowd onto the few that it leaves idle, and take up to twice as long.
-pub const SPREADING_BYTES: usize = SHARED_BYTES / 2;
 const BARRIER_BYTES: usize = 512;
 /// What the warps of one scheduler share, per lane.
 const REGISTERS: usize = 512;

@@ -1,12 +1,11 @@
 //! Attention for few queries on Hopper: `kernels/attention_thin.hip`.
 
-use super::schedule::SPREADING_BYTES;
 use super::{COMMON, Tile, Workload, add_block_kernel, run_length};
 use crate::DType;
 use crate::plan::Attention;
 use crate::target::gpu::codegen::{Candidate, Entry, Problem};
 use crate::target::gpu::driver::Family;
-use crate::target::gpu::families::hopper::HEADER;
+use crate::target::gpu::families::hopper::{HEADER, SPREADING_BYTES};
 
 const SKELETON: &str = include_str!("../../../../../kernels/attention_thin.hip");
 const ROWS: usize = 16;

@@ -6,6 +6,7 @@ mod tiling;
 use std::sync::Arc;
 
 use operands::Operand;
+pub(super) use tiling::SPREADING_BYTES;
 use tiling::{ROW_BYTES, Tiling, Workload};
 
 use super::cost;
@@ -102,9 +103,12 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Vec<Candidate<'a
     let packing = if packs_left { 2.0 + packed * 1.5e-6 } else { 0.0 };
     let candidate = |tiling: Tiling| {
         let work = work.clone();
-        Candidate::new(tiling.to_string(), packing + tiling.microseconds(&work), move |solution| {
-            build(solution, [left, right], tiling, &work)
-        })
+        let candidate = Candidate::new(
+            tiling.to_string(),
+            packing + tiling.microseconds(&work),
+            move |solution| build(solution, [left, right], tiling, &work),
+        );
+        Candidate { is_relaunch: tiling.is_spread, ..candidate }
     };
     Tiling::all(&work).into_iter().map(candidate).collect()
 }

@@ -20,6 +20,9 @@ const MOST_STAGES: usize = 24;
 /// Each block's shared memory costs this much more of its multiprocessor's.
 const RESERVED_BYTES: usize = 1024;
 const SHARED_BYTES: usize = 228 * 1024;
+/// Too much for two blocks to share a multiprocessor. Small blocks that start before the previous
+/// kernel has ended otherwise crowd onto the few that it leaves idle, and take up to twice as long.
+pub const SPREADING_BYTES: usize = SHARED_BYTES / 2;
 /// For a consumer's addresses, loop state and epilogue arithmetic.
 const WORKING_REGISTERS: usize = 44;
 
@@ -71,6 +74,8 @@ pub struct Tiling {
     /// How many blocks share a multiprocessor. For a grid that fits once, two leave room for the
     /// next kernel to load its weights.
     pub resident: usize,
+    /// Whether blocks claim [`SPREADING_BYTES`] of shared memory.
+    pub is_spread: bool,
 }
 
 impl fmt::Display for Tiling {
@@ -82,6 +87,7 @@ impl fmt::Display for Tiling {
             (self.down > 1, "paired down".into()),
             (self.across > 1, "paired across".into()),
             (self.resident > 1, "compact".into()),
+            (self.is_spread, "spread".into()),
         ];
         notes
             .iter()
@@ -108,12 +114,20 @@ impl Tiling {
                         down,
                         across,
                         resident,
+                        is_spread: false,
                     }));
                 }
             }
         }
         all.retain(|tiling| tiling.is_legal(work) && tiling.is_sensible(work));
-        all
+        let can_spread =
+            |tiling: &Self| tiling.resident == 1 && tiling.shared_bytes(work) < SPREADING_BYTES;
+        all.into_iter()
+            .flat_map(|tiling| {
+                [Some(tiling), can_spread(&tiling).then_some(Self { is_spread: true, ..tiling })]
+            })
+            .flatten()
+            .collect()
     }
 
     fn is_legal(&self, work: &Workload) -> bool {
@@ -198,7 +212,8 @@ impl Tiling {
     }
 
     pub fn shared_bytes(&self, work: &Workload) -> usize {
-        self.stages(work) * self.stage_bytes(work) + self.fixed_bytes(work)
+        let needed = self.stages(work) * self.stage_bytes(work) + self.fixed_bytes(work);
+        if self.is_spread { needed.max(SPREADING_BYTES) } else { needed }
     }
 
     fn sums(&self) -> usize {
