@@ -93,3 +93,93 @@ impl Function {
         Ok(count as usize)
     }
 }
+
+/// The shape of a launch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Launch {
+    /// Blocks. A grid with none launches nothing.
+    pub grid: [u32; 3],
+    /// Threads in a block.
+    pub block: [u32; 3],
+    /// Dynamic shared memory per block.
+    pub shared_bytes: u32,
+    /// Blocks in a cluster, which must divide the grid. From sm_90 on.
+    pub cluster: Option<[u32; 3]>,
+    /// Programmatic dependent launch: the kernel may start before the previous one in its stream
+    /// ends, and orders itself with `griddepcontrol.wait`. From sm_90 on; ignored elsewhere.
+    pub overlap: bool,
+}
+
+impl Launch {
+    /// A one-dimensional launch.
+    pub const fn new(blocks: u32, threads: u32) -> Self {
+        Self {
+            grid: [blocks, 1, 1],
+            block: [threads, 1, 1],
+            shared_bytes: 0,
+            cluster: None,
+            overlap: false,
+        }
+    }
+}
+
+/// A kernel's argument struct, built field by field under C's layout rules.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Arguments {
+    /// Whole lines, so that the struct's tail padding can be read too.
+    lines: Vec<Line>,
+    bytes: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C, align(64))]
+struct Line([u8; 64]);
+
+impl Arguments {
+    /// Appends a field at its type's alignment and returns its offset.
+    pub fn push<T: NoUninit>(&mut self, value: T) -> usize {
+        self.push_bytes(bytemuck::bytes_of(&value), align_of::<T>())
+    }
+
+    /// Appends a field that device code declares as 128 bytes with `alignas(64)`.
+    pub fn push_tensor_map(&mut self, map: &TensorMap) -> usize {
+        self.push_bytes(bytemuck::bytes_of(&map.0), align_of::<Line>())
+    }
+
+    /// Appends a field at a multiple of `alignment` and returns its offset.
+    pub fn push_bytes(&mut self, field: &[u8], alignment: usize) -> usize {
+        let offset = self.bytes.next_multiple_of(alignment);
+        self.bytes = offset + field.len();
+        self.lines.resize(self.bytes.div_ceil(size_of::<Line>()), Line::zeroed());
+        bytemuck::cast_slice_mut(&mut self.lines)[offset..self.bytes].copy_from_slice(field);
+        offset
+    }
+
+    pub fn as_bytes(&self) -> &[u8] {
+        &bytemuck::cast_slice(&self.lines)[..self.bytes]
+    }
+
+    /// The address that a runtime reads the struct from. An empty C++ struct has one byte.
+    pub(super) fn as_parameter(&self) -> *mut c_void {
+        static EMPTY: Line = Line([0; 64]);
+        let start = if self.lines.is_empty() { &raw const EMPTY } else { self.lines.as_ptr() };
+        start.cast_mut().cast()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fields_are_laid_out_as_in_c() {
+        let mut arguments = Arguments::default();
+        assert_eq!(arguments.push(1u8), 0);
+        assert_eq!(arguments.push(2u32), 4);
+        assert_eq!(arguments.push([3u64; 2]), 8);
+        assert_eq!(arguments.push_tensor_map(&TensorMap([4; 16])), 64);
+        assert_eq!(arguments.push(5u16), 192);
+        assert_eq!(arguments.as_bytes()[..9], [1, 0, 0, 0, 2, 0, 0, 0, 3]);
+        assert_eq!(arguments.as_parameter() as usize % 64, 0);
+    }
+}
