@@ -1,9 +1,9 @@
 // Attention on Hopper's matrix cores.
 //
-// One thread has the copy engine fill rings in shared memory, of queries and of keys with
-// their values, and runs ahead into the block's next items. `GROUPS` warpgroups take 64 queries each,
-// and one's softmax hides under another's products. When items are too few to
-// fill the device, a cluster of `RANKS` blocks takes only one, and their `TEAMS` warpgroups each deal out its tiles.
+// One thread has the copy engine fill rings in shared memory, of queries and of keys with their
+// values, and runs ahead into the block's next items. `GROUPS` warpgroups take 64 queries each, and
+// one's softmax hides under another's products. When items are too few to fill the device, a cluster
+// of `RANKS` blocks takes only one, and the `TEAMS` warpgroups of all its blocks deal out the tiles.
 
 constexpr int GROUP_ROWS = 64, STEP_BYTES = 32;
 
@@ -279,7 +279,8 @@ DEVICE void hopper_attention(const Problem& a, const Mapped& q, const Mapped& k,
   typedef Rings<Problem, Products<typename Problem::Element, Config>> Shared;
   constexpr int TEAM_WARPS = Shared::TEAM_WARPS, CONSUMERS = Config::TEAMS * TEAM_WARPS;
   static_assert(sizeof(Shared) <= Config::SHARED_BYTES, "the rings do not fit");
-  static_assert(Config::RANKS * Config::TEAMS == 1 || (Config::GROUPS == 1 && !Config::IS_PERSISTENT), "a team is one warpgroup with one item");
+  static_assert(Config::RANKS * Config::TEAMS == 1 || (Config::GROUPS == 1 && !Config::IS_PERSISTENT),
+                "a team is one warpgroup with one item");
   launch_dependents();
   Shared& rings = *reinterpret_cast<Shared*>(dynamic_shared());
   const int warp = uniform_warp();

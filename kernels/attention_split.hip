@@ -65,8 +65,10 @@ template <class Element, class Config> struct SplitProducts {
       const int column_chunk = panels % Values::COUNT * 8 + (square / 8 % 8 ^ (square & 6));
       Pack<f32, 4> rows[4];
       FOR_HELD(4) rows[i] = chunk_at(values, Values::offset(key_chunk / 2 * 8 + 2 * i + key_chunk % 2, column_chunk));
-      FOR_HELD(4)
-        split_into(scratch.values, Transposed::offset(4 * column_chunk + i, key_chunk), {rows[0][i], rows[1][i], rows[2][i], rows[3][i]});
+      FOR_HELD(4) {
+        const f32 column[4] = {rows[0][i], rows[1][i], rows[2][i], rows[3][i]};
+        split_into(scratch.values, Transposed::offset(4 * column_chunk + i, key_chunk), column);
+      }
     }
   }
 

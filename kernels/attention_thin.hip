@@ -108,7 +108,8 @@ template <class Problem, int WARPS> struct ThinAttention {
     FOR_HELD(EIGHTS) add_product(scores + 4 * i, queries, [&](int step, int c) { return tile.keys[i].word(2 * step + c); });
     softmax.weigh(a, scores, bias, first_key, is_first);
     FOR_HELD(KEY_STEPS) FOR_LANES(4) {
-      if constexpr (is_same<Element, f32>) weights[i].template set<true>(lane, reinterpret<u32>(scores[4 * i + lane % 2 * 2 + lane / 2]));
+      if constexpr (is_same<Element, f32>)
+        weights[i].template set<true>(lane, reinterpret<u32>(scores[4 * i + lane % 2 * 2 + lane / 2]));
       else weights[i].set(lane, pack<Element, 2>({scores[8 * i + 2 * lane], scores[8 * i + 2 * lane + 1]}).word[0]);
     }
     FOR_HELD(WIDTH / 8) add_product(softmax.sums + 4 * i, weights, [&](int step, int c) { return tile.value_word(i, step, c); });
@@ -120,7 +121,8 @@ template <class Problem, int WARPS> struct ThinAttention {
       shared.rows[warp][row] = {softmax.top[h], across_row(softmax.total[h], Sum())};
       FOR_LANES(2) UNROLL for (int held = 0; held < WIDTH / 8; held += 4) {
         const f32* sums = softmax.sums + 4 * held + 2 * h + lane;
-        store<4>(&shared.sums[warp][row][ValueRow::column(lane_column() + lane, held)], pack<f32, 4>({sums[0], sums[4], sums[8], sums[12]}));
+        f32* const to = &shared.sums[warp][row][ValueRow::column(lane_column() + lane, held)];
+        store<4>(to, pack<f32, 4>({sums[0], sums[4], sums[8], sums[12]}));
       }
     }
   }

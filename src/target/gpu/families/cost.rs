@@ -7,7 +7,7 @@ use crate::target::gpu::codegen::{Lanes, Operand, Problem};
 const LAUNCH_MICROSECONDS: f64 = 1.0;
 /// From a load to its first use.
 const MEMORY_MICROSECONDS: f64 = 0.5;
-const CYCLES_PER_MICROSECOND: f64 = 1700.0;
+pub const CYCLES_PER_MICROSECOND: f64 = 1700.0;
 /// For one multiprocessor.
 const BYTES_PER_CYCLE: f64 = 13.0;
 const CACHE_BYTES_PER_CYCLE: f64 = 48.0;

@@ -6,6 +6,7 @@ use crate::target::gpu::families::hopper::SPREADING_BYTES;
 
 use super::{Tile, Workload};
 use crate::DType;
+use crate::target::gpu::families::cost::CYCLES_PER_MICROSECOND;
 
 const GROUP_ROWS: usize = 64;
 const WARPGROUP: usize = 128;
@@ -19,7 +20,6 @@ const BARRIER_BYTES: usize = 512;
 const REGISTERS: usize = 512;
 const PRODUCER_REGISTERS: usize = 32;
 
-const CYCLES_PER_MICROSECOND: f64 = 1700.0;
 const BYTES_PER_MICROSECOND: f64 = 2.8e6;
 /// Handing over from one kernel to the next, the first load, and the last store.
 const FIXED_MICROSECONDS: f64 = 1.0;
