@@ -131,7 +131,13 @@ MODELS: dict[str, Writer] = {
 
 # About twice what ONNX Runtime's own outputs move by when each weight moves by one unit in its
 # last place. The other models are held to the default of 1e-5.
-ABSOLUTE_TOLERANCES = {"minilm_int8": 0.3, "piper": 7e-4, "kokoro": 2.5e-4}
+ABSOLUTE_TOLERANCES = {
+    "minilm_int8": 0.3,
+    "piper": 7e-4,
+    "kokoro": 2.5e-4,
+    "whisper_encoder": 2e-4,
+    "whisper_decoder": 5e-5,
+}
 
 
 def write_data_sets(
@@ -156,7 +162,8 @@ def write_folder(destination: Path, write_model: Writer) -> None:
         folder = Path(scratch) / destination.name
         folder.mkdir()
         write_data_sets(folder, write_model(folder / "model.onnx"))
-        if atol := ABSOLUTE_TOLERANCES.get(destination.name):
+        name = destination.name.removesuffix("_dynamo").removesuffix("_torchscript")
+        if atol := ABSOLUTE_TOLERANCES.get(name):
             (folder / "data.json").write_text(json.dumps({"atol": atol}))
         folder.rename(destination)
 

@@ -42,7 +42,7 @@ impl TestCase {
     /// Compiles the model once, and checks every data set on it in order.
     pub fn run(&self, target: Target, options: &CompileOptions) -> Result<()> {
         let program = onnx::load(&self.model, &ImportOptions::default())?;
-        self.check(&Executable::compile(&program, target, options)?)
+        self.check(&Executable::compile_owned(program, target, options)?)
     }
 
     /// Checks every data set, in order, on a program that was compiled from the model.

@@ -120,7 +120,7 @@ impl Compile {
         let model = self.model.load()?;
         let (target, options) = self.target.settings(&model, &self.inputs.given(&model)?.sizes);
         let options = CompileOptions { arch: self.arch.clone(), ..options };
-        let executable = target::compile(&model.program, target, options.clone())?;
+        let executable = target::compile(model.program.clone(), target, options.clone())?;
         if let OutputFlags { output: Some(path), text: false, json: false, .. } = &self.output {
             if model.program.pending.is_some() && target == Target::Gpu {
                 tracing::warn!(

@@ -34,7 +34,7 @@ impl RunFlags {
         let model = self.model.load()?;
         let inputs = self.inputs.gather(&model)?;
         let (target, options) = self.target.settings(&model, &inputs.sizes);
-        let executable = target::compile(&model.program, target, options)?;
+        let executable = target::compile(model.program, target, options)?;
         let mut map =
             inputs.tensors.into_iter().map(|(name, tensor)| (name, tensor.into())).collect();
         fill_param_map(&mut map, &executable)?;

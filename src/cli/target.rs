@@ -122,7 +122,7 @@ impl TargetFlags {
 }
 
 /// Compiles, with progress on a terminal.
-pub fn compile(program: &Program, target: Target, options: CompileOptions) -> Result<Executable> {
+pub fn compile(program: Program, target: Target, options: CompileOptions) -> Result<Executable> {
     let options = CompileOptions { progress: Some(console::progress()), ..options };
-    Ok(Executable::compile(program, target, &options)?)
+    Ok(Executable::compile_owned(program, target, &options)?)
 }

@@ -238,7 +238,7 @@ fn run(
     options: CompileOptions,
     mut inputs: ParameterMap,
 ) -> Result<Vec<Tensor>> {
-    let executable = target::compile(program, target, options)?;
+    let executable = target::compile(program.clone(), target, options)?;
     fill_param_map(&mut inputs, &executable)?;
     let results = executable.context()?.run(&inputs)?;
     results.iter().map(|result| Ok(result.to_host()?)).collect()

@@ -74,37 +74,49 @@ struct Shared {
 
 impl Executable {
     pub fn compile(program: &Program, target: Target, options: &CompileOptions) -> Result<Self> {
+        Self::compile_owned(program.clone(), target, options)
+    }
+
+    /// As [`Self::compile`], but each weight is freed once the target has its own copy.
+    pub fn compile_owned(
+        program: Program,
+        target: Target,
+        options: &CompileOptions,
+    ) -> Result<Self> {
         Self::compile_with(program, target, target.open(options)?, options.offload_copy)
     }
 
     fn compile_with(
-        program: &Program,
+        program: Program,
         target: Target,
         backend: Arc<dyn Backend>,
         offload_copy: bool,
     ) -> Result<Self> {
+        let generators = Generator::for_program(&program);
         let mut main = passes::optimize(&program.main, &*backend, &mut |_, _| {})?;
+        drop(program.main);
         if offload_copy && backend.has_device_memory() {
             main = passes::insert_offload_copies(&main)?;
         }
-        let schedule = partition::schedule(&main, &*backend)?;
+        let output_types = main.outputs().iter().map(|&output| main.ty(output).clone()).collect();
+        let schedule = partition::schedule(main, &*backend)?;
         Ok(Self(Arc::new(Shared {
             target,
             backend,
             offload_copy,
-            output_names: program.output_names.clone(),
-            output_types: main.outputs().iter().map(|&output| main.ty(output).clone()).collect(),
-            generators: Generator::for_program(program),
+            output_names: program.output_names,
+            output_types,
+            generators,
             listing: Listing::new(&schedule),
             schedule,
-            ports: program.ports.clone(),
+            ports: program.ports,
             pending: program.pending,
-            variants: program.source.clone().map(Variants::new),
+            variants: program.source.map(Variants::new),
         })))
     }
 
     /// Compiles another program as this one was.
-    fn compile_alike(&self, program: &Program) -> Result<Self> {
+    fn compile_alike(&self, program: Program) -> Result<Self> {
         Self::compile_with(program, self.0.target, self.0.backend.clone(), self.0.offload_copy)
     }
 

@@ -10,7 +10,7 @@ use crate::Result;
 use crate::ir::{Builder, Instruction, Module, NodeId, Op, Submodule, Symbol, Type, Value};
 use crate::target::Backend;
 
-pub(super) fn schedule(main: &Module, backend: &dyn Backend) -> Result<Schedule> {
+pub(super) fn schedule(main: Module, backend: &dyn Backend) -> Result<Schedule> {
     let mut stages = Vec::new();
     let main = routine(main, &BTreeSet::new(), backend, &mut stages)?;
     Ok(Schedule { stages, main })
@@ -149,13 +149,13 @@ impl Cutter<'_> {
 
 /// Schedules a module in which the `enclosing` symbols have values, adding to `stages`.
 fn routine(
-    module: &Module,
+    module: Module,
     enclosing: &BTreeSet<Symbol>,
     backend: &dyn Backend,
     stages: &mut Vec<Stage>,
 ) -> Result<Routine> {
     let mut cutter = Cutter {
-        module,
+        module: &module,
         segments: vec![Segment::default()],
         driven: Vec::new(),
         owners: Vec::new(),
@@ -174,8 +174,11 @@ fn routine(
     };
     let mut known = enclosing.clone();
     known.extend(bare_symbols(module.parameters().map(|(.., ty)| ty)));
-    let assumed = place_assumptions(module, &known, driven.iter().map(|(node, ..)| *node));
-    let mut driven = driven.into_iter();
+    let assumed = place_assumptions(&module, &known, driven.iter().map(|(node, ..)| *node));
+    let own = |(node, inputs, outputs): (NodeId, _, _)| (module[node].clone(), inputs, outputs);
+    let mut driven = driven.into_iter().map(own).collect::<Vec<_>>().into_iter();
+    // The segments now hold the weights, and a target may free each as it packs it.
+    drop(module);
     for (segment, assumed) in segments.into_iter().zip(assumed) {
         let Segment { builder, inputs, outputs, requirements, .. } = segment;
         let checks = [assumed, requirements].into_iter().filter(|each| !each.is_empty());
@@ -185,15 +188,16 @@ fn routine(
         if !outputs.is_empty() {
             let (values, outputs): (Vec<_>, _) = outputs.into_iter().unzip();
             let results = values.iter().map(|&value| builder.ty(value)).collect();
-            let compiled = backend.compile(&builder.finish(values))?;
+            let compiled = backend.compile(builder.finish(values))?;
             next.push(Stage { action: Action::Segment { compiled, results }, inputs, outputs });
         }
-        if let Some((node, inputs, outputs)) = driven.next() {
-            let inner = module[node].op.submodules().into_iter();
-            let routines = inner.map(|inner| self::routine(inner, &known, backend, stages));
+        if let Some((instruction, inputs, outputs)) = driven.next() {
+            let inner = instruction.op.submodules().into_iter();
+            let routines =
+                inner.map(|inner| self::routine(Module::clone(inner), &known, backend, stages));
             let routines = routines.collect::<Result<_>>()?;
-            known.extend(bound_by(&module[node]));
-            let instruction = without_submodules(&module[node]);
+            known.extend(bound_by(&instruction));
+            let instruction = without_submodules(&instruction);
             let action = Action::Drive(Driven { instruction, routines, next_segment: None });
             next.push(Stage { action, inputs, outputs });
         }

@@ -37,7 +37,7 @@ impl Backend for Device {
     fn description(&self) -> String {
         "a pretend device".into()
     }
-    fn compile(&self, module: &Module) -> Result<Arc<dyn Compiled>> {
+    fn compile(&self, module: Module) -> Result<Arc<dyn Compiled>> {
         Ok(Arc::new(Kernels(Target::Ref.open(&CompileOptions::default())?.compile(module)?)))
     }
     fn has_device_memory(&self) -> bool {
@@ -89,7 +89,7 @@ impl Runner for Stream {
 
 fn on_device(module: &Module, offload_copy: bool) -> Executable {
     let backend = Arc::new(Device::default());
-    Executable::compile_with(&module.clone().into(), Target::Gpu, backend, offload_copy).unwrap()
+    Executable::compile_with(module.clone().into(), Target::Gpu, backend, offload_copy).unwrap()
 }
 
 fn vector(elements: &[i64]) -> Tensor {

@@ -67,7 +67,7 @@ impl Executable {
             variants.ok_or_else(|| Error::internal("an unfinished program has no source"))?;
         let compile = || {
             tracing::debug!("compiling a variant for {findings:?}");
-            Ok((self.compile_alike(&variants.source.import(findings)?)?, ()))
+            Ok((self.compile_alike(variants.source.import(findings)?)?, ()))
         };
         let mut compiled = variants.compiled.lock().unwrap_or_else(PoisonError::into_inner);
         Ok(compiled.select(findings, compile)?.1.clone())

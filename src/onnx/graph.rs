@@ -8,9 +8,11 @@ use super::node::Node;
 use super::proto::{AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto};
 use super::scope::Scope;
 use super::{ops, order, tensor};
-use crate::Result;
 use crate::error::require;
-use crate::ir::Origins;
+use crate::ir::{Origins, Type};
+use crate::{Error, ErrorKind, Result};
+
+const TENSOR_GIB_LIMIT: i64 = 256;
 
 /// Where in a model some nodes lie.
 #[derive(Clone, Default)]
@@ -100,7 +102,23 @@ fn lower_node(node: &Node) -> Result<Vec<Item>> {
     };
     let surplus = (results.len()..node.proto.output.len()).any(|output| node.wants_output(output));
     require!(!surplus, "the node lists more than the operator's {} outputs", results.len());
-    results.iter().map(|item| item.map(&mut |value| scope.simplified(value))).collect()
+    let mut finish =
+        |value| check_size(&scope.builder.ty(value)).and_then(|()| scope.simplified(value));
+    results.iter().map(|item| item.map(&mut finish)).collect()
+}
+
+/// Fusion may never store such a tensor, and would then spend hours where it should refuse.
+fn check_size(ty: &Type) -> Result<()> {
+    match (ty.elements() * ty.dtype.size()).constant() {
+        Some(bytes) if bytes > TENSOR_GIB_LIMIT << 30 => Err(Error::new(
+            ErrorKind::OutOfMemory,
+            format!(
+                "a {} tensor of shape {:?} does not fit in memory: the limit is {TENSOR_GIB_LIMIT} GiB",
+                ty.dtype, ty.shape
+            ),
+        )),
+        _ => Ok(()),
+    }
 }
 
 fn call(node: &Node, function: &FunctionProto) -> Result<Vec<Item>> {

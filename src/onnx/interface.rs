@@ -53,11 +53,30 @@ pub fn import(model: &Model, options: &ImportOptions, findings: &Findings) -> Re
         }
         (Some(outputs), None) => {
             let outputs = outputs?;
+            graph
+                .output
+                .iter()
+                .zip(&outputs)
+                .try_for_each(|(declared, item)| check_type(&scope, declared, item))?;
             describe_outputs(&mut program, &outputs);
             Item::Sequence(outputs).values()
         }
     };
     Ok(Program { main: scope.builder.finish(outputs), ..program })
+}
+
+/// Declared shapes are often stale, so only the element type is held against the computed one.
+fn check_type(scope: &Scope, output: &ValueInfoProto, item: &Item) -> Result<()> {
+    let declared = port(output).1.and_then(|ty| ElementType::from_code(ty.elem_type).ok());
+    if let (Some(declared), Ok((value, _))) = (declared.map(ElementType::storage), item.tensor()) {
+        let found = scope.builder.dtype(value);
+        require!(
+            found == declared,
+            "the output {:?} is declared as {declared}, but is {found}",
+            output.name
+        );
+    }
+    Ok(())
 }
 
 fn describe_outputs(program: &mut Program, outputs: &[Item]) {

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use rustc_hash::FxHashMap;
 
 use super::proto::{FunctionProto, GraphProto, NodeProto, OperatorSetIdProto};
-use super::{file, ops};
+use super::{file, ops, order};
 use crate::ir::Metadata;
 use crate::{Error, Result};
 
@@ -108,6 +108,9 @@ impl Survey<'_> {
         let mut total = nodes.len();
         for node in nodes {
             for graph in node.subgraphs() {
+                // A branch may be lowered only when a run takes it, but a cycle is refused now.
+                order::schedule(&graph.node, &[], &|_| true)
+                    .map_err(|error| error.at(node.place()))?;
                 total = total.saturating_add(self.count(&graph.node, depth + 1)?);
             }
             if let Some(function) = self.model.function(node) {

@@ -9,10 +9,13 @@ use super::scope::Scope;
 use crate::error::require;
 use crate::ir::{Dim, Module, Op, Type, Value};
 use crate::tensor::Scalar;
-use crate::{DType, Result};
+use crate::{DType, Error, Result};
 
 /// Counted loops this short are unrolled, so that their steps fuse with what is around them.
 const UNROLLED_STEPS: i64 = 2;
+
+/// How many iterations a loop may have if it cannot be one instruction.
+const UNROLLING_LIMIT: i64 = 4096;
 
 /// Lowers a branch from the captured items to its results.
 pub type Branch<'a> = &'a dyn Fn(&Scope, &[Item]) -> Result<Vec<Item>>;
@@ -159,6 +162,11 @@ impl Scope<'_, '_> {
         for index in 0..self.demand_integers(shape.limit)?[0] {
             if self.demand_integers(condition)? == [0] {
                 break;
+            }
+            if index == UNROLLING_LIMIT {
+                return Err(Error::unsupported(format!(
+                    "a loop whose structure changes as it runs is past the limit of {UNROLLING_LIMIT} iterations"
+                )));
             }
             let (index, rest) = (b.size(&index.into())?, shape.captured.clone());
             let next = (shape.body)(self, Iteration { index, condition, carried, rest })?;

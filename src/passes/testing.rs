@@ -22,7 +22,7 @@ impl Backend for Optimizing {
         "a target that only optimises".into()
     }
 
-    fn compile(&self, _: &Module) -> Result<Arc<dyn Compiled>> {
+    fn compile(&self, _: Module) -> Result<Arc<dyn Compiled>> {
         unreachable!("the reference runs the optimised module")
     }
 

@@ -103,6 +103,6 @@ impl SavedProgram {
 
     /// Compiles only the kernels that are not among the artifacts, and adds them.
     pub fn compile(&self) -> Result<Executable> {
-        Executable::compile(&self.program()?, self.target, &self.options)
+        Executable::compile_owned(self.program()?, self.target, &self.options)
     }
 }

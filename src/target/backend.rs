@@ -16,7 +16,7 @@ pub trait Backend: Send + Sync {
     ///
     /// Each output is a distinct value that is not a parameter, though it may be a view of one, or
     /// a literal.
-    fn compile(&self, module: &Module) -> Result<Arc<dyn Compiled>>;
+    fn compile(&self, module: Module) -> Result<Arc<dyn Compiled>>;
 
     /// Whether [`crate::ir::Op::Attention`] has a kernel for keys and values of these widths.
     /// Without one, `compile` receives its decomposition.

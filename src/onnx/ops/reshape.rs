@@ -59,6 +59,11 @@ fn reshape(b: &Builder, node: &Node) -> Result<Value> {
         false if node.scope.import.exact => crate::ir::shape(node.scope.demand_integers(request)?),
         false => return b.reshape(x, &shape_at_run_time(b, node, request, &known)?),
     };
+    let negative: Vec<_> = requested.iter().filter(|size| size.bounds().1 < 0).collect();
+    require!(
+        negative.is_empty() || negative == [&Dim::from(-1)],
+        "{requested:?} may have one -1, and no other negative size"
+    );
     let mut shape = requested.clone();
     for (axis, size) in shape.iter_mut().enumerate() {
         if *size == 0 && copies_zero {

@@ -12,6 +12,9 @@ pub const OPERATORS: Table = &[("Resize", One(resize)), ("Upsample", One(resize)
 /// Up to this many taps are separate gathers, which fuse into one pass. More are a reduction.
 const UNROLLED_TAPS: usize = 4;
 
+/// A position this near a half is a tie that rounding has moved: a scale such as 0.7 is not exact.
+const TIE_WIDTH: f64 = 1e-6;
+
 /// How one axis changes.
 struct Stretch {
     axis: usize,
@@ -194,8 +197,8 @@ fn nearest(b: &Builder, node: &Node, x: Value, stretch: &Stretch, source: Value)
     let rounds_up = match rounding {
         "floor" => b.less(1, fraction),
         "ceil" => b.less(0, fraction),
-        "round_prefer_floor" => b.less(0.5, fraction),
-        "round_prefer_ceil" => b.less_equal(0.5, fraction),
+        "round_prefer_floor" => b.less(0.5 + TIE_WIDTH, fraction),
+        "round_prefer_ceil" => b.less_equal(0.5 - TIE_WIDTH, fraction),
         _ => return Err(node.unknown("nearest_mode")),
     };
     let position = b.add(below, b.cast(rounds_up, DType::F32))?;

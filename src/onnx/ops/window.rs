@@ -30,6 +30,10 @@ pub fn sliding(node: &Node, input: &[Dim], window: &[Dim]) -> Result<Vec<Sliding
         input.len() == window.len(),
         "the window {window:?} does not fit the spatial axes {input:?}"
     );
+    let stated = node.ints("kernel_shape").unwrap_or_default();
+    let agrees =
+        stated.iter().zip(window).all(|(&stated, size)| !size.differs_from(&stated.into()));
+    require!(agrees, "`kernel_shape` is {stated:?}, but the weights' window is {window:?}");
     let mut sliding = stated_sliding(node, input.len())?;
     for ((axis, size), window) in sliding.iter_mut().zip(input).zip(window) {
         let reach = (size.ceil_div(axis.stride) - 1) * axis.stride + span(axis, window);

@@ -61,6 +61,22 @@ fn faults_of_the_graph_name_their_node() {
 }
 
 #[test]
+fn impossible_sizes_and_types_are_refused() {
+    let with = |shape: &[i64], nodes: &[&str]| {
+        import(GraphProto { initializer: vec![integers("s", shape)], ..on_vector(nodes) })
+    };
+    let fill = ["t = ConstantOfShape s", "y = ReduceSum t"];
+    assert_refused(with(&[1 << 20, 1 << 20], &fill), &["ConstantOfShape \"t\"", "256 GiB"]);
+    assert_refused(with(&[-1, -1], &["y = Reshape x s"]), &["Reshape \"y\"", "one -1"]);
+    assert_refused(with(&[3, -1], &["y = Reshape x s"]), &["cannot reshape [4] to [3, -1]"]);
+    let output = vec![declared("y", INT64, &["4"])];
+    assert_refused(
+        import(GraphProto { output, ..on_vector(&["y = Relu x"]) }),
+        &["declared as int64"],
+    );
+}
+
+#[test]
 fn nodes_may_come_in_any_order() {
     let program = import(on_vector(&["y = Add b a", "b = Neg a", "a = Exp x"])).unwrap();
     let names: Vec<_> = program.main.instructions().map(|(_, it)| it.op.name()).skip(1).collect();

@@ -71,8 +71,10 @@ impl Backend for Cpu {
         self.precision
     }
 
-    fn compile(&self, module: &Module) -> Result<Arc<dyn Compiled>> {
-        let mut plan = plan::plan(module)?;
+    fn compile(&self, module: Module) -> Result<Arc<dyn Compiled>> {
+        let mut plan = plan::plan(&module)?;
+        // Packing frees each weight that only the plan holds.
+        drop(module);
         let weights = weights::pack(&mut plan, self)?;
         Ok(Arc::new(Program { plan, weights, cpu: self.clone() }))
     }

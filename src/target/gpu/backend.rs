@@ -71,8 +71,8 @@ impl Backend for Gpu {
         }
     }
 
-    fn compile(&self, module: &Module) -> Result<Arc<dyn Compiled>> {
-        Ok(Arc::new(Program::compile(self, module)?))
+    fn compile(&self, module: Module) -> Result<Arc<dyn Compiled>> {
+        Ok(Arc::new(Program::compile(self, &module)?))
     }
 
     fn precision(&self) -> Precision {

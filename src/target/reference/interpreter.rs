@@ -15,13 +15,13 @@ impl Backend for Reference {
         "plain loops on the host".into()
     }
 
-    fn compile(&self, module: &Module) -> Result<Arc<dyn Compiled>> {
+    fn compile(&self, module: Module) -> Result<Arc<dyn Compiled>> {
         let mut last_use: Vec<_> = module.instructions().map(|(node, _)| node).collect();
         for (node, instruction) in module.instructions() {
             instruction.inputs.iter().for_each(|input| last_use[input.node.index()] = node);
         }
         module.outputs().iter().for_each(|output| last_use[output.node.index()] = NodeId::end());
-        Ok(Arc::new(Interpreter { module: module.clone(), last_use }))
+        Ok(Arc::new(Interpreter { module, last_use }))
     }
 
     fn is_oracle(&self) -> bool {

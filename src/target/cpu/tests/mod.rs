@@ -65,8 +65,9 @@ fn cpu(isa: Isa, threads: usize) -> Cpu {
 
 /// A runner for each instruction set, each with another number of threads.
 fn runners(module: &Module) -> Vec<(Isa, Box<dyn Runner>)> {
-    let runner =
-        |(isa, threads)| (isa, cpu(isa, threads).compile(module).unwrap().runner().unwrap());
+    let runner = |(isa, threads)| {
+        (isa, cpu(isa, threads).compile(module.clone()).unwrap().runner().unwrap())
+    };
     Isa::available().into_iter().zip([3, 1, 2]).map(runner).collect()
 }
 
@@ -81,7 +82,7 @@ fn check_with(
     let b = Builder::new();
     let result = build(&b, Dim::symbol("n")).unwrap();
     let module = b.finish(vec![result]);
-    let mut oracle = Reference.compile(&module).unwrap().runner().unwrap();
+    let mut oracle = Reference.compile(module.clone()).unwrap().runner().unwrap();
     let (mut runners, mut random) = (runners(&module), fastrand::Rng::with_seed(1));
     for &length in lengths {
         let sizes = Sizes::from([(Symbol::new("n"), length)]);

@@ -20,7 +20,7 @@ fn results_do_not_depend_on_the_number_of_threads() {
     let (module, inputs) = mixed_module();
     let [one, many] = [1, 5].map(|threads| {
         let mut runner =
-            cpu(Isa::available()[0], threads).compile(&module).unwrap().runner().unwrap();
+            cpu(Isa::available()[0], threads).compile(module.clone()).unwrap().runner().unwrap();
         run(&mut *runner, &module, &Sizes::new(), &inputs).unwrap()
     });
     assert_eq!(one, many);
@@ -56,7 +56,7 @@ static ALLOCATOR: Counting = Counting;
 #[test]
 fn a_steady_run_allocates_nothing() {
     let (module, inputs) = mixed_module();
-    let mut runner = cpu(Isa::available()[0], 1).compile(&module).unwrap().runner().unwrap();
+    let mut runner = cpu(Isa::available()[0], 1).compile(module.clone()).unwrap().runner().unwrap();
     let (inputs, mut outputs) =
         (inputs.map(Argument::from), [Tensor::zeros(F32, &[2, 32, 32]).unwrap().into()]);
     let [first, second] = [(); 2].map(|()| {
