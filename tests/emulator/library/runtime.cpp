@@ -59,6 +59,13 @@ BOTH(hipGetDeviceCount, cuDeviceGetCount, (int* count)) {
   return call(Needs::INITIALISATION, [&] { *count = 1; });
 }
 
+BOTH(hipMemGetInfo, cuMemGetInfo_v2, (size_t * free, size_t* total)) {
+  return call([&] {
+    *total = gpu.memory_bytes;
+    *free = gpu.memory_bytes - allocated_bytes();
+  });
+}
+
 BOTH(hipMalloc, cuMemAlloc_v2, (void** start, size_t bytes)) {
   return allocate_call(Memory::DEVICE, start, bytes);
 }

@@ -86,6 +86,7 @@ std::string locate(const void* address) {
                 buffer->bytes);
 }
 
+size_t allocated_bytes() { return device_bytes; }
 size_t live_buffers() { return buffers.size(); }
 
 }  // namespace emulator

@@ -20,6 +20,7 @@ void check_margins();
 // Says where an address lies, for messages.
 std::string locate(const void* address);
 
+size_t allocated_bytes();
 size_t live_buffers();
 
 }  // namespace emulator

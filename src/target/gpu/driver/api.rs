@@ -39,6 +39,7 @@ entry_points! {
         init(c_uint) = ["hipInit", "cuInit"];
         driver_version(*mut c_int) = ["hipDriverGetVersion", "cuDriverGetVersion"];
         device_count(*mut c_int) = ["hipGetDeviceCount", "cuDeviceGetCount"];
+        memory_info(*mut usize, *mut usize) = ["hipMemGetInfo", "cuMemGetInfo_v2"];
         allocate(*mut DeviceAddress, usize) = ["hipMalloc", "cuMemAlloc_v2"];
         free(DeviceAddress) = ["hipFree", "cuMemFree_v2"];
         allocate_pinned(*mut *mut u8, usize, c_uint) = ["hipHostMalloc", "cuMemHostAlloc"];

@@ -95,6 +95,14 @@ impl Device {
         }
     }
 
+    /// Bytes of device memory that nobody holds.
+    pub fn free_bytes(&self) -> Result<usize> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: writes two integers.
+        self.call("measuring free memory", |c| unsafe { (c.memory_info)(&mut free, &mut total) })?;
+        Ok(free)
+    }
+
     /// Encodes a tensor map. This is host arithmetic, allowed during capture.
     pub fn tensor_map(&self, layout: &TensorMapLayout) -> Result<TensorMap> {
         self.runtime()?.tensor_map(layout)
