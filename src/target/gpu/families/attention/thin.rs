@@ -53,7 +53,7 @@ impl Deal {
         let computing =
             self.warps.div_ceil(4) as f64 * rounds * (self.keys as f64 * per_key + 150.0);
         let loading = work.keys as f64 * widths * work.dtype.size() as f64 / 50.0;
-        1.4 + (computing + loading + 400.0 * rounds) / 1900.0
+        1.1 + (computing + loading + 400.0 * rounds) / 1900.0
     }
 }
 
