@@ -178,7 +178,9 @@ impl<'a> Bench<'a> {
     /// Both ends of each buffer that the problem writes: ragged tiles are at the far one.
     fn samples(&self, problem: &Problem, starts: &[DeviceAddress]) -> Result<Vec<Tensor>> {
         let mut samples = Vec::new();
-        for buffer in problem.work.writes() {
+        // How a row's moments are shared among its parts depends on the tile.
+        let is_plain = |&buffer: &BufferId| problem.buffers[buffer].moment_parts.is_none();
+        for buffer in problem.work.writes().into_iter().filter(is_plain) {
             let Operand { dtype, elements, .. } = &problem.buffers[buffer];
             let elements = elements.evaluate_extent(&problem.sizes)?;
             let mut sample = Tensor::zeros(*dtype, &[elements.min(SAMPLE_ELEMENTS)])?;
