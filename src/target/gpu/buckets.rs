@@ -2,11 +2,20 @@
 
 use std::collections::BTreeSet;
 
+use rustc_hash::FxHashSet;
+
+use super::codegen::Problem;
+use super::driver::DeviceFacts;
 use crate::ir::{Module, Sizes};
+use crate::plan::Plan;
 
 /// A batch size, a sequence length and an image's side: from one short request to a full device.
+/// The most useful come first.
 const BUCKETS: [[i64; 3]; 6] =
-    [[1, 32, 224], [1, 128, 224], [2, 192, 224], [8, 128, 224], [16, 192, 224], [32, 384, 224]];
+    [[1, 128, 224], [8, 128, 224], [32, 384, 224], [1, 32, 224], [2, 192, 224], [16, 192, 224]];
+/// A model with many distinct steps gets fewer buckets, to keep its compile short.
+const MOST_PROBLEMS: usize = 128;
+const FEWEST_BUCKETS: usize = 2;
 /// A bucket in which any value would have more elements is not realistic for the model.
 const MOST_ELEMENTS: i64 = 1 << 30;
 
@@ -42,4 +51,11 @@ pub fn stand_ins(module: &Module, expected: &Sizes) -> Vec<Sizes> {
         }
     }
     all
+}
+
+/// Keeps as many of the stand-ins as a plan can afford.
+pub fn limit(stand_ins: &mut Vec<Sizes>, plan: &Plan, device: &DeviceFacts) {
+    let distinct: FxHashSet<_> =
+        plan.steps.iter().map(|step| Problem::new(plan, step, device).0.work).collect();
+    stand_ins.truncate((MOST_PROBLEMS / distinct.len().max(1)).max(FEWEST_BUCKETS));
 }

@@ -139,7 +139,8 @@ impl Program {
     pub fn compile(gpu: &Gpu, module: &Module) -> Result<Self> {
         let mut plan = plan::plan(module)?;
         let moments = super::moments::gather(&mut plan, &gpu.facts);
-        let stand_ins = buckets::stand_ins(module, &gpu.options.expected_sizes);
+        let mut stand_ins = buckets::stand_ins(module, &gpu.options.expected_sizes);
+        buckets::limit(&mut stand_ins, &plan, &gpu.facts);
         let (mut distinct, mut numbers, mut posed) = (Vec::new(), FxHashMap::default(), Vec::new());
         let mut runs: Vec<_> =
             stand_ins.iter().map(|sizes| Run { plan: &plan, sizes, steps: Vec::new() }).collect();

@@ -19,6 +19,7 @@ use crate::{Error, Result, Tensor};
 const VARIABLE: &str = "HIPWRIGHT_TUNING";
 /// How many candidates one core compiles in the few seconds that a default compile may take.
 const KERNELS_PER_CORE: usize = 12;
+const MOST_CANDIDATES: usize = 12;
 
 /// How hard to look for the fastest kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -95,8 +96,8 @@ pub fn choose<'a>(gpu: &Gpu, problems: &[Problem<'a>], runs: &[Run]) -> Result<V
         tuning => tuning,
     };
     let mut database = Database::open(&gpu.facts);
-    let share =
-        (KERNELS_PER_CORE * rayon::current_num_threads() / problems.len().max(1)).clamp(3, 12);
+    let budget = KERNELS_PER_CORE * rayon::current_num_threads();
+    let share = budget.div_ceil(problems.len().max(1)).min(MOST_CANDIDATES);
     let mut contests: Vec<_> = problems
         .par_iter()
         .map(|problem| Contest::new(problem, tuning, share, &database, gpu))
