@@ -135,7 +135,8 @@ template <class Body, class Shape> struct Reduction {
   template <int PASS> DEVICE void gather_through(const Totals* found, int slices) {
     if constexpr (PASS > 0) gather_through<PASS - 1>(found, slices);
     if constexpr (PASS >= 0) {
-      for (int slice = part; slice < slices; slice += PARTS) merge<PASS>(totals, found[place(PASS, slice, slices)]);
+      UNROLL for (int first = 0; first < slices; first += PARTS)
+        if (first + part < slices) merge<PASS>(totals, found[place(PASS, first + part, slices)]);
       combine_parts<PASS>();
     }
   }

@@ -2,6 +2,7 @@
 
 mod epilogue;
 mod kernel;
+mod loops;
 mod printer;
 mod problem;
 mod scalar;
@@ -9,7 +10,8 @@ mod source;
 
 pub use epilogue::{accumulator, define_epilogue, epilogue_lanes};
 pub use kernel::{Addresses, Field, Kernel};
-pub use printer::{Lanes, Loops, Printer, function, power_of_two_factor};
+pub use loops::{Lanes, Loops, power_of_two_factor};
+pub use printer::{Printer, function};
 pub use problem::{Candidate, INDEX_LIMIT, Operand, Problem, Solution};
 pub use scalar::{combiner, literal, stored_type, value_type};
 pub use source::{Entry, Source};

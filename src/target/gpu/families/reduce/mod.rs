@@ -280,6 +280,8 @@ impl<'a> Workload<'a> {
                 let blocks = (self.rows / shape.rows_per_block() as f64).ceil().max(1.0) as usize;
                 let slices =
                     (4 * self.problem.device.multiprocessors / blocks).min(needed / shape.items);
+                // A row's threads read back what all slices found, which must not take many rounds.
+                let slices = slices.min(2 * parts);
                 if slices >= 4 && threads == 256 {
                     all.push(Shape { slices, holds: false, ..shape.clone() });
                 }

@@ -1,0 +1,93 @@
+//! How a kernel counts through a region's loops, and which points one access can take together.
+
+use super::Source;
+use crate::ir::Dim;
+use crate::plan::{Affine, Guard, Region};
+
+/// The greatest power of two, up to `limit`, that provably divides a size.
+pub fn power_of_two_factor(dim: &Dim, limit: usize) -> usize {
+    let zeros = dim.terms().into_iter().map(|term| term.coefficient.trailing_zeros());
+    1 << zeros.fold(limit.ilog2(), u32::min)
+}
+
+/// Consecutive points of one loop. It must be the innermost of its group, and `count` must divide it.
+#[derive(Clone, Copy, Debug)]
+pub struct Lanes {
+    pub position: Option<usize>,
+    pub count: usize,
+}
+
+impl Lanes {
+    pub const ONE: Self = Self { position: None, count: 1 };
+
+    /// As many lanes as divide the last of these loops, up to a power of two.
+    pub fn along(region: &Region, loops: &[usize], limit: usize) -> Self {
+        loops.last().map_or(Self::ONE, |&position| Self {
+            position: Some(position),
+            count: power_of_two_factor(&region.loops[position].extent, limit),
+        })
+    }
+
+    /// How far an index moves from one lane to the next.
+    pub(super) fn stride(self, affine: &Affine) -> Dim {
+        let position = self.position.filter(|_| self.count > 1);
+        position.map_or(Dim::ZERO, |position| affine.strides[position].clone())
+    }
+
+    /// How many consecutive lanes, up to `limit`, have consecutive values from a multiple of that many.
+    pub fn run(self, affine: &Affine, limit: usize) -> usize {
+        if self.stride(affine) != 1 {
+            return 1;
+        }
+        let others = affine.strides.iter().enumerate().filter(|(at, _)| Some(*at) != self.position);
+        let terms = others.map(|(_, stride)| stride).chain([&affine.offset]);
+        terms.fold(limit.min(self.count), |run, term| power_of_two_factor(term, run))
+    }
+
+    /// Whether a guard holds in all lanes or in none.
+    pub(super) fn agree_on(self, guard: &Guard) -> bool {
+        self.stride(&guard.index) == 0
+            || self.run(&guard.index, power_of_two_factor(&guard.bound, self.count)) == self.count
+    }
+}
+
+/// How a skeleton counts through a region's loops. Each list is a group, outermost first.
+#[derive(Clone, Debug, Default)]
+pub struct Loops {
+    /// With a batch group, even an empty one, `locate` takes a batch number too.
+    pub batch: Option<Vec<usize>>,
+    pub rows: Vec<usize>,
+    pub columns: Vec<usize>,
+}
+
+/// The part of an index that comes from a group of loops, given a counter that runs through them all.
+///
+/// With `q` as the counter divided by the extents inside a loop, that loop's own counter is
+/// `q - extent * q_outer`. So the index is a sum of quotients, which all indices share, and the
+/// term of a loop that is contiguous with the next one vanishes.
+pub(super) fn decode(
+    source: &mut Source,
+    region: &Region,
+    counter: &str,
+    group: &[usize],
+    strides: &[Dim],
+) -> Option<String> {
+    let (mut terms, mut inside, mut span) = (Vec::new(), Dim::ONE, Dim::ZERO);
+    for &position in group.iter().rev() {
+        let (extent, stride) = (&region.loops[position].extent, &strides[position]);
+        terms.push((inside.clone(), stride - &span));
+        (inside, span) = (inside * extent, stride * extent);
+    }
+    terms.retain(|(_, factor)| *factor != 0);
+    match &terms[..] {
+        [] => None,
+        // Signed arithmetic lets the compiler move constant offsets into the instructions.
+        [(inside, factor)] if *inside == 1 => Some(format!("{counter} * {}", source.size(factor))),
+        _ => {
+            let products = terms.iter().map(|(inside, factor)| {
+                format!("{} * {}", source.quotient(counter, inside), source.size(factor))
+            });
+            Some(format!("index_t({})", products.collect::<Vec<_>>().join(" + ")))
+        }
+    }
+}
