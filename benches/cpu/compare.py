@@ -64,7 +64,7 @@ def measure(runtime: str, binary: Path, folder: Path, threads: int, runs: int) -
 def compare(folder: Path, args: argparse.Namespace) -> dict[str, Figures]:
     """The best figures of each runtime. A peer that fails or is wrong is left out, with a note."""
     allowed = ALLOWED_QUANTISED_ERROR if "int8" in folder.name else ALLOWED_ERROR
-    estimate_ms = measure_ours(args.binary, folder, args.threads, 3).run_ms
+    estimate_ms = measure("onnxruntime", args.binary, folder, args.threads, 2).run_ms
     runs = max(3, round(args.seconds * 1e3 / estimate_ms))
     rounds: dict[str, list[Figures]] = {runtime: [] for runtime in (OURS, *peer.PEERS)}
     for runtime in list(rounds) * args.rounds:
