@@ -337,7 +337,7 @@ fn offload_copies_larger_than_the_staging_memory() {
         let inverted = b.not(x).unwrap();
         let mut context =
             compile(&b.finish(vec![inverted]).into(), Target::Gpu, "").context().unwrap();
-        for length in [3, 2_500_001, 3] {
+        for length in [3, 8_500_001, 3] {
             let found =
                 run(&mut context, &[("x", Tensor::from_fn(&[length], |at| at as u64).unwrap())])
                     .unwrap();

@@ -7,10 +7,11 @@ use rayon::prelude::*;
 use super::driver::{DeviceAddress, Event, PinnedBuffer, Stream};
 use crate::Result;
 
-const PIECE_BYTES: usize = 2 << 20;
-const MOST_BYTES: usize = 8 * PIECE_BYTES;
-/// One core copies more slowly than the bus, so larger copies are shared out in parts of this size.
-const PART_BYTES: usize = 256 << 10;
+/// One core copies more slowly than the bus, so cores take pieces side by side.
+const PIECE_BYTES: usize = 512 << 10;
+/// Waking another core costs more than copying fewer pieces.
+const LEAST_PIECES: usize = 2;
+const MOST_BYTES: usize = 64 << 20;
 
 #[derive(Default)]
 pub struct Staging {
@@ -27,11 +28,17 @@ impl Staging {
     }
 
     pub fn upload(&mut self, stream: &Stream, to: DeviceAddress, from: &[u8]) -> Result<()> {
-        for (number, piece) in from.chunks(PIECE_BYTES).enumerate() {
-            let (memory, span) = self.take(stream, piece.len())?;
-            copy(&mut memory[span.clone()], piece);
-            // SAFETY: `take` hands these bytes out again, or frees them, only once the stream is idle.
-            unsafe { stream.enqueue_upload(to + (number * PIECE_BYTES) as u64, &memory[span])? };
+        for (batch, to) in from.chunks(MOST_BYTES).zip((to..).step_by(MOST_BYTES)) {
+            let (memory, span) = self.take(stream, batch.len())?;
+            let pieces =
+                memory[span].par_chunks_mut(PIECE_BYTES).zip(batch.par_chunks(PIECE_BYTES));
+            pieces.enumerate().with_min_len(LEAST_PIECES).try_for_each(
+                |(number, (staged, piece))| {
+                    staged.copy_from_slice(piece);
+                    // SAFETY: `take` hands these bytes out again, or frees them, only once the stream is idle.
+                    unsafe { stream.enqueue_upload(to + (number * PIECE_BYTES) as u64, staged) }
+                },
+            )?;
         }
         Ok(())
     }
@@ -59,10 +66,10 @@ impl Staging {
                 stream.record(arrival)?;
                 from += piece.len() as u64;
             }
-            for (target, (piece, arrival)) in batch.chunks_mut(PIECE_BYTES).zip(pieces) {
-                arrival.synchronize()?;
-                copy(target, piece);
-            }
+            let pieces = batch.par_chunks_mut(PIECE_BYTES).zip(pieces).with_min_len(LEAST_PIECES);
+            pieces.try_for_each(|(target, (piece, arrival))| {
+                arrival.synchronize().map(|()| target.copy_from_slice(piece))
+            })?;
             self.reset();
         }
         Ok(())
@@ -88,12 +95,4 @@ impl Staging {
         self.used = (start + bytes).next_multiple_of(256);
         Ok((self.memory.insert(memory), start..start + bytes))
     }
-}
-
-fn copy(to: &mut [u8], from: &[u8]) {
-    if to.len() <= 2 * PART_BYTES {
-        return to.copy_from_slice(from);
-    }
-    let parts = to.par_chunks_mut(PART_BYTES).zip(from.par_chunks(PART_BYTES));
-    parts.for_each(|(to, from)| to.copy_from_slice(from));
 }
