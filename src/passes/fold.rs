@@ -50,7 +50,7 @@ impl Folder<'_> {
         }
         let stored = inputs.iter().map(|&input| self.stored_elements(input)).sum::<Option<usize>>();
         let limit = (2 * stored.ok_or(Skip::Unrelated)?).max(SMALL_CONSTANT);
-        let views = inputs.iter().flat_map(|&input| module.through_views(input));
+        let views = inputs.iter().flat_map(|&input| self.chain(input));
         for value in views.chain([node.into()]) {
             let elements =
                 static_elements(module, value).ok_or(Skip::Guard("a size is symbolic"))?;
@@ -78,9 +78,17 @@ impl Folder<'_> {
             && module.through_views(input).any(is_scattered)
     }
 
+    /// The value, then each view's input, up to the first that is folded or no view.
+    fn chain(&self, value: Value) -> Vec<Value> {
+        let mut chain: Vec<_> = self.module.through_views(value).collect();
+        let folded = chain.iter().position(|at| self.folded[at.node.index()].is_some());
+        chain.truncate(folded.map_or(chain.len(), |position| position + 1));
+        chain
+    }
+
     /// The size of what a value is a view of, if that is known already.
     fn stored_elements(&self, value: Value) -> Option<usize> {
-        let source = self.module.through_views(value).last()?;
+        let source = self.chain(value).pop()?;
         match &self.module[source.node].op {
             Op::Literal(tensor) => Some(tensor.len()),
             Op::Iota(_) | Op::Size(_) => Some(0),
@@ -93,7 +101,7 @@ impl Folder<'_> {
             Some(tensor) => Ok(tensor.clone()),
             None => Ok(evaluate(&self.module[at.node].op, inputs, &Sizes::new())?.remove(0)),
         };
-        let chain: Vec<_> = self.module.through_views(value).collect();
+        let chain = self.chain(value);
         let (&source, views) = chain.split_last().expect("the chain starts with the value");
         views
             .iter()
@@ -103,7 +111,7 @@ impl Folder<'_> {
 
     /// Frees an intermediate result after its last reader, so that a chain holds one tensor at a time.
     fn release(&mut self, value: Value) {
-        for held in self.module.through_views(value) {
+        for held in self.chain(value) {
             self.readers[held.node.index()] -= 1;
             if self.readers[held.node.index()] > 0 {
                 return;
@@ -131,6 +139,13 @@ mod tests {
             g.add(g.input(F32, &[4, 3]), g.mul(weights, g.cast(g.iota(&shape([4, 3]), 1), F32)))
         });
         assert_eq!(ops, "add");
+    }
+
+    #[test]
+    fn folding_goes_on_after_a_reshape_that_gathers() {
+        let gathered =
+            |g: &Graph| g.reshape(g.transpose(g.exp(g.weights(F32, &[3, 4]))), &shape([12]));
+        assert_eq!(optimized(|g| g.neg(gathered(g))), "");
     }
 
     #[test]

@@ -61,6 +61,29 @@ pub(super) fn choose(s: &Simplifier, op: &Op, inputs: &[Value]) -> Outcome<Value
     Ok(s.apply(ScalarOp::Select, &[opposite, b, a])?)
 }
 
+/// A comparison of positions and whole numbers whose ranges do not overlap  =>  true or false
+pub(super) fn decide_comparison(s: &Simplifier, op: &Op, inputs: &[Value]) -> Outcome<Value> {
+    let gap = match op {
+        Op::Pointwise(ScalarOp::Less) => 1,
+        Op::Pointwise(ScalarOp::LessEqual) => 0,
+        _ => return Err(Skip::Unrelated),
+    };
+    let bounds = |x: Value| {
+        let module = s.b.module();
+        match &module[module.through_views(x).last()?.node].op {
+            Op::Iota(length) => Some((0, i128::from(length.bounds().1) - 1)),
+            _ => module
+                .splat(x)
+                .filter(|c| c.dtype().is_integer())
+                .map(|c| (c.to_i128(), c.to_i128())),
+        }
+    };
+    let (a, b) = bounds(inputs[0]).zip(bounds(inputs[1])).ok_or(Skip::Unrelated)?;
+    let (always, never) = (a.1 + gap <= b.0, a.0 + gap > b.1);
+    require(always || never, "the outcome varies")?;
+    Ok(s.b.full(Scalar::from_i128(DType::Bool, always.into()), &s.b.shape(inputs[0]))?)
+}
+
 /// cast(cast(x))  =>  cast(x), if the first loses nothing
 pub(super) fn skip_lossless_cast(s: &Simplifier, op: &Op, inputs: &[Value]) -> Outcome<Value> {
     let &Op::Pointwise(ScalarOp::Cast(to)) = op else { return Err(Skip::Unrelated) };

@@ -83,6 +83,30 @@ fn only_evenly_spaced_indices_make_a_view() {
 }
 
 #[test]
+fn a_slice_within_one_part_needs_no_concatenation() {
+    let sliced = |start: i64, length: i64| {
+        optimized(|g| {
+            let joined = g.concat(&[g.input(F32, &[2])?, g.input(F32, &[3])?], 0);
+            g.slice(joined, vec![Range::new(start, length)])
+        })
+    };
+    assert_eq!([sliced(0, 2), sliced(3, 2), sliced(1, 2)], ["", "slice", "concat slice"]);
+}
+
+#[test]
+fn only_comparisons_that_no_position_changes_are_decided() {
+    let is_decided = |compare: fn(&Graph, Value) -> Result<Value>| {
+        let ops = optimized(|g| {
+            let mask = g.symbolic(DType::Bool, &[Dim::symbol("n")])?;
+            g.and(compare(g, g.iota(&g.shape(mask), 0)?), mask)
+        });
+        !ops.contains("less")
+    };
+    assert!(is_decided(|g, at| g.less_equal(0, at)) && is_decided(|g, at| g.less(at, 0)));
+    assert!(!is_decided(|g, at| g.less(0, at)) && !is_decided(|g, at| g.less_equal(at, 0)));
+}
+
+#[test]
 fn only_exact_algebra_is_used() {
     let of = |f: fn(&Graph, Value) -> Result<Value>| optimized(|g| f(g, g.abs(g.input(F32, &[]))?));
     assert_eq!(of(|g, x| g.sub(g.div(g.mul(1.0, x), 1.0), 0.0)), "abs");

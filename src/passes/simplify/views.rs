@@ -6,6 +6,9 @@ use crate::ir::{Dim, Op, Range, Sizes, Sliding, Type, Value};
 use crate::passes::rewrite::{Outcome, Skip, require};
 use crate::target::reference::evaluate;
 
+/// The most parts of a concatenation that each slice of it looks through.
+const SEARCHED_PARTS: usize = 16;
+
 /// A view or a padding that changes nothing  =>  its input
 pub(super) fn drop_identity(s: &Simplifier, op: &Op, inputs: &[Value]) -> Outcome<Value> {
     let own = s.b.shape(inputs[0]);
@@ -88,6 +91,27 @@ pub(super) fn slice_before_permute(s: &Simplifier, op: &Op, inputs: &[Value]) ->
     let mut moved = ranges.clone();
     axes.iter().zip(ranges).for_each(|(&axis, range)| moved[axis] = range.clone());
     Ok(s.add(Op::Permute(axes), &[s.add(Op::Slice(moved), &[x])?])?)
+}
+
+/// slice(concat(a, b))  =>  slice(a), if it lies within that part
+pub(super) fn slice_one_part(s: &Simplifier, op: &Op, inputs: &[Value]) -> Outcome<Value> {
+    let module = s.b.module();
+    let joined = &module[inputs[0].node];
+    let (Op::Slice(ranges), &Op::Concat { axis }) = (op, &joined.op) else {
+        return Err(Skip::Unrelated);
+    };
+    let mut ranges = ranges.clone();
+    let holds_slice = |&part: &Value| {
+        let length = &module.ty(part).shape[axis..=axis];
+        let is_inside = is_proven_inside(&ranges[axis..=axis], length);
+        if !is_inside {
+            ranges[axis].start = &ranges[axis].start - &length[0];
+        }
+        is_inside
+    };
+    let part = joined.inputs.iter().take(SEARCHED_PARTS).copied().find(holds_slice);
+    drop(module);
+    Ok(s.add(Op::Slice(ranges), &[part.ok_or(Skip::Guard("the slice may span parts"))?])?)
 }
 
 /// A literal that repeats along some axes  =>  a broadcast of a smaller one
