@@ -70,6 +70,7 @@ fn check(table: &str, builtin: &str, dtype: DType) {
 }
 
 #[test]
+#[ignore = "needs AMD's tables, which no registry serves: see docs/emulator.md"]
 fn lanes_hold_what_amds_tables_say() {
     let folder = data_folder("HIPWRIGHT_AMD_LAYOUTS", ".tools/amd-matrix-layouts");
     let Some(folder) =
