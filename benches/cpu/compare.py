@@ -22,8 +22,11 @@ import peer
 
 OURS = "hipwright"
 
-# Of an output's largest magnitude. Dynamic quantisation makes a last-bit difference a whole step.
-ALLOWED_ERROR, ALLOWED_QUANTISED_ERROR = 1e-3, 1e-1
+# Of an output's largest magnitude.
+ALLOWED_ERROR = 1e-3
+# These amplify rounding. Dynamic quantisation turns a last bit into a whole step, and
+# ONNX Runtime's own Piper lies 8e-4 from the ref target's.
+ALLOWED_ERRORS = {"minilm_int8": 1e-1, "piper": 3e-3}
 
 
 @dataclass
@@ -63,7 +66,7 @@ def measure(runtime: str, binary: Path, folder: Path, threads: int, runs: int) -
 
 def compare(folder: Path, args: argparse.Namespace) -> dict[str, Figures]:
     """The best figures of each runtime. A peer that fails or is wrong is left out, with a note."""
-    allowed = ALLOWED_QUANTISED_ERROR if "int8" in folder.name else ALLOWED_ERROR
+    allowed = ALLOWED_ERRORS.get(folder.name, ALLOWED_ERROR)
     estimate_ms = measure("onnxruntime", args.binary, folder, args.threads, 2).run_ms
     runs = max(3, round(args.seconds * 1e3 / estimate_ms))
     rounds: dict[str, list[Figures]] = {runtime: [] for runtime in (OURS, *peer.PEERS)}
