@@ -120,9 +120,10 @@ impl Compile {
         let model = self.model.load()?;
         let (target, options) = self.target.settings(&model, &self.inputs.given(&model)?.sizes);
         let options = CompileOptions { arch: self.arch.clone(), ..options };
-        let executable = target::compile(model.program.clone(), target, options.clone())?;
+        let is_pending = model.program.pending.is_some();
+        let executable = target::compile(model.program, target, options.clone())?;
         if let OutputFlags { output: Some(path), text: false, json: false, .. } = &self.output {
-            if model.program.pending.is_some() && target == Target::Gpu {
+            if is_pending && target == Target::Gpu {
                 tracing::warn!(
                     "the model's structure depends on its inputs, so runs will need a compiler"
                 );
