@@ -16,8 +16,18 @@ fn every_schedule_on_a_ragged_product_with_a_residual() {
         let c = Case { lengths: &[0, 3, 700], expected: Some(700), ..Case::new() };
         let rows = |width: usize| c.input(F16, [Dim::symbol("n"), width.into()]);
         let y = c.b.max(c.b.add(linear(&c, rows(200), [200, 328]), rows(328)), 0.0);
-        let kinds = ["wgmma 256x", "64x48", "compact", "alternating paired down", "paired across"];
+        let kinds = ["wgmma 256x", "64x96", "compact", "alternating paired down", "paired across"];
         Case { roundings: 16.0, ..c }.check(&kinds, vec![y]);
+    });
+}
+
+/// Only a product of fixed size may have one, since its weights are packed for that tile alone.
+#[test]
+fn a_tile_whose_width_is_no_multiple_of_32() {
+    everywhere(NVIDIA, || {
+        let c = Case::new();
+        let y = linear(&c, c.input(F16, [70, 200]), [200, 328]);
+        Case { roundings: 16.0, ..c }.check(&["64x48"], vec![y]);
     });
 }
 

@@ -62,17 +62,21 @@ fn saved_kernels_need_no_compiler() {
 }
 
 #[test]
-fn a_program_compiled_without_a_gpu_runs_on_one_without_a_compiler() {
+fn a_program_compiled_without_a_gpu_runs_on_one_with_its_own_kernels() {
     if !emulator::is_available() {
         return;
     }
     let scratch = tempdir().unwrap();
-    let (path, cache) = (scratch.path().join("model.hwp"), scratch.path().join("cache"));
     let model = "tests/cases/attention_with_unusual_scales/model.onnx";
-    emulator::hipwright("gfx942", &format!("compile {model} --arch gfx942 -o")).arg(&path).stdout();
-    let verify = emulator::hipwright("gfx942", "verify --gpu").arg(&path);
-    verify.env("HIPWRIGHT_CACHE_DIR", &cache).stdout();
-    assert!(!cache.join("kernels").exists(), "a kernel was compiled");
+    // Off Hopper, a trial of the matrix instructions is compiled if there is a compiler to do it.
+    for (arch, trials) in [("sm_90a", 0), ("gfx942", 1)] {
+        let (path, cache) = (scratch.path().join("model.hwp"), scratch.path().join(arch));
+        emulator::hipwright(arch, &format!("compile {model} --arch {arch} -o")).arg(&path).stdout();
+        let verify = emulator::hipwright(arch, "verify --gpu").arg(&path);
+        verify.env("HIPWRIGHT_CACHE_DIR", &cache).stdout();
+        let compiled = fs::read_dir(cache.join("kernels")).map_or(0, Iterator::count);
+        assert_eq!(compiled, trials, "{arch}");
+    }
 }
 
 #[test]
