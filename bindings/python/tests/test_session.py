@@ -56,6 +56,7 @@ def test_types_and_shapes_survive(name: str, shape: tuple[int, ...]) -> None:
     assert y.flags.writeable
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from the making of ONNX's cases
 def test_onnx_s_own_runner_drives_the_backend() -> None:
     names = "|".join(
         ["relu", "sequence_insert_at_back", "identity_opt", "reduce_sum_keepdims_random"]
