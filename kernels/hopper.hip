@@ -255,3 +255,20 @@ template <bool LEFT> DEVICE SplitFloat split_float(f32 x) {
   const bool is_ordinary = fabsf(x) < 0x1.fep127f;
   return {is_ordinary ? split.head : reinterpret<u32>(x + 0.0f), is_ordinary ? split.corrections : 0};
 }
+
+// The corrections in bf16 err by about 7e-7, as a long sum in f32 does. A short sum is better than
+// that, so it takes its tails in tf32, and both cross products with the other side's head.
+template <bool LEFT> DEVICE SplitFloat split_finely(f32 x) {
+  if constexpr (LEFT) {
+    const u32 head = split_float<true>(x).head;
+    return {head, fabsf(x) < 0x1.fep127f ? reinterpret<u32>(x - reinterpret<f32>(head)) : 0};
+  }
+  // An infinity on the left meets both parts, so they have the value's sign and neither is zero.
+  // One on the right goes in the tail, where it meets only the left's head.
+  const u32 bits = reinterpret<u32>(x), head = bits & 0xffffe000, least_normal = (bits & 0x80000000) | 0x00800000;
+  const f32 tail = fmaf(x, 0x1p-60f, x - reinterpret<f32>(head));
+  if (tail != tail) return {least_normal, reinterpret<u32>(x + 0.0f)};
+  return {head, split_ordinary<false>(tail).head};
+}
+
+template <bool LEFT, bool FINELY> DEVICE SplitFloat split_operand(f32 x) { return FINELY ? split_finely<LEFT>(x) : split_float<LEFT>(x); }

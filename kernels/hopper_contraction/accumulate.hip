@@ -45,7 +45,7 @@ DEVICE void accumulate_halves(f32 (&sums)[Knobs::SLABS][Knobs::COLUMNS / 2], Sta
 }
 
 // One stage of a warp's 16 rows of f32, split for the matrix cores.
-struct SplitRows {
+template <bool FINELY> struct SplitRows {
   u32 heads[4][4], corrections[4][4];
 
   DEVICE void load(u32 stage) {
@@ -53,7 +53,7 @@ struct SplitRows {
     UNROLL for (int k = 0; k < 4; ++k) {
       load_fragments(heads[k], stage + swizzled(row, 2 * k + lane / 16));
       UNROLL for (int i = 0; i < 4; ++i) {
-        const SplitFloat parts = split_float<true>(reinterpret<f32>(heads[k][i]));
+        const SplitFloat parts = split_operand<true, FINELY>(reinterpret<f32>(heads[k][i]));
         heads[k][i] = parts.head, corrections[k][i] = parts.corrections;
       }
     }
@@ -68,14 +68,20 @@ struct SplitRows {
 template <class Knobs, class Issued>
 DEVICE void accumulate_floats(f32 (&sums)[1][Knobs::COLUMNS / 2], Stages<Knobs> stages, u32 first, u32 slices, Issued issued) {
   constexpr int N = Knobs::COLUMNS;
+  typedef SplitRows<Knobs::FINELY> Rows;
   f32 products[N / 2];
   FOR_LANES(N / 2) sums[0][lane] = 0;
-  const auto multiply_stage = [&](u32 step, SplitRows& rows, SplitRows& next) {
+  const auto multiply_stage = [&](u32 step, Rows& rows, Rows& next) {
     const u64 heads = matrix_descriptor(stages.shared.right(step)), corrections = heads + Layout<Knobs>::PLANE_BYTES / 16;
     rows.hold();
     pin(products);
     multiply_begin();
-    UNROLL for (int k = 0; k < 4; ++k) multiply<bf16, N>(products, rows.corrections[k], corrections + 2 * k, k > 0);
+    UNROLL for (int k = 0; k < 4; ++k) {
+      if constexpr (Knobs::FINELY) {
+        multiply<tf32, N>(products, rows.corrections[k], heads + 2 * k, k > 0);
+        multiply<tf32, N>(products, rows.heads[k], corrections + 2 * k, true);
+      } else multiply<bf16, N>(products, rows.corrections[k], corrections + 2 * k, k > 0);
+    }
     UNROLL for (int k = 0; k < 4; ++k) multiply<tf32, N>(products, rows.heads[k], heads + 2 * k, true);
     multiply_commit();
     if (step + 1 < first + slices) {
@@ -88,7 +94,7 @@ DEVICE void accumulate_floats(f32 (&sums)[1][Knobs::COLUMNS / 2], Stages<Knobs> 
     stages.release(step);
     FOR_LANES(N / 2) sums[0][lane] += products[lane];
   };
-  SplitRows even, odd;
+  Rows even, odd;
   stages.await(first);
   even.load(stages.left(first));
   _Pragma("unroll 1") for (u32 step = first; step < first + slices; step += 2) {

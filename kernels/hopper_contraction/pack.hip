@@ -28,7 +28,7 @@ template <class Operand, class Packing> DEVICE void hopper_pack(const Params& p)
   if constexpr (Packing::PLANES == 2) {
     f32 corrections[CHUNK];
     FOR_LANES(CHUNK) {
-      const SplitFloat parts = split_float<false>(values[lane]);
+      const SplitFloat parts = split_operand<false, Packing::FINELY>(values[lane]);
       values[lane] = reinterpret<f32>(parts.head), corrections[lane] = reinterpret<f32>(parts.corrections);
     }
     store<CHUNK>(to + lines * (CHUNKS * CHUNK), pack<Element>(corrections));

@@ -1,6 +1,6 @@
 //! The `wgmma` contraction against the reference, on an emulated Hopper and on a real one if present.
 
-use hipwright::DType::{self, BF16, F16, F32};
+use hipwright::DType::{self, BF16, F16, F32, F64};
 use hipwright::ir::{Dim, Op, Value};
 
 use crate::gpu_case::{Case, NVIDIA, everywhere, layer_norm, sliding};
@@ -87,21 +87,41 @@ fn convolutions_are_gathered() {
 }
 
 #[test]
-fn split_f32_keeps_its_range_and_its_infinities() {
+fn both_splits_of_f32_keep_its_infinities() {
     everywhere(NVIDIA, || {
-        let c = Case { specials_every: Some(64 * 5), ..Case::new() };
-        let x = c.input(F32, [40, 64]);
-        let y = c.b.matmul(x, c.weight(F32, &[64, 32]));
-        let ordinary = c.b.select(c.b.less(c.b.abs(x), 2.0), x, 1.0).unwrap();
-        // Thirds fill every bit of the significand.
-        let scaled = |scale: f64| {
-            let product =
-                c.b.matmul(c.b.mul(ordinary, scale / 3.0), c.b.div(c.weight(F32, &[64, 32]), 3.0));
-            c.b.div(product, scale)
+        for depth in [64, 768] {
+            let c = Case { specials_every: Some(depth * 5), ..Case::new() };
+            let b = &c.b;
+            // Each row keeps one of the special values, or NaN would hide the rest.
+            let sparse = |rows: usize| {
+                let x = c.input(F32, [rows, depth]);
+                let [row, place] = [0, 1].map(|axis| b.iota(&b.shape(x), axis).unwrap());
+                let is_kept = b.or(b.equal(place, b.div(row, 5_i64)), b.less(b.abs(x), 2.0));
+                b.select(is_kept, x, 0.5)
+            };
+            let y = b.matmul(sparse(40), b.transpose(sparse(80))).unwrap();
+            let outputs =
+                vec![b.is_nan(y), b.equal(y, f64::INFINITY), b.equal(y, f64::NEG_INFINITY)];
+            c.check(&["wgmma 64x32"], outputs);
+        }
+    });
+}
+
+#[test]
+fn a_short_f32_sum_is_as_accurate_as_in_f32_at_any_scale() {
+    everywhere(NVIDIA, || {
+        // Dividing by seven fills every bit of the significand. The bf16 split fails this bound.
+        let c = Case { roundings: 0.005, ..Case::new() };
+        let b = &c.b;
+        let (x, weights) = (c.input(F32, [64, 8]), b.div(c.weight(F32, &[8, 32]), 7.0).unwrap());
+        let error = |scale: f64| {
+            let x = b.div(b.mul(x, scale), 7.0)?;
+            let exact = b.matmul(b.cast(x, F64), b.cast(weights, F64));
+            let difference = b.div(b.sub(b.cast(b.matmul(x, weights), F64), exact), scale)?;
+            b.cast(b.sqrt(b.mean(b.mul(difference, difference), &[0, 1])), F32)
         };
-        let outputs =
-            vec![c.b.is_nan(y.clone()), c.b.equal(y, f64::INFINITY), scaled(1e30), scaled(1e-25)];
-        c.check(&["wgmma 64x32"], outputs);
+        let outputs = [0, 100, -80].map(|power| error(2_f64.powi(power))).into();
+        c.check(&["wgmma"], outputs);
     });
 }
 

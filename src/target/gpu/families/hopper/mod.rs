@@ -77,6 +77,7 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Vec<Candidate<'a
         epilogue_bytes: (cost::accesses(region).map(bytes).sum::<f64>() - operand_bytes)
             / (batches * rows * columns) as f64,
         operand_bytes,
+        is_split_finely: left.is_split_finely(),
         has_panels: !packs_right
             && right.as_matrices().is_none()
             && right.as_transposed().is_some(),
@@ -205,6 +206,7 @@ fn build(
             ("REREADS", &(region.loops_of(Role::Reduced).len() > 1)),
             ("UNALIGNED", &tiling.turns_patches(work)),
             ("PANELS", &work.has_panels),
+            ("FINELY", &work.is_split_finely),
             ("ONE_TILE", &one_tile),
             ("RIGHT_IS_CONSTANT", &right_is_constant),
             ("RAGGED_ROWS", &is_ragged(&rows, tiling.rows() * tiling.down)),

@@ -11,6 +11,8 @@ use crate::target::gpu::families::POINT;
 use crate::{DType, Result};
 
 const PACK: &str = include_str!("../../../../../kernels/hopper_contraction/pack.hip");
+/// From 768 terms on, summing in f32 errs as much as the quicker split does.
+const LONGEST_FINE_SUM: usize = 767;
 const PACK_THREADS: usize = 256;
 /// The unit of all copies to shared memory.
 pub const CHUNK_BYTES: usize = 16;
@@ -69,6 +71,11 @@ impl Operand<'_> {
 
     fn depth(&self) -> Dim {
         self.region.extent(Role::Reduced)
+    }
+
+    /// Whether f32 is split for a sum so short that bf16 corrections would be its main error.
+    pub fn is_split_finely(&self) -> bool {
+        self.dtype == DType::F32 && self.depth().at_most(&LONGEST_FINE_SUM.into())
     }
 
     fn padded_depth(&self) -> Dim {
@@ -185,7 +192,8 @@ impl Operand<'_> {
                 + &function("Element*", "destination", "", &format!("return {};", source.write(buffer)));
             source.define_with_constants(
                 "Packing",
-                &[("DEPTH", &self.depth()), ("RUN", &run), ("PLANES", &planes), ("LINES_ARE_CLOSER", &lines_are_closer)],
+                &[("DEPTH", &self.depth()), ("RUN", &run), ("PLANES", &planes),
+("FINELY", &self.is_split_finely()), ("LINES_ARE_CLOSER", &lines_are_closer)],
                 &members,
             );
             let blocks = (&batches * &lines * depth.floor_div(self.chunk())).ceil_div(PACK_THREADS);

@@ -42,6 +42,7 @@ pub struct Workload {
     /// Stages' worth of depth.
     pub slices: usize,
     pub is_f32: bool,
+    pub is_split_finely: bool,
     pub gathers: bool,
     pub processors: usize,
     /// Instructions for each result.
@@ -257,11 +258,10 @@ impl Tiling {
         let right_bytes = (self.stage_bytes(work) - self.rows() * ROW_BYTES) as f64;
         let left_bytes = rows * ROW_BYTES as f64;
 
+        let split_cycles = columns * if work.is_split_finely { 6.0 } else { 4.0 };
         // Narrow products wait for shared memory, and a lone f32 consumer for its own splitting.
         let products = match work.is_f32 {
-            true => {
-                (rows / 64.0 * 4.0 * columns).max((4.0 * columns + 150.0).max(330.0) / together)
-            }
+            true => (rows / 64.0 * split_cycles).max((split_cycles + 150.0).max(330.0) / together),
             false => rows / 64.0 * (2.0 * columns).max(64.0 + 1.25 * columns),
         };
         let gathering = if work.gathers { (100.0 + 1.5 * rows) / together } else { 0.0 };
