@@ -22,11 +22,8 @@ import peer
 
 OURS = "hipwright"
 
-# Of an output's largest magnitude.
-ALLOWED_ERROR = 1e-3
-# These amplify rounding. Dynamic quantisation turns a last bit into a whole step, and
-# ONNX Runtime's own Piper lies 8e-4 from the ref target's.
-ALLOWED_ERRORS = {"minilm_int8": 1e-1, "piper": 3e-3}
+# Of an output's largest magnitude. Dynamic quantisation makes a last-bit difference a whole step.
+ALLOWED_ERROR, ALLOWED_ERRORS = 1e-3, {"minilm_int8": 1e-1}
 
 
 @dataclass
@@ -94,7 +91,7 @@ def compare(folder: Path, args: argparse.Namespace) -> dict[str, Figures]:
     }
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binary", type=Path)
     parser.add_argument("folder", type=Path)
@@ -108,9 +105,14 @@ def main() -> None:
     print(f"Each cell is {OURS} / {' / '.join(peer.PEERS)}; threads: {args.threads}.\n")
     print("| Workload | Run, ms | Speed-up | First result, ms | Peak memory, MiB | Error |")
     print("|---|---|---|---|---|---|")
-    speedups = []
+    speedups, failed = [], 0
     for name in args.workloads or sorted(path.name for path in args.folder.iterdir()):
-        best = compare(args.folder / name, args)
+        try:
+            best = compare(args.folder / name, args)
+        except RuntimeError as failure:
+            failed += 1
+            print(f"| {name} | FAILED: {failure} |", flush=True)
+            continue
         fastest_peer = min(figures.run_ms for runtime, figures in best.items() if runtime != OURS)
         speedups.append(fastest_peer / best[OURS].run_ms)
         run, first, peak = (
@@ -123,7 +125,8 @@ def main() -> None:
         cells = [name, run, f"{speedups[-1]:.2f}", first, peak, f"{best[OURS].error:.0e}"]
         print(f"| {' | '.join(cells)} |", flush=True)
     print(f"\nGeometric mean over the faster peer: {statistics.geometric_mean(speedups):.2f}")
+    return int(failed > 0)
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())

@@ -110,7 +110,7 @@ fn both_splits_of_f32_keep_its_infinities() {
 #[test]
 fn a_short_f32_sum_is_as_accurate_as_in_f32_at_any_scale() {
     everywhere(NVIDIA, || {
-        // Dividing by seven fills every bit of the significand. The bf16 split fails this bound.
+        // Dividing by seven fills every bit of the significand.
         let c = Case { roundings: 0.005, ..Case::new() };
         let b = &c.b;
         let (x, weights) = (c.input(F32, [64, 8]), b.div(c.weight(F32, &[8, 32]), 7.0).unwrap());
