@@ -47,7 +47,7 @@ pub fn on_each(architectures: &[&str], test: impl FnOnce()) {
         let name = thread::current().name().expect("test threads have names").to_owned();
         for architecture in architectures {
             let this_test = Invocation(command(architecture)).arg(env::current_exe().unwrap());
-            let report = this_test.arg("--exact").arg(&name).stdout();
+            let report = this_test.arg("--include-ignored").arg("--exact").arg(&name).stdout();
             assert!(report.contains(" 1 passed"), "{report}");
         }
     }
