@@ -65,10 +65,6 @@ entry_points! {
         module_unload(Handle) = ["hipModuleUnload", "cuModuleUnload"];
         module_function(*mut Handle, Handle, *const c_char) =
             ["hipModuleGetFunction", "cuModuleGetFunction"];
-        resident_blocks(*mut c_int, Handle, c_int, usize) = [
-            "hipModuleOccupancyMaxActiveBlocksPerMultiprocessor",
-            "cuOccupancyMaxActiveBlocksPerMultiprocessor",
-        ];
         capture_begin(Handle, c_int) = ["hipStreamBeginCapture", "cuStreamBeginCapture_v2"];
         capture_end(Handle, *mut Handle) = ["hipStreamEndCapture", "cuStreamEndCapture"];
         graph_instantiate(*mut Handle, Handle, u64) =

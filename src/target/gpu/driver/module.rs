@@ -82,16 +82,6 @@ impl Function {
         let runtime = self.device().runtime()?;
         runtime.check(runtime.prefer_shared_memory(self.handle), "setting a kernel's carve-out")
     }
-
-    /// How many blocks of this launch one multiprocessor holds at once.
-    pub fn resident_blocks(&self, launch: &Launch) -> Result<usize> {
-        let (threads, mut count) = (launch.block.iter().product::<u32>() as c_int, 0);
-        // SAFETY: writes one integer.
-        self.device().call("counting resident blocks", |c| unsafe {
-            (c.resident_blocks)(&mut count, self.handle, threads, launch.shared_bytes as usize)
-        })?;
-        Ok(count as usize)
-    }
 }
 
 /// The shape of a launch.

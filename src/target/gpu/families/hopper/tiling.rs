@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::target::gpu::families::cost::CYCLES_PER_MICROSECOND;
+
 /// The bytes of depth in one stage.
 pub const ROW_BYTES: usize = 128;
 const BARRIER_BYTES: usize = 512;
@@ -26,7 +28,6 @@ pub const SPREADING_BYTES: usize = SHARED_BYTES / 2;
 /// For a consumer's addresses, loop state and epilogue arithmetic.
 const WORKING_REGISTERS: usize = 44;
 
-const CYCLES_PER_MICROSECOND: f64 = 1700.0;
 /// From L2 to one multiprocessor, from L2 to all of them, and from memory, in bytes a cycle.
 const INTAKE_RATE: f64 = 56.0;
 const L2_RATE: f64 = 5200.0;
