@@ -4,8 +4,7 @@ use std::collections::BTreeSet;
 
 use rustc_hash::FxHashSet;
 
-use super::codegen::Problem;
-use super::driver::DeviceFacts;
+use super::codegen::{Machine, Problem};
 use crate::ir::{Module, Sizes};
 use crate::plan::Plan;
 
@@ -54,7 +53,7 @@ pub fn stand_ins(module: &Module, expected: &Sizes) -> Vec<Sizes> {
 }
 
 /// Keeps as many of the stand-ins as a plan can afford.
-pub fn limit(stand_ins: &mut Vec<Sizes>, plan: &Plan, device: &DeviceFacts) {
+pub fn limit(stand_ins: &mut Vec<Sizes>, plan: &Plan, device: &impl Machine) {
     let distinct: FxHashSet<_> =
         plan.steps.iter().map(|step| Problem::new(plan, step, device).0.work).collect();
     stand_ins.truncate((MOST_PROBLEMS / distinct.len().max(1)).max(FEWEST_BUCKETS));

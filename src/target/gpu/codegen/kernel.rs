@@ -15,6 +15,8 @@ pub type MapLayout = Arc<dyn Fn(DeviceAddress, &Sizes) -> Result<TensorMapLayout
 pub enum Field {
     TensorMap(BufferId, MapLayout),
     Pointer(BufferId),
+    /// A buffer as WGSL binds it: in words of this many bytes.
+    Words(BufferId, usize),
     /// Where and as what to report a bad index. Without origins, the step's own are named.
     Fault(Origins),
     /// Where to note when the kernel starts and ends; null unless the run is being timed.
@@ -82,7 +84,9 @@ impl Kernel {
                     let layout = layout((at.buffer)(*buffer), sizes)?;
                     arguments.push_tensor_map(&device.tensor_map(&layout)?)
                 }
-                Field::Pointer(buffer) => arguments.push((at.buffer)(*buffer)),
+                Field::Pointer(buffer) | Field::Words(buffer, _) => {
+                    arguments.push((at.buffer)(*buffer))
+                }
                 Field::Fault(origins) => arguments.push((at.fault)(origins)),
                 Field::Stamps => arguments.push(at.stamps),
                 Field::Backwards => arguments.push(i32::from(at.backwards)),
@@ -102,7 +106,7 @@ impl Kernel {
             match field {
                 Field::TensorMap(..) => return None,
                 Field::I64(dim) | Field::I32(dim) | Field::Divisor(dim) => sizes.push(dim.clone()),
-                Field::Pointer(_) | Field::Fault(_) | Field::Stamps | Field::Backwards => {}
+                _ => {}
             }
         }
         let updates = self.writes.iter().any(|buffer| self.reads.contains(buffer));

@@ -1,6 +1,5 @@
 //! How a kernel counts through a region's loops, and which points one access can take together.
 
-use super::Source;
 use crate::ir::Dim;
 use crate::plan::{Affine, Guard, Region};
 
@@ -29,7 +28,7 @@ impl Lanes {
     }
 
     /// How far an index moves from one lane to the next.
-    pub(super) fn stride(self, affine: &Affine) -> Dim {
+    pub fn stride(self, affine: &Affine) -> Dim {
         let position = self.position.filter(|_| self.count > 1);
         position.map_or(Dim::ZERO, |position| affine.strides[position].clone())
     }
@@ -45,7 +44,7 @@ impl Lanes {
     }
 
     /// Whether a guard holds in all lanes or in none.
-    pub(super) fn agree_on(self, guard: &Guard) -> bool {
+    pub fn agree_on(self, guard: &Guard) -> bool {
         self.stride(&guard.index) == 0
             || self.run(&guard.index, power_of_two_factor(&guard.bound, self.count)) == self.count
     }
@@ -58,36 +57,4 @@ pub struct Loops {
     pub batch: Option<Vec<usize>>,
     pub rows: Vec<usize>,
     pub columns: Vec<usize>,
-}
-
-/// The part of an index that comes from a group of loops, given a counter that runs through them all.
-///
-/// With `q` as the counter divided by the extents inside a loop, that loop's own counter is
-/// `q - extent * q_outer`. So the index is a sum of quotients, which all indices share, and the
-/// term of a loop that is contiguous with the next one vanishes.
-pub(super) fn decode(
-    source: &mut Source,
-    region: &Region,
-    counter: &str,
-    group: &[usize],
-    strides: &[Dim],
-) -> Option<String> {
-    let (mut terms, mut inside, mut span) = (Vec::new(), Dim::ONE, Dim::ZERO);
-    for &position in group.iter().rev() {
-        let (extent, stride) = (&region.loops[position].extent, &strides[position]);
-        terms.push((inside.clone(), stride - &span));
-        (inside, span) = (inside * extent, stride * extent);
-    }
-    terms.retain(|(_, factor)| *factor != 0);
-    match &terms[..] {
-        [] => None,
-        // Signed arithmetic lets the compiler move constant offsets into the instructions.
-        [(inside, factor)] if *inside == 1 => Some(format!("{counter} * {}", source.size(factor))),
-        _ => {
-            let products = terms.iter().map(|(inside, factor)| {
-                format!("{} * {}", source.quotient(counter, inside), source.size(factor))
-            });
-            Some(format!("index_t({})", products.collect::<Vec<_>>().join(" + ")))
-        }
-    }
 }

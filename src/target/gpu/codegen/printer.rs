@@ -1,15 +1,13 @@
 //! Prints a region's loads, arithmetic and stores for a few consecutive points, its lanes.
-//!
-//! Generated functions name a point by `row`, a struct that holds the part of each index that comes
-//! from the row loops, and `column`, which counts through the other loops.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::loops::decode;
-use super::scalar::Arithmetic;
-use super::{Lanes, Loops, Source, literal, power_of_two_factor, stored_type, value_type};
+use super::{
+    Arithmetic, Indexer, Lanes, Loops, Source, literal, power_of_two_factor, stored_type,
+    value_type,
+};
 use crate::DType;
-use crate::ir::{Dim, ScalarOp};
+use crate::ir::Dim;
 use crate::plan::{Access, Affine, Expr, ExprId, Guard, Load, Region, Store};
 
 /// The widest load or store.
@@ -26,12 +24,10 @@ pub fn function(result: &str, name: &str, parameters: &str, body: &str) -> Strin
 pub struct Printer<'s, 'a> {
     pub source: &'s mut Source<'a>,
     region: &'s Region,
-    loops: Loops,
+    indexer: Indexer<'s>,
     lanes: Lanes,
     arithmetic: Arithmetic<'s>,
     varies_by_lane: Vec<bool>,
-    /// The strides of each member of `Row`, zero for the column loops.
-    row_parts: Vec<Vec<Dim>>,
     /// Values that are not computed here: the array that holds each, and whether it has all lanes.
     held: BTreeMap<ExprId, (String, bool)>,
 }
@@ -42,11 +38,10 @@ impl<'s, 'a> Printer<'s, 'a> {
         Self {
             source,
             region,
-            loops,
+            indexer: Indexer::new(region, loops),
             lanes,
             arithmetic: Arithmetic::new(region),
             varies_by_lane: region.varies_along(lane_loops),
-            row_parts: Vec::new(),
             held: BTreeMap::new(),
         }
     }
@@ -177,7 +172,7 @@ impl<'s, 'a> Printer<'s, 'a> {
                 _ => {
                     arrays += &format!("{} result{number}[{count}];\n", value_type(dtype));
                     let (lane, value) =
-                        (if count > 1 { "lane" } else { "0" }, self.unrounded(*value));
+                        (if count > 1 { "lane" } else { "0" }, self.arithmetic.unrounded(*value));
                     results += &format!("result{number}[{lane}] = v{value};\n");
                     roots.push(value);
                     lanes = lanes.max(count);
@@ -197,25 +192,7 @@ impl<'s, 'a> Printer<'s, 'a> {
 
     /// An index at the first lane, as an `index_t`.
     pub fn index(&mut self, affine: &Affine) -> String {
-        let mut parts = Vec::new();
-        let mut row_strides = affine.strides.clone();
-        self.loops.columns.iter().for_each(|&position| row_strides[position] = Dim::ZERO);
-        if row_strides.iter().any(|stride| *stride != 0) {
-            let known = self.row_parts.iter().position(|strides| *strides == row_strides);
-            parts.push(format!("row.at{}", known.unwrap_or(self.row_parts.len())));
-            self.row_parts.extend(known.is_none().then_some(row_strides));
-        }
-        parts.extend(decode(
-            self.source,
-            self.region,
-            "column",
-            &self.loops.columns,
-            &affine.strides,
-        ));
-        if affine.offset != 0 || parts.is_empty() {
-            parts.push(self.source.size(&affine.offset));
-        }
-        parts.join(" + ")
+        self.indexer.index(self.source, affine)
     }
 
     /// A function that gives the product of these loops' extents.
@@ -227,18 +204,13 @@ impl<'s, 'a> Printer<'s, 'a> {
 
     /// Defines the struct `name` with `LANES`, `Row`, `locate` and these members.
     pub fn finish(self, name: &str, members: &str) {
-        let Self { source, region, loops, lanes, row_parts, .. } = self;
+        let Self { source, indexer, lanes, .. } = self;
         let (mut fields, mut body) = (String::new(), String::from("Row row = {};\n"));
-        for (number, strides) in row_parts.iter().enumerate() {
-            let groups =
-                loops.batch.iter().map(|batch| ("batch", batch)).chain([("number", &loops.rows)]);
-            let parts: Vec<_> = groups
-                .filter_map(|(counter, group)| decode(source, region, counter, group, strides))
-                .collect();
+        for (number, value) in indexer.row_members(source).iter().enumerate() {
             fields += &format!("index_t at{number};\n");
-            body += &format!("row.at{number} = {};\n", parts.join(" + "));
+            body += &format!("row.at{number} = {value};\n");
         }
-        let batch = if loops.batch.is_some() { "index_t batch, " } else { "" };
+        let batch = if indexer.loops.batch.is_some() { "index_t batch, " } else { "" };
         let locate =
             function("Row", "locate", &format!("{batch}index_t number"), &(body + "return row;"));
         source.define(&format!(
@@ -257,19 +229,6 @@ impl<'s, 'a> Printer<'s, 'a> {
     /// Puts statements in a scope that has these values at the first lane.
     fn after_values(&mut self, roots: &[ExprId], statements: String) -> String {
         if roots.is_empty() { statements } else { self.for_lanes(1, roots, &statements) }
-    }
-
-    /// Skips a last conversion to a 16-bit float, as storing rounds in the same way.
-    fn unrounded(&self, id: ExprId) -> ExprId {
-        let body = &self.region.body;
-        match &body[id].expr {
-            Expr::Apply(ScalarOp::Cast(DType::F16 | DType::BF16), operands)
-                if body[operands[0]].dtype.arithmetic() == DType::F32 =>
-            {
-                operands[0]
-            }
-            _ => id,
-        }
     }
 
     fn load_of(&self, id: ExprId) -> &'s Load {

@@ -20,21 +20,29 @@ pub struct Operand {
     pub moment_parts: Option<usize>,
 }
 
+/// A device for which kernels are written, in one language.
+pub trait Machine: Clone + Sync {
+    fn multiprocessors(&self) -> usize;
+
+    /// Every legal candidate, the likeliest to be fastest first.
+    fn candidates<'a>(problem: &'a Problem<Self>) -> Result<Vec<Candidate<'a, Self>>>;
+}
+
 /// A step with its buffers numbered from zero, so that equal layers are equal problems.
 #[derive(Clone, Debug)]
-pub struct Problem<'a> {
+pub struct Problem<'a, D = DeviceFacts> {
     pub work: Work,
     pub buffers: Vec<Operand>,
-    pub device: &'a DeviceFacts,
+    pub device: &'a D,
     /// Likely values of the symbols, for ranking only: kernels must be right for any.
     pub sizes: Sizes,
     /// Whether indices need 64 bits.
     pub is_wide: bool,
 }
 
-impl<'a> Problem<'a> {
+impl<'a, D: Machine> Problem<'a, D> {
     /// Also gives the plan's buffer for each of the problem's.
-    pub fn new(plan: &Plan, step: &Step, device: &'a DeviceFacts) -> (Self, Vec<BufferId>) {
+    pub fn new(plan: &Plan, step: &Step, device: &'a D) -> (Self, Vec<BufferId>) {
         let (mut work, mut originals) = (step.work.clone(), Vec::new());
         for buffer in buffers_mut(&mut work) {
             let known = originals.iter().position(|original| original == buffer);
@@ -111,13 +119,13 @@ fn buffers_mut(work: &mut Work) -> Vec<&mut BufferId> {
 
 /// Kernels that carry out a problem, in order. None is launched if the problem has no results.
 #[derive(Clone)]
-pub struct Solution<'a> {
+pub struct Solution<'a, D = DeviceFacts> {
     /// The problem, with scratch buffers after its own.
-    pub problem: Problem<'a>,
+    pub problem: Problem<'a, D>,
     pub kernels: Vec<Kernel>,
 }
 
-impl Solution<'_> {
+impl<D: Machine> Solution<'_, D> {
     /// Adds an uninitialised buffer that lives while the step runs.
     pub fn scratch(&mut self, dtype: DType, elements: Dim) -> BufferId {
         self.problem.buffers.push(Operand {
@@ -150,29 +158,29 @@ impl Solution<'_> {
     }
 }
 
-type Build<'a> = Box<dyn Fn(&mut Solution) -> Result<()> + Send + Sync + 'a>;
+type Build<'a, D> = Box<dyn Fn(&mut Solution<D>) -> Result<()> + Send + Sync + 'a>;
 
 /// A kernel family with values for its knobs. Source is generated only if it ranks well.
-pub struct Candidate<'a> {
+pub struct Candidate<'a, D = DeviceFacts> {
     /// The family and its knobs, by which the tuning database knows it.
     pub name: String,
     /// The cost model's guess.
     pub microseconds: f64,
-    pub build: Build<'a>,
+    pub build: Build<'a, D>,
     /// Whether it only launches a better-ranked candidate's code differently, and so costs no compile.
     pub is_relaunch: bool,
 }
 
-impl<'a> Candidate<'a> {
+impl<'a, D: Machine> Candidate<'a, D> {
     pub fn new(
         name: impl Into<String>,
         microseconds: f64,
-        build: impl Fn(&mut Solution) -> Result<()> + Send + Sync + 'a,
+        build: impl Fn(&mut Solution<D>) -> Result<()> + Send + Sync + 'a,
     ) -> Self {
         Self { name: name.into(), microseconds, build: Box::new(build), is_relaunch: false }
     }
 
-    pub fn solve<'d>(&self, problem: &Problem<'d>) -> Result<Solution<'d>> {
+    pub fn solve<'d>(&self, problem: &Problem<'d, D>) -> Result<Solution<'d, D>> {
         let mut solution = Solution { problem: problem.clone(), kernels: Vec::new() };
         (self.build)(&mut solution)?;
         Ok(solution)

@@ -59,7 +59,7 @@ fn is_short(dtype: DType) -> bool {
 }
 
 /// Chooses how to compute each operation of a region.
-pub(super) struct Arithmetic<'a> {
+pub struct Arithmetic<'a> {
     region: &'a Region,
     /// Whether a value reaches a step such as `floor` unrounded, where a tiny error would show.
     is_delicate: Vec<bool>,
@@ -93,8 +93,55 @@ impl<'a> Arithmetic<'a> {
         Self { region, is_delicate, is_from_sum, varies_in_row, has_short_results }
     }
 
-    /// Expression `id`, which applies `op` to the variables of its operands.
-    pub fn apply(&self, id: ExprId, op: ScalarOp, operands: &[ExprId]) -> String {
+    /// The function of f32 values, if any, that takes the place of the general form of `op`.
+    pub fn special_function(
+        &self,
+        id: ExprId,
+        op: ScalarOp,
+        operands: &[ExprId],
+    ) -> Option<&'static str> {
+        use ScalarOp::*;
+        let dtype = self.region.body[operands[operands.len() - 1]].dtype;
+        let is_single = dtype.arithmetic() == DType::F32;
+        let is_rough = is_short(dtype) && !self.is_delicate[id];
+        // Whether an error of two or three units in f32's last place is harmless.
+        let is_loose = is_rough || (is_single && self.has_short_results && !self.is_delicate[id]);
+        Some(match op {
+            Exp if is_loose => "fast_exp",
+            Sqrt if is_loose => "approximate_sqrt",
+            Sigmoid if is_rough => "fast_sigmoid",
+            Tanh if is_rough => "fast_tanh",
+            Gelu if is_rough => "fast_gelu",
+            // A mean must be exact where all terms are equal, or it would leave them a variance.
+            Div if is_single && self.is_from_sum[operands[0]] && self.is_plain(operands[1]) => {
+                "divide_by_plain"
+            }
+            // bf16 has values that count as zero in the approximate instruction.
+            Div if is_rough && dtype == DType::F16 => "fast_divide",
+            Div if is_single && self.is_plain(operands[1]) => "divide_by_plain",
+            Div if is_loose || (is_single && self.normalises(id, operands)) => {
+                "divide_by_reciprocal"
+            }
+            Mul if is_single && self.is_compared(id) => "rounded_product",
+            _ => return None,
+        })
+    }
+
+    /// Skips a last conversion to a 16-bit float, as storing rounds in the same way.
+    pub fn unrounded(&self, id: ExprId) -> ExprId {
+        let body = &self.region.body;
+        match &body[id].expr {
+            Expr::Apply(ScalarOp::Cast(DType::F16 | DType::BF16), operands)
+                if body[operands[0]].dtype.arithmetic() == DType::F32 =>
+            {
+                operands[0]
+            }
+            _ => id,
+        }
+    }
+
+    /// Expression `id` in C++, which applies `op` to the variables of its operands.
+    pub(super) fn apply(&self, id: ExprId, op: ScalarOp, operands: &[ExprId]) -> String {
         use ScalarOp::*;
         let dtype = self.region.body[operands[operands.len() - 1]].dtype;
         let names: Vec<_> = operands.iter().map(|operand| format!("v{operand}")).collect();
@@ -103,26 +150,10 @@ impl<'a> Arithmetic<'a> {
         let libm =
             |name: &str| call(&format!("{name}{}", if dtype == DType::F64 { "" } else { "f" }));
         let infix = |sign: &str| format!("{a} {sign} {b}");
-        let is_single = dtype.arithmetic() == DType::F32;
-        let is_rough = is_short(dtype) && !self.is_delicate[id];
-        // Whether an error of two or three units in f32's last place is harmless.
-        let is_loose = is_rough || (is_single && self.has_short_results && !self.is_delicate[id]);
+        if let Some(function) = self.special_function(id, op, operands) {
+            return call(function);
+        }
         match op {
-            Exp if is_loose => call("fast_exp"),
-            Sqrt if is_loose => call("approximate_sqrt"),
-            Sigmoid | Tanh | Gelu if is_rough => call(&format!("fast_{}", op.name())),
-            // A mean must be exact where all terms are equal, or it would leave them a variance.
-            Div if is_single && self.is_from_sum[operands[0]] && self.is_plain(operands[1]) => {
-                call("divide_by_plain")
-            }
-            // bf16 has values that count as zero in the approximate instruction.
-            Div if is_rough && dtype == DType::F16 => call("fast_divide"),
-            Div if is_single && self.is_plain(operands[1]) => call("divide_by_plain"),
-            Div if is_loose || (is_single && self.normalises(id, operands)) => {
-                call("divide_by_reciprocal")
-            }
-            Mul if is_single && self.is_compared(id) => call("rounded_product"),
-
             Neg if dtype.is_float() => format!("-{a}"),
             Abs if dtype.is_float() => libm("fabs"),
             Add if dtype.is_float() => infix("+"),

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::sync::Arc;
 
-use super::{Field, Kernel, Problem, stored_type};
+use super::{Field, Kernel, PrintSizes, Problem, stored_type};
 use crate::Result;
 use crate::ir::{Dim, Origins, Sizes};
 use crate::plan::BufferId;
@@ -122,17 +122,6 @@ impl<'a> Source<'a> {
         }
     }
 
-    /// Divides an `index_t` that is not negative, without a division instruction. Gives a `uindex_t`.
-    pub fn quotient(&mut self, dividend: &str, by: &Dim) -> String {
-        match by.constant() {
-            Some(..=1) => format!("uindex_t({dividend})"),
-            None if !self.problem.is_wide => {
-                format!("(uindex_t({dividend}) / {})", self.field(Field::Divisor(by.clone())))
-            }
-            _ => format!("(uindex_t({dividend}) / {})", self.size(by)),
-        }
-    }
-
     /// See [`Field::Backwards`].
     pub fn backwards(&mut self) -> String {
         self.field(Field::Backwards)
@@ -231,7 +220,7 @@ impl<'a> Source<'a> {
     fn type_of(&self, field: &Field) -> String {
         match field {
             Field::TensorMap(..) => "TensorMap".into(),
-            Field::Pointer(buffer) => {
+            Field::Pointer(buffer) | Field::Words(buffer, _) => {
                 let access = if self.writes.contains(buffer) { "" } else { "const " };
                 format!("{access}{}*", stored_type(self.problem.buffers[*buffer].dtype))
             }
@@ -244,10 +233,27 @@ impl<'a> Source<'a> {
     }
 }
 
+impl PrintSizes for Source<'_> {
+    fn size(&mut self, dim: &Dim) -> String {
+        self.size(dim)
+    }
+
+    /// Needs no division instruction, and gives a `uindex_t`.
+    fn quotient(&mut self, dividend: &str, by: &Dim) -> String {
+        match by.constant() {
+            Some(..=1) => format!("uindex_t({dividend})"),
+            None if !self.problem.is_wide => {
+                format!("(uindex_t({dividend}) / {})", self.field(Field::Divisor(by.clone())))
+            }
+            _ => format!("(uindex_t({dividend}) / {})", self.size(by)),
+        }
+    }
+}
+
 fn name_of(field: &Field, number: usize) -> String {
     let kind = match field {
         Field::TensorMap(..) => "map",
-        Field::Pointer(_) => "buffer",
+        Field::Pointer(_) | Field::Words(..) => "buffer",
         Field::Fault(_) => "fault",
         Field::I64(_) | Field::I32(_) => "size",
         Field::Stamps => "stamps",

@@ -2,7 +2,7 @@
 
 use crate::ir::Dim;
 use crate::plan::{Access, Affine, Expr, Region};
-use crate::target::gpu::codegen::{Lanes, Operand, Problem};
+use crate::target::gpu::codegen::{Lanes, Machine, Operand, Problem};
 
 const LAUNCH_MICROSECONDS: f64 = 1.0;
 /// From a load to its first use.
@@ -33,8 +33,8 @@ pub struct Effort {
 }
 
 impl Effort {
-    pub fn microseconds(&self, problem: &Problem) -> f64 {
-        let processors = problem.device.multiprocessors as f64;
+    pub fn microseconds(&self, problem: &Problem<impl Machine>) -> f64 {
+        let processors = problem.device.multiprocessors() as f64;
         let threads_each = (self.blocks / processors).ceil() * self.threads as f64;
         let waves = (threads_each / RESIDENT_THREADS).max(1.0);
         let alone = self.round_trips * MEMORY_MICROSECONDS
@@ -62,7 +62,7 @@ pub fn extent(region: &Region, loops: &[usize]) -> Dim {
 }
 
 /// The distinct bytes that an access touches.
-pub fn footprint(problem: &Problem, region: &Region, access: &Access) -> f64 {
+pub fn footprint(problem: &Problem<impl Machine>, region: &Region, access: &Access) -> f64 {
     let moving: Vec<_> = (0..region.loops.len()).filter(|&at| access.at.depends_on(at)).collect();
     let buffer = &problem.buffers[access.buffer];
     problem.likely(&extent(region, &moving)).min(problem.likely(&buffer.elements))
@@ -71,7 +71,7 @@ pub fn footprint(problem: &Problem, region: &Region, access: &Access) -> f64 {
 
 /// Orders loops so that the index moves least along the last. Loops that it ignores come first.
 pub fn by_falling_stride(
-    problem: &Problem,
+    problem: &Problem<impl Machine>,
     loops: impl Iterator<Item = usize>,
     at: &Affine,
 ) -> Vec<usize> {
@@ -91,14 +91,14 @@ pub struct Pattern {
 
 impl Pattern {
     /// The bytes of whole sectors that an access moves for each point.
-    fn spacing(self, problem: &Problem, access: &Access) -> f64 {
+    fn spacing(self, problem: &Problem<impl Machine>, access: &Access) -> f64 {
         let size = problem.buffers[access.buffer].dtype.size() as f64;
         let stride = self.lanes.position.map_or(0.0, |at| problem.likely(&access.at.strides[at]));
         (stride.abs() * size).clamp(SECTOR_BYTES / self.width as f64, SECTOR_BYTES)
     }
 
     /// What the region moves to and from memory. Caches recover much of each sector's waste.
-    pub fn traffic(self, problem: &Problem, region: &Region) -> f64 {
+    pub fn traffic(self, problem: &Problem<impl Machine>, region: &Region) -> f64 {
         let of_buffer = |(id, buffer): (usize, &Operand)| {
             let (size, own) = (buffer.dtype.size() as f64, || {
                 accesses(region).filter(|access| access.buffer == id)
@@ -113,7 +113,7 @@ impl Pattern {
     /// What one pack of lanes asks of the caches for these accesses.
     pub fn requested<'a>(
         self,
-        problem: &Problem,
+        problem: &Problem<impl Machine>,
         accesses: impl Iterator<Item = &'a Access>,
     ) -> f64 {
         accesses.map(|access| self.spacing(problem, access) * self.lanes.count as f64).sum()
@@ -122,7 +122,7 @@ impl Pattern {
 
 /// The instructions for one pack of lanes, counting the expressions that `counts`.
 pub fn instructions(
-    problem: &Problem,
+    problem: &Problem<impl Machine>,
     region: &Region,
     lanes: Lanes,
     counts: impl Fn(usize) -> bool,
@@ -146,7 +146,11 @@ pub fn instructions(
 
 /// Lanes enough to fill 16 bytes of the smallest element type, but not over 32 of the largest,
 /// among the accesses that are contiguous along a loop.
-pub fn lane_limit(problem: &Problem, region: &Region, position: Option<&usize>) -> usize {
+pub fn lane_limit(
+    problem: &Problem<impl Machine>,
+    region: &Region,
+    position: Option<&usize>,
+) -> usize {
     let is_contiguous = |access: &&Access| position.is_some_and(|&at| access.at.strides[at] == 1);
     let sizes = || {
         accesses(region)

@@ -3,16 +3,17 @@
 mod attention;
 mod contraction;
 mod cores;
-mod cost;
+pub mod cost;
 mod hopper;
 mod pointwise;
-mod primitive;
-mod reduce;
+pub mod primitive;
+pub mod reduce;
 
 pub(super) use attention::has_kernel as has_attention_kernel;
 pub use cores::trial::kernel as core_trial;
 
-use super::codegen::{Candidate, Printer, Problem, Solution, function};
+use super::codegen::{Candidate, Machine, Printer, Problem, Solution, function};
+use super::driver::DeviceFacts;
 use crate::plan::{Expr, ExprId, Region, Work};
 use crate::{Error, Result};
 
@@ -53,11 +54,21 @@ fn extend_as_reserves<'a>(all: &mut Vec<Candidate<'a>>, reserves: Vec<Candidate<
     );
 }
 
-impl Solution<'_> {
+impl Machine for DeviceFacts {
+    fn multiprocessors(&self) -> usize {
+        self.multiprocessors
+    }
+
+    fn candidates<'a>(problem: &'a Problem) -> Result<Vec<Candidate<'a>>> {
+        candidates(problem)
+    }
+}
+
+impl<D: Machine> Solution<'_, D> {
     /// Adds the cost model's choice of kernels for a region over this solution's buffers.
     pub fn run(&mut self, region: Region) -> Result<()> {
         let problem = Problem { work: Work::Region(region), ..self.problem.clone() };
-        (candidates(&problem)?[0].build)(self)
+        (D::candidates(&problem)?[0].build)(self)
     }
 
     /// Fills scratch buffers by a region: once at load time if it reads only constants, as when it
@@ -67,7 +78,7 @@ impl Solution<'_> {
     }
 }
 
-fn has_reduced_loops(region: &Region) -> bool {
+pub fn has_reduced_loops(region: &Region) -> bool {
     !region.loops_of(crate::plan::Role::Reduced).is_empty()
         || region.body.iter().any(|typed| matches!(typed.expr, Expr::Reduce(..)))
 }

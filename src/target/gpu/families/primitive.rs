@@ -36,23 +36,23 @@ pub fn candidates<'a>(primitive: &'a Primitive) -> Vec<Candidate<'a>> {
 }
 
 /// A row-major tensor seen as `[outer, length, inner]`. A line runs along the middle axis.
-struct Axis {
-    outer: Dim,
-    length: Dim,
-    inner: Dim,
+pub struct Axis {
+    pub outer: Dim,
+    pub length: Dim,
+    pub inner: Dim,
 }
 
 impl Axis {
-    fn new(shape: &[Dim], axes: std::ops::Range<usize>) -> Self {
+    pub fn new(shape: &[Dim], axes: std::ops::Range<usize>) -> Self {
         let (outer, inner) = (Dim::product(&shape[..axes.start]), Dim::product(&shape[axes.end..]));
         Self { outer, length: Dim::product(&shape[axes]), inner }
     }
 
-    fn lines(&self) -> Dim {
+    pub fn lines(&self) -> Dim {
         &self.outer * &self.inner
     }
 
-    fn elements(&self) -> Dim {
+    pub fn elements(&self) -> Dim {
         self.lines() * &self.length
     }
 
@@ -229,7 +229,8 @@ fn scatter(
     Ok(())
 }
 
-fn copy(from: &Strided, to: &Strided, dtype: DType) -> Region {
+/// Copies a row-major tensor to another of its shape.
+pub fn copy(from: &Strided, to: &Strided, dtype: DType) -> Region {
     let access = |tensor: &Strided| Access { buffer: tensor.buffer, at: Affine::counter(0, 1) };
     let load = Load {
         access: access(from),

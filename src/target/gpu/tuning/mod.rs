@@ -12,6 +12,7 @@ pub use self::chain::Run;
 use self::database::Database;
 use super::backend::Gpu;
 use super::codegen::{Candidate, Problem, Solution};
+use super::driver::DeviceFacts;
 use super::families;
 use crate::plan::Step;
 use crate::{Error, Result, Tensor};
@@ -75,9 +76,9 @@ impl Tuning {
 }
 
 /// A candidate, built.
-pub struct Choice<'a> {
+pub struct Choice<'a, D = DeviceFacts> {
     pub name: String,
-    pub solution: Solution<'a>,
+    pub solution: Solution<'a, D>,
     /// The cost model's guess until it has been timed alone.
     pub microseconds: f64,
 }

@@ -1,7 +1,7 @@
 //! Regions with reductions: `kernels/reduce.hip`.
 
 mod generate;
-mod rewrite;
+pub mod rewrite;
 
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use super::cost::{self, Effort, Pattern};
 use crate::Result;
 use crate::ir::ReduceKind;
 use crate::plan::{Access, Expr, ExprId, Region, Role, Store};
-use crate::target::gpu::codegen::{Candidate, Lanes, Loops, Problem, Solution};
+use crate::target::gpu::codegen::{Candidate, Lanes, Loops, Machine, Problem, Solution};
 
 /// The registers that a thread may fill with inputs and totals.
 const REGISTERS: usize = 112;
@@ -76,11 +76,11 @@ impl Shape {
 }
 
 /// A reduction, and the pass over the row in which it is made.
-struct Total {
-    id: ExprId,
-    kind: ReduceKind,
-    operand: ExprId,
-    pass: usize,
+pub struct Total {
+    pub id: ExprId,
+    pub kind: ReduceKind,
+    pub operand: ExprId,
+    pub pass: usize,
 }
 
 /// For each expression, how many passes must have ended before it is known.
@@ -93,7 +93,7 @@ fn passes_before(region: &Region) -> Vec<usize> {
     all
 }
 
-fn totals(region: &Region) -> Vec<Total> {
+pub fn totals(region: &Region) -> Vec<Total> {
     let passes_before = passes_before(region);
     let totals = region.body.iter().enumerate().filter_map(|(id, typed)| match typed.expr {
         Expr::Reduce(kind, operand) => {
@@ -104,16 +104,16 @@ fn totals(region: &Region) -> Vec<Total> {
     totals.collect()
 }
 
-fn passes(totals: &[Total]) -> usize {
+pub fn passes(totals: &[Total]) -> usize {
     totals.iter().map(|total| total.pass + 1).max().unwrap_or(0)
 }
 
-fn is_for_each_point(region: &Region, store: &Store) -> bool {
+pub fn is_for_each_point(region: &Region, store: &Store) -> bool {
     region.loops_of(Role::Reduced).any(|position| store.access.at.depends_on(position))
 }
 
 /// How often a thread goes through its row.
-fn sweeps(region: &Region) -> usize {
+pub fn sweeps(region: &Region) -> usize {
     passes(&totals(region))
         + usize::from(region.stores.iter().any(|store| is_for_each_point(region, store)))
 }
@@ -145,19 +145,24 @@ pub fn candidates(problem: &Problem, region: &Region) -> Result<Vec<Candidate<'s
     Ok(all)
 }
 
-/// The ways to lay a thread's lanes and rows, as shapes with one part and one item.
-fn layouts(problem: &Problem, region: &Region) -> Vec<Shape> {
-    // Loops are ordered to suit the largest access, and activations count for more than weights.
+/// Orders the kept and the reduced loops to suit the largest access. Activations count for more than
+/// weights.
+pub fn loop_order(problem: &Problem<impl Machine>, region: &Region) -> Loops {
     let weight = |access: &Access| {
         let factor = if problem.buffers[access.buffer].is_constant { 0.9 } else { 1.0 };
         factor * cost::footprint(problem, region, access)
     };
     let main = cost::accesses(region)
         .reduce(|best, next| if weight(next) > weight(best) { next } else { best });
-    let Some(main) = main else { return Vec::new() };
+    let Some(main) = main else { return Loops::default() };
     let reduced = region.loops_of(Role::Reduced);
     let rows = cost::by_falling_stride(problem, 0..reduced.start, &main.at);
-    let columns = cost::by_falling_stride(problem, reduced, &main.at);
+    Loops { batch: None, rows, columns: cost::by_falling_stride(problem, reduced, &main.at) }
+}
+
+/// The ways to lay a thread's lanes and rows, as shapes with one part and one item.
+fn layouts(problem: &Problem, region: &Region) -> Vec<Shape> {
+    let Loops { rows, columns, .. } = loop_order(problem, region);
     let may_jam = sweeps(region) == 1
         && !totals(region).is_empty()
         && region.body.len() <= LONGEST_JAMMED_BODY;

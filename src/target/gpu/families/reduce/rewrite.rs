@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 use crate::Result;
 use crate::ir::Dim;
 use crate::plan::{Access, Affine, Expr, ExprId, Load, Loop, Region, Role, Store, Typed};
-use crate::target::gpu::codegen::{Problem, Solution};
+use crate::target::gpu::codegen::{Machine, Problem, Solution};
 
 /// The most points that a thread takes of a row loop, or of a window's side.
 const MOST_COPIES: i64 = 8;
@@ -18,7 +18,11 @@ pub struct Repacking {
 }
 
 /// Those that would let the loads of weights take several points of loop `inner` at once.
-pub fn repackings(problem: &Problem, region: &Region, inner: usize) -> Vec<Repacking> {
+pub fn repackings(
+    problem: &Problem<impl Machine>,
+    region: &Region,
+    inner: usize,
+) -> Vec<Repacking> {
     let repacking = |id: ExprId, load: &Load| {
         let buffer = &problem.buffers[load.access.buffer];
         let is_scattered = ![Dim::ZERO, Dim::ONE].contains(&load.access.at.strides[inner]);
@@ -49,7 +53,11 @@ pub fn repackings(problem: &Problem, region: &Region, inner: usize) -> Vec<Repac
 
 impl Repacking {
     /// Makes the region read the copy. Without a solution to make it, that is good only for estimates.
-    pub fn apply(&self, region: &mut Region, solution: Option<&mut Solution>) -> Result<()> {
+    pub fn apply<D: Machine>(
+        &self,
+        region: &mut Region,
+        solution: Option<&mut Solution<D>>,
+    ) -> Result<()> {
         let original = region.body[self.load].clone();
         let Expr::Load(Load { access, .. }) = &mut region.body[self.load].expr else {
             return Ok(());
