@@ -11,17 +11,6 @@ struct Axis {
 
 DEVICE index_t thread_number() { return index_t(blockIdx.x) * index_t(blockDim.x) + index_t(threadIdx.x); }
 
-// SplitMix64, as on the other targets.
-DEVICE void uniform(f32* to, index_t count, u64 seed) {
-  launch_dependents();
-  const index_t position = thread_number();
-  u64 z = seed + u64(position + 1) * 0x9e3779b97f4a7c15ull;
-  z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9ull;
-  z = (z ^ z >> 27) * 0x94d049bb133111ebull;
-  wait_for_inputs();
-  if (position < count) to[position] = f32((z ^ z >> 31) >> 40) * 0x1p-24f;
-}
-
 // PARTS threads share a line. Each reduces its piece, and scans it from the total of those before.
 template <class Combine, int THREADS, int PARTS, class Stored>
 DEVICE void scan(Axis axis, const Stored* from, Stored* to, Value<Stored> identity) {

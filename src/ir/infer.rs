@@ -60,7 +60,6 @@ fn single_result(op: &Op, inputs: &[&Type]) -> Result<Type> {
         (Op::Literal(tensor), []) => Type::of(tensor),
         (Op::Size(_), []) => Type::new(DType::I64, Shape::new()),
         (Op::Iota(length), []) => Type::new(DType::I64, [length]),
-        (Op::Random { shape, .. }, []) => Type::new(DType::F32, shape),
         (Op::CopyToDevice | Op::CopyToHost, [x]) => (*x).clone(),
         (Op::Reshape(shape), [x]) => {
             let fits = !x.elements().differs_from(&Dim::product(shape));

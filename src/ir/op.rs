@@ -84,11 +84,6 @@ pub enum Op {
     NonZero {
         count: Symbol,
     },
-    /// f32 values, uniform in `[0, 1)`, that depend only on the seed and their position.
-    Random {
-        shape: Shape,
-        seed: u64,
-    },
     /// Binds one symbol to each element of its i64 input, and passes the input on.
     BindSizes(Vec<Symbol>),
 

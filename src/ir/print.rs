@@ -40,7 +40,6 @@ impl Op {
             Self::Scatter { .. } => "scatter",
             Self::Sort { .. } => "sort",
             Self::NonZero { .. } => "nonzero",
-            Self::Random { .. } => "random",
             Self::BindSizes(_) => "bind_sizes",
             Self::Attention { .. } => "attention",
             Self::If { .. } => "if",
@@ -89,7 +88,6 @@ impl Op {
             }
             Self::Scatter { axis, combine } => format!("axis={axis},combine={combine:?}"),
             Self::Sort { axis, descending } => format!("axis={axis},descending={descending}"),
-            Self::Random { seed, .. } => format!("seed={seed}"),
             Self::BindSizes(symbols) => format!("symbols={}", list(symbols)),
             Self::Attention { scale, zero_empty_rows } => {
                 format!("scale={scale},zero_empty_rows={zero_empty_rows}")

@@ -75,7 +75,7 @@ impl Facts {
         let constant =
             |input| matches!(self.known.get(input), Some(Fact::Foldable | Fact::Constant(_)));
         let closed = match &instruction.op {
-            Op::Parameter { .. } | Op::Size(_) | Op::Random { .. } => false,
+            Op::Parameter { .. } | Op::Size(_) => false,
             Op::Slice(ranges) => ranges.iter().all(|range| range.start.constant().is_some()),
             op => !op.binds_sizes(),
         };

@@ -9,7 +9,7 @@ use super::proto::{AttributeProto, FunctionProto, GraphProto, NodeProto, Operato
 use super::scope::Scope;
 use super::{ops, order, tensor};
 use crate::error::require;
-use crate::ir::{Origins, Type};
+use crate::ir::{Origins, Type, Value};
 use crate::{Error, ErrorKind, Result};
 
 const TENSOR_GIB_LIMIT: i64 = 256;
@@ -21,6 +21,8 @@ pub struct Frame<'a> {
     /// The calling nodes, for the names of nodes inside functions.
     prefix: String,
     depth: usize,
+    /// The index of each loop around them, the outermost first. Random numbers depend on these.
+    pub iterations: Vec<Value>,
 }
 
 impl<'a> Frame<'a> {

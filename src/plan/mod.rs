@@ -71,7 +71,7 @@ pub struct Attention {
     pub zero_empty_rows: bool,
 }
 
-/// A primitive that does not fuse (scan, scatter, sort, random). Each tensor fills its buffer and
+/// A primitive that does not fuse (scan, scatter, sort). Each tensor fills its buffer and
 /// is row-major.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Primitive {

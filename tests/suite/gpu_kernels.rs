@@ -236,7 +236,6 @@ fn primitives() {
         let mut outputs = vec![
             b.instruction(Op::Scan { kind: ReduceKind::Sum, axis: 0 }, &[x]),
             b.instruction(Op::Scan { kind: ReduceKind::Max, axis: 1 }, &[short]),
-            b.instruction(Op::Random { shape: vec![n.clone()], seed: u64::MAX - 5 }, &[]),
             scatter(None),
             scatter(Some(ReduceKind::Sum)),
         ];

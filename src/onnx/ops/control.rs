@@ -26,14 +26,21 @@ impl Node<'_, '_> {
             .into_iter()
     }
 
-    /// What the node's subgraphs read from outside.
+    /// What the node's subgraphs read from outside: named values, then the indices of the loops.
     pub fn captured(&self) -> Vec<Item> {
         self.captured_names()
             .map(|name| self.names.get(name).cloned().unwrap_or(Item::Absent))
+            .chain(self.frame.iterations.iter().copied().map(Item::from))
             .collect()
     }
 
+    /// The same for one round of a loop that the importer unrolls.
+    pub fn captured_in_round(&self, round: usize) -> Result<Vec<Item>> {
+        Ok([self.captured(), vec![self.scope.builder.size(&round.into())?.into()]].concat())
+    }
+
     /// Lowers one of the node's subgraphs into `scope`, where `captured` stands for [`Self::captured`].
+    /// A loop appends its own index to those.
     pub fn call(
         &self,
         scope: &Scope,
@@ -57,7 +64,10 @@ impl Node<'_, '_> {
             .filter(|(name, _)| own.contains(name));
         let inner = graph.input.iter().map(|input| input.name.as_str()).zip(inputs);
         let names = outer.chain(inner).map(|(name, item)| (name.into(), item)).collect();
-        let results = lower_graph(scope, &self.frame.deeper()?, graph, names);
+        let mut frame = self.frame.deeper()?;
+        let indices = &captured[self.captured_names().count()..];
+        frame.iterations = indices.iter().map(Item::value).collect::<Result<_>>()?;
+        let results = lower_graph(scope, &frame, graph, names);
         scope.builder.set_origins(self.frame.origins(self.proto));
         results
     }
@@ -96,7 +106,8 @@ fn repeat(b: &Builder, node: &Node) -> Result<Vec<Item>> {
             scope.builder.along(value, 0, shape.map_or(0, |shape| shape.dim.len())).map(Item::from)
         };
         let inputs = [vec![declared(0, now.index)?, declared(1, now.condition)?], now.carried];
-        let results = node.call(scope, graph, inputs.concat(), &now.rest)?;
+        let captured = [&now.rest[..], &[now.index.into()]].concat();
+        let results = node.call(scope, graph, inputs.concat(), &captured)?;
         let (carried, rest) = results[1..].split_at(carried.len());
         Ok(Iteration {
             condition: results[0].value()?,
@@ -128,7 +139,7 @@ fn repeat(b: &Builder, node: &Node) -> Result<Vec<Item>> {
 
 fn scan(b: &Builder, node: &Node) -> Result<Vec<Value>> {
     if node.opset >= 9 {
-        return scan_once(b, node, &node.all()?, "scan_input_directions");
+        return scan_once(b, node, &node.all()?, "scan_input_directions", node.captured());
     }
     // Opset 8 scans each entry of a batch by itself, perhaps for fewer steps than there are.
     let inputs = (1..node.inputs.len().max(2))
@@ -145,7 +156,8 @@ fn scan(b: &Builder, node: &Node) -> Result<Vec<Value>> {
             true => b.index(x, 0, entry),
             false => b.narrow(b.index(x, 0, entry), 0, 0, &length),
         });
-        let results = scan_once(b, node, &own.collect::<Result<Vec<_>>>()?, "directions")?;
+        let own = own.collect::<Result<Vec<_>>>()?;
+        let results = scan_once(b, node, &own, "directions", node.captured_in_round(entry)?)?;
         for (position, (column, y)) in columns.iter_mut().zip(results).enumerate() {
             column.push(if position < states {
                 y
@@ -157,7 +169,13 @@ fn scan(b: &Builder, node: &Node) -> Result<Vec<Value>> {
     columns.iter().map(|column| b.stack(column, 0)).collect()
 }
 
-fn scan_once(b: &Builder, node: &Node, inputs: &[Value], directions: &str) -> Result<Vec<Value>> {
+fn scan_once(
+    b: &Builder,
+    node: &Node,
+    inputs: &[Value],
+    directions: &str,
+    outer: Vec<Item>,
+) -> Result<Vec<Value>> {
     let (graph, scanned) = (node.graph("body")?, node.count("num_scan_inputs", None)?);
     require!(scanned <= inputs.len(), "there are fewer than {scanned} inputs to scan");
     let (state, sources) = inputs.split_at(inputs.len() - scanned);
@@ -175,11 +193,12 @@ fn scan_once(b: &Builder, node: &Node, inputs: &[Value], directions: &str) -> Re
     let count = b.length(sources[0], 0)?;
     sources.iter().try_for_each(|&x| b.assume_equal(&b.length(x, 0)?, &count))?;
 
-    let outer = Item::Sequence(node.captured());
-    let step = |scope: &Scope, index, state: &[Value], rest: &[Value]| {
+    let outer = Item::Sequence(outer);
+    let step = |scope: &Scope, index: Value, state: &[Value], rest: &[Value]| {
         let slices = rest[..scanned].iter().map(|&x| scope.pick(x, 0, index));
         let inputs = state.iter().copied().map(Ok).chain(slices).map(|x| x.map(Item::from));
-        let captured = outer.with_values(rest[scanned..].into())?.into_list();
+        let mut captured = outer.with_values(rest[scanned..].into())?.into_list();
+        captured.push(index.into());
         node.call(scope, graph, inputs.collect::<Result<_>>()?, &captured)?
             .iter()
             .map(Item::value)

@@ -1,5 +1,5 @@
-//! Random operators. The numbers depend on the node's `seed`, or else on its name, and are the
-//! same in every run.
+//! Random operators. Each number is a hash of the node's `seed` (or else its name), the iterations
+//! of the loops around it, and its position. It is thus the same in every run and on every target.
 
 use std::f64::consts::TAU;
 
@@ -26,7 +26,22 @@ fn draw(b: &Builder, node: &Node, shape: &[Dim], stream: u64) -> Result<Value> {
         None => format!("{:?} {:?}", node.frame.origins(node.proto), node.proto.output),
     };
     let seed = xxhash_rust::xxh3::xxh3_64_with_seed(key.as_bytes(), stream);
-    b.instruction(Op::Random { shape: shape.into(), seed }, &[])
+    let half = |bits: u64| b.scalar(Scalar::new(bits as u32));
+    let key = node.frame.iterations.iter().try_fold(half(seed >> 32)?, |key, &iteration| {
+        scramble(b, b.add(key, b.cast(iteration, DType::U32)))
+    })?;
+    let position = b.cast(b.reshape(b.iota(&[Dim::product(shape)], 0), shape), DType::U32);
+    let bits = scramble(b, b.xor(scramble(b, b.add(position, half(seed))), key));
+    b.mul(b.cast(b.shift_right(bits, 8), DType::F32), 0.5f64.powi(24))
+}
+
+/// A bijection of u32 in which each bit of `x` flips about half of the result's: the finaliser of
+/// MurmurHash3. It keeps to 32 bits, which every target has.
+fn scramble(b: &Builder, x: Result<Value>) -> Result<Value> {
+    let fold = |x: Value, shift: i32| b.xor(x, b.shift_right(x, shift));
+    let x = b.mul(fold(x?, 16), 0x85EB_CA6B_i64)?;
+    let x = b.mul(fold(x, 13), 0xC2B2_AE35_i64)?;
+    fold(x, 16)
 }
 
 /// The shape and type of the result: the attributes', or else the input's.

@@ -118,7 +118,8 @@ fn map(_: &Builder, node: &Node) -> Result<Vec<Item>> {
             Item::Sequence(items) => items[position].clone(),
             other => other.clone(),
         });
-        let results = node.call(node.scope, graph, inputs.collect(), &node.captured())?;
+        let results =
+            node.call(node.scope, graph, inputs.collect(), &node.captured_in_round(position)?)?;
         columns.iter_mut().zip(results).for_each(|(column, item)| column.push(item));
     }
     Ok(columns.into_iter().map(Item::Sequence).collect())

@@ -142,7 +142,7 @@ fn nesting_has_a_limit() {
             let attribute = vec![branch("then_branch", inner), branch("else_branch", leaf.clone())];
             GraphProto { node: vec![NodeProto { attribute, ..node("y = If c") }], ..leaf.clone() }
         };
-        let input = vec![declared("x", FLOAT, &["4"]), declared("c", 9, &[])];
+        let input = vec![declared("x", FLOAT, &["4"]), declared("c", BOOL, &[])];
         import(GraphProto { input, ..(0..depth).fold(leaf.clone(), wrap) })
     };
     nested(30).unwrap();

@@ -2,6 +2,7 @@
 
 mod damage;
 mod malformed;
+mod random;
 mod variants;
 
 use prost::Message;
@@ -13,6 +14,7 @@ use crate::{Result, Tensor};
 
 const FLOAT: i32 = 1;
 const INT64: i32 = 7;
+const BOOL: i32 = 9;
 
 /// A value of a graph's interface. A size that is not a number is a name.
 fn declared(name: &str, elem_type: i32, shape: &[&str]) -> ValueInfoProto {

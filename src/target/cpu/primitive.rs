@@ -1,4 +1,4 @@
-//! The primitives that do not fuse (scan, scatter, sort, random), through the reference target.
+//! The primitives that do not fuse (scan, scatter, sort), through the reference target.
 
 use super::memory::Frame;
 use super::step::Binder;

@@ -15,7 +15,7 @@ mod wide;
 mod window;
 
 pub(super) use interpreter::Reference;
-pub use scalar::{apply, random};
+pub use scalar::apply;
 use wide::widely;
 
 use crate::ir::{Dim, Op, Range, Sizes, Sliding, Type, infer};
@@ -53,10 +53,6 @@ fn fill(op: &Op, inputs: &[Tensor], out: &mut Tensor) -> Result<()> {
     match (op, inputs) {
         (Op::Iota(_), _) => {
             out.as_slice_mut::<i64>()?.iter_mut().zip(0..).for_each(|(slot, at)| *slot = at);
-        }
-        (&Op::Random { seed, .. }, _) => {
-            let slots = out.as_slice_mut::<f32>()?.iter_mut();
-            slots.zip(0..).for_each(|(slot, at)| *slot = random(seed, at));
         }
         (Op::Permute(axes), [x]) => movement::permute(x, axes, out),
         (Op::Broadcast(_), [x]) => movement::broadcast(x, out),

@@ -112,11 +112,3 @@ fn power(base: i128, exponent: i128) -> i128 {
         if (exponent >> bit) & 1 == 1 { squared.wrapping_mul(base) } else { squared }
     })
 }
-
-/// The element of [`crate::ir::Op::Random`] at a row-major position: the top 24 bits of SplitMix64.
-pub fn random(seed: u64, position: u64) -> f32 {
-    let mut z = seed.wrapping_add((position + 1).wrapping_mul(0x9E37_79B9_7F4A_7C15));
-    z = (z ^ (z >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
-    z = (z ^ (z >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);
-    ((z ^ (z >> 31)) >> 40) as f32 / (1 << 24) as f32
-}

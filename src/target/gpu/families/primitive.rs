@@ -1,4 +1,4 @@
-//! Scan, sort, scatter and random numbers: `kernels/primitives.hip`.
+//! Scan, sort and scatter: `kernels/primitives.hip`.
 
 use crate::ir::{Dim, Op, Origins, ReduceKind};
 use crate::plan::{
@@ -26,9 +26,6 @@ pub fn candidates<'a>(primitive: &'a Primitive) -> Vec<Candidate<'a>> {
         }
         Op::Scatter { axis, combine } => {
             Candidate::new("scatter", 0.0, move |s| scatter(s, inputs, &outputs[0], axis, combine))
-        }
-        Op::Random { seed, .. } => {
-            Candidate::new("random", 0.0, move |s| random(s, &outputs[0], seed))
         }
         _ => return Vec::new(),
     };
@@ -94,20 +91,6 @@ fn scan(
         THREADS,
     ));
     solution.kernels.push(kernel);
-    Ok(())
-}
-
-fn random(solution: &mut Solution, output: &Strided, seed: u64) -> Result<()> {
-    let count = Dim::product(&output.shape);
-    let mut source = Source::new(&solution.problem, &[SKELETON]);
-    let call =
-        format!("uniform({}, {}, {seed:#x}ull)", source.write(output.buffer), source.size(&count));
-    solution.kernels.push(source.finish(Entry::new(
-        "random_kernel",
-        call,
-        count.ceil_div(THREADS),
-        THREADS,
-    )));
     Ok(())
 }
 
