@@ -1,9 +1,9 @@
 //! Checks arguments against types, and reads the symbols' values from their shapes.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::ParameterMap;
-use crate::ir::{Dim, SYMBOL_LIMIT, Sizes, Type};
+use crate::ir::{Dim, SYMBOL_LIMIT, SizeRange, Sizes, Symbol, Type};
 use crate::target::Argument;
 use crate::{Error, ErrorKind, Result};
 
@@ -42,6 +42,30 @@ pub(super) fn arguments(
         Ok(argument.clone())
     };
     parameters.iter().map(located).collect()
+}
+
+/// Refuses an argument with a size outside the range that the user gave it.
+pub(super) fn check_ranges(
+    parameters: &[(String, Type)],
+    ranges: &BTreeMap<Symbol, SizeRange>,
+    given: &ParameterMap,
+) -> Result<()> {
+    for (name, ty) in parameters.iter().filter(|_| !ranges.is_empty()) {
+        let shape = given.get(name).map(Argument::shape).filter(|shape| shape.len() == ty.rank());
+        for (axis, (dim, size)) in ty.shape.iter().zip(shape.unwrap_or_default()).enumerate() {
+            if let Some(SizeRange { min, max, .. }) = dim.as_symbol().and_then(|it| ranges.get(it))
+                && !(min..=max).contains(&size)
+            {
+                let message = format!(
+                    "axis {axis} (`{dim}`) has length {size}, outside its range of {min} to {max}"
+                );
+                return Err(Error::invalid_input(message)
+                    .at(place(name))
+                    .help("compile with a wider range, or with none to allow any size"));
+            }
+        }
+    }
+    Ok(())
 }
 
 pub(super) fn place(parameter: &str) -> String {

@@ -16,7 +16,7 @@ mod schedule;
 mod tests;
 mod variants;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::sync::Arc;
 
@@ -28,7 +28,7 @@ pub use variants::Context;
 use variants::Variants;
 
 use crate::inputs::Generator;
-use crate::ir::{Pending, Ports, Program, Type};
+use crate::ir::{Pending, Ports, Program, SizeRange, Symbol, Type};
 use crate::target::{Argument, Backend, CompileOptions, StepInfo, Target};
 use crate::{Error, Result, Tensor, passes};
 
@@ -68,6 +68,7 @@ struct Shared {
     schedule: Schedule,
     listing: Listing,
     ports: Ports,
+    ranges: BTreeMap<Symbol, SizeRange>,
     pending: Option<Pending>,
     variants: Option<Variants>,
 }
@@ -110,6 +111,7 @@ impl Executable {
             listing: Listing::new(&schedule),
             schedule,
             ports: program.ports,
+            ranges: program.ranges,
             pending: program.pending,
             variants: program.source.map(Variants::new),
         })))

@@ -3,6 +3,7 @@
 use super::{Executable, ParameterMap};
 use crate::Result;
 use crate::inputs::{sizes_from_shapes, unknown_sizes};
+use crate::ir::SizeRange;
 use crate::target::Argument;
 
 /// Generated arguments for every parameter, in the memory where the program expects them.
@@ -25,11 +26,14 @@ pub fn create_param_map(executable: &Executable) -> Result<ParameterMap> {
 /// Keeps the arguments in `map` and generates the rest, as [`crate::inputs`] describes. Then it
 /// uploads those on the host, unless the program takes host buffers.
 ///
-/// A symbolic size takes its value from the given arguments, and is otherwise 1.
+/// A symbolic size takes its value from the given arguments, or else from its range, or is 1.
 pub fn fill_param_map(map: &mut ParameterMap, executable: &Executable) -> Result<()> {
     let generators = &executable.0.generators;
     let mut sizes = sizes_from_shapes(generators, |name| Some(map.get(name)?.shape()));
-    sizes.extend(unknown_sizes(generators, &sizes).into_iter().map(|symbol| (symbol, 1)));
+    for symbol in unknown_sizes(generators, &sizes) {
+        let size = executable.0.ranges.get(&symbol).map_or(1, SizeRange::default_size);
+        sizes.insert(symbol, size.try_into().unwrap_or(i64::MAX));
+    }
     for generator in generators {
         if !map.contains_key(generator.name()) {
             map.insert(generator.name().into(), generator.generate(&sizes)?.into());

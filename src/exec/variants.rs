@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use super::context::{Instance, StepProfile};
-use super::{Executable, ParameterMap};
+use super::{Executable, ParameterMap, binding};
 use crate::ir::{Findings, Pending, Source};
 use crate::target::Argument;
 use crate::{Error, ErrorKind, Result};
@@ -100,6 +100,7 @@ impl Context {
     /// Queues a run behind this context's earlier ones. Results on a device may be passed to this
     /// context again at once, but hold their values for anyone else only after [`Self::wait`].
     pub fn enqueue(&mut self, arguments: &ParameterMap) -> Result<Vec<Argument>> {
+        self.check_ranges(arguments)?;
         let with_shapes = |is_exact| {
             let shapes = arguments.iter().map(|(name, given)| (name.clone(), given.shape().into()));
             Findings { shapes: Some(shapes.collect()), is_exact, answers: Vec::new() }
@@ -133,6 +134,7 @@ impl Context {
     /// Runs the program, timing each step of [`Self::executable`]. A step in a loop appears once
     /// for each iteration.
     pub fn profile(&mut self, arguments: &ParameterMap) -> Result<Vec<StepProfile>> {
+        self.check_ranges(arguments)?;
         if !self.is_in_variant && self.executable.0.pending.is_none() {
             match self.own.profile(arguments) {
                 Err(error) if is_mismatch(&error) => {}
@@ -146,6 +148,10 @@ impl Context {
     /// The program that gave the last run's results: the context's own, or a variant of it.
     pub fn executable(&self) -> &Executable {
         if self.is_in_variant { &self.variants.0[0].1 } else { &self.executable }
+    }
+
+    fn check_ranges(&self, arguments: &ParameterMap) -> Result<()> {
+        binding::check_ranges(self.executable.parameters(), &self.executable.0.ranges, arguments)
     }
 
     fn current(&mut self) -> &mut Instance {

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use demand::Demand;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::ir::{Dim, Module, Program, Sizes, Symbol, Type};
+use crate::ir::{Dim, Module, Program, SizeRange, Sizes, Symbol, Type};
 use crate::tensor::Scalar;
 use crate::{DType, Result, Tensor};
 
@@ -101,11 +101,9 @@ pub fn unknown_sizes(parameters: &[Generator], sizes: &Sizes) -> BTreeSet<Symbol
     symbols
 }
 
-/// The size at which to run when nothing gives one: the first optimal size, or else one if it is
-/// within range.
+/// The size at which to run when nothing gives one.
 pub fn default_size(program: &Program, symbol: &Symbol) -> usize {
-    let Some(range) = program.ranges.get(symbol) else { return 1 };
-    range.optimals.first().copied().unwrap_or(range.min.max(1).min(range.max))
+    program.ranges.get(symbol).map_or(1, SizeRange::default_size)
 }
 
 #[cfg(test)]

@@ -15,7 +15,7 @@ pub struct Program {
     /// One for each output of the main module; while something is pending, one for each port.
     pub output_names: Vec<String>,
     pub metadata: Metadata,
-    /// What the user said about the values of some symbols.
+    /// The values that the user allows some of the parameters' symbols.
     pub ranges: BTreeMap<Symbol, SizeRange>,
     pub ports: Ports,
     /// What a run must find out before the outputs can be computed, if anything.
@@ -87,6 +87,13 @@ pub struct SizeRange {
     pub min: usize,
     pub max: usize,
     pub optimals: Vec<usize>,
+}
+
+impl SizeRange {
+    /// The size at which to run when nothing gives one: the first optimal one, or the nearest to 1.
+    pub fn default_size(&self) -> usize {
+        self.optimals.first().copied().unwrap_or(self.min.max(1).min(self.max))
+    }
 }
 
 impl From<Module> for Program {

@@ -170,19 +170,25 @@ impl Parameters<'_> {
             let fixed = dim.dim_value.filter(|&size| size >= 0);
             let named = self.options.dim_params.get(&dim.dim_param);
             let default = self.options.default_dim.as_ref().filter(|_| fixed.is_none());
-            let symbol = match dim.dim_param.as_str() {
-                "" | "?" | "None" | "-1" => Symbol::new(&format!("{input}#{axis}")),
-                name => Symbol::new(name),
-            };
-            match given.map(|given| &given[axis]).or(named).or(default) {
-                Some(&Extent::Fixed(size)) => size.into(),
-                Some(Extent::Range(range)) if range.min == range.max => range.min.into(),
-                Some(Extent::Range(range)) => {
-                    self.ranges.insert(symbol.clone(), range.clone());
-                    symbol.into()
+            let range = match (given.map(|given| &given[axis]).or(named).or(default), fixed) {
+                (Some(&Extent::Fixed(size)), _) => return size.into(),
+                (Some(Extent::Range(range)), _) if range.min == range.max => {
+                    return range.min.into();
                 }
-                None => fixed.map_or_else(|| symbol.into(), Dim::from),
+                (Some(Extent::Range(range)), _) => Some(range),
+                (None, Some(size)) => return Dim::from(size),
+                (None, None) => None,
+            };
+            let mut symbol = Symbol::new(&dim.dim_param);
+            // Each axis keeps the range that it was given, even if another has its name.
+            let is_taken = |known: &SizeRange| range.is_some_and(|range| range != known);
+            if matches!(&*dim.dim_param, "" | "?" | "None" | "-1")
+                || self.ranges.get(&symbol).is_some_and(is_taken)
+            {
+                symbol = Symbol::new(&format!("{input}#{axis}"));
             }
+            self.ranges.extend(range.map(|range| (symbol.clone(), range.clone())));
+            symbol.into()
         };
         let actual = |(axis, size): (usize, Dim)| match found.and_then(|found| found.get(axis)) {
             Some(&found) if size.constant().is_none() => found.into(),

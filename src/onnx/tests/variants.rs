@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use super::*;
 use crate::ErrorKind;
 use crate::exec::{Context, Executable};
-use crate::ir::{Dim, Findings, Op, Pending, ScalarOp, Source};
+use crate::ir::{Dim, Findings, Op, Pending, ScalarOp, SizeRange, Source};
+use crate::onnx::Extent;
 use crate::target::Target;
 
 #[derive(Debug)]
@@ -115,6 +116,20 @@ fn a_failed_assumption_gets_a_variant_from_a_bounded_cache() {
         error.to_string().contains("Add \"y\": the shapes [2] and [3] do not broadcast"),
         "{error}"
     );
+}
+
+#[test]
+fn each_input_keeps_its_own_range_in_variants_too() {
+    let inputs = vec![declared("x", FLOAT, &["n"]), declared("z", FLOAT, &["n"])];
+    let up_to = |max| vec![Extent::Range(SizeRange { min: 1, max, optimals: Vec::new() })];
+    let input_dims = [("x".into(), up_to(8)), ("z".into(), up_to(2))].into();
+    let options = ImportOptions { input_dims, ..ImportOptions::default() };
+    let program = parse(model(graph(inputs, &["y = Add x z"])).encode_to_vec(), &options);
+    let (mut context, _) = counted(program.unwrap());
+    let mut add = |n, m| run(&mut context, [("x", counting(&[n])), ("z", counting(&[m]))]);
+    assert_eq!(add(8, 1).unwrap(), counting(&[8]));
+    assert!(add(9, 1).unwrap_err().to_string().contains("range of 1 to 8"));
+    assert!(add(3, 3).unwrap_err().to_string().contains("range of 1 to 2"));
 }
 
 #[test]

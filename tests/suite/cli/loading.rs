@@ -49,6 +49,21 @@ fn a_size_with_a_range_runs_at_the_batch_size_or_its_first_optimum() {
 }
 
 #[test]
+fn a_size_outside_its_range_is_refused() {
+    for range in [
+        "--default-dyn-dim {min:2,max:8}",
+        "--dim-param @batch {min:2,max:8}",
+        "--dyn-input-dim @image [{min:2,max:8},3,64,64]",
+    ] {
+        let run = |flags| hipwright(&format!("run models/example.onnx --cpu {range} {flags}"));
+        assert_holds(&run("").stdout(), &["[2, 10]"]);
+        assert_holds(&run("--batch 8").stdout(), &["[8, 10]"]);
+        run("--batch 9").refuses(1, &["`image`", "length 9", "2 to 8"]);
+        run("--batch 1").refuses(1, &["`image`", "length 1", "2 to 8"]);
+    }
+}
+
+#[test]
 fn wrong_usage_exits_with_two_and_says_what_to_write() {
     for (flags, message) in [
         ("--input-dim image 1", "starts with @"),
