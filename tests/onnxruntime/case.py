@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
+import onnxruntime
 from onnx import helper, numpy_helper
 
 Inputs = dict[str, np.ndarray]
@@ -54,6 +55,21 @@ def numbers(low: int, high: int, count: int) -> list[int]:
     return [int(number) for number in random.integers(low, high, count)]
 
 
+def declare(name: str, values: list[np.ndarray]) -> onnx.ValueInfoProto:
+    axes = zip(*(value.shape for value in values), strict=True)
+    shape = [sizes[0] if len(set(sizes)) == 1 else f"n{sizes}" for sizes in axes]
+    dtype = helper.np_dtype_to_tensor_dtype(values[0].dtype)
+    return helper.make_tensor_value_info(name, dtype, shape)
+
+
+def unoptimised() -> onnxruntime.SessionOptions:
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 4
+    return options
+
+
 def single(
     operator: str, *operands: Operand, version: int = 21, outputs: int = 1, **attributes: Attribute
 ) -> Case:
@@ -68,10 +84,7 @@ def single(
             initializers.append(numpy_helper.from_array(operand.value, name))
         elif operand is not None:
             values = operand if isinstance(operand, list) else [operand] * count
-            axes = zip(*(value.shape for value in values), strict=True)
-            shape = [sizes[0] if len(set(sizes)) == 1 else f"n{sizes}" for sizes in axes]
-            dtype = helper.np_dtype_to_tensor_dtype(values[0].dtype)
-            inputs.append(helper.make_tensor_value_info(name, dtype, shape))
+            inputs.append(declare(name, values))
             for data_set, value in zip(data_sets, values, strict=True):
                 data_set[name] = value
     results = [f"out{at}" for at in range(outputs)]

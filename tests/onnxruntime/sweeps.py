@@ -66,13 +66,17 @@ def pool() -> Case:
     return single(f"{kind}Pool", images(2, rank), **moves)
 
 
-def resize() -> Case:
+def resize_modes() -> dict[str, Any]:
     transforms = "half_pixel", "asymmetric", "align_corners", "pytorch_half_pixel"
-    modes: dict[str, Any] = {
+    return {
         "mode": pick("nearest", "nearest", "linear", "cubic"),
         "coordinate_transformation_mode": pick(*transforms, "half_pixel_symmetric"),
         "nearest_mode": pick("floor", "ceil", "round_prefer_floor", "round_prefer_ceil"),
     }
+
+
+def resize() -> Case:
+    modes = resize_modes()
     if random.random() < 0.3:
         sizes = fixed(numbers(1, 20, 2))
         return single("Resize", images(2, 2), None, None, sizes, axes=[2, 3], **modes)

@@ -9,14 +9,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
-import onnxruntime
-from case import Case
+from case import Case, unoptimised
 from contrib import FAMILIES
 from control import CASES
+from graph_steps import random_graph
 from sweeps import SWEEPS
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "models"))
 from fetch import write_data_sets
+
+RANDOM_GRAPHS = 300
 
 
 def cases() -> Iterator[tuple[str, Case]]:
@@ -29,15 +31,15 @@ def cases() -> Iterator[tuple[str, Case]]:
 
 
 def main(root: Path) -> None:
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level = 3
     for name, case in cases():
         folder = root / name
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
         onnx.save(case.model, folder / "model.onnx")
-        write_data_sets(folder, case.data_sets, options)
+        write_data_sets(folder, case.data_sets, unoptimised())
+    for seed in range(RANDOM_GRAPHS):
+        graph = random_graph(seed)
+        graph.write(root / f"graph_{seed}", graph.nodes)
 
 
 if __name__ == "__main__":
