@@ -10,6 +10,7 @@ mod emulator;
 mod gpu_case;
 mod gpu_kernels;
 mod hopper;
+mod memory;
 mod planning;
 mod real_models;
 mod support;

@@ -1,7 +1,8 @@
 //! Seeded random graphs, run on each target and compared with the reference.
 //!
-//! `HIPWRIGHT_GRAPHS` sets how many graphs run, and `HIPWRIGHT_SEED` the seed of the first. A graph
-//! that fails is shrunk and printed.
+//! `HIPWRIGHT_GRAPHS` sets how many graphs run, and `HIPWRIGHT_SEED` the seed of the first. Failures
+//! and progress are printed as they come, so that a run which is cut short still tells which seeds
+//! it covered. At the end, the first few graphs that failed are shrunk and printed.
 
 mod graph;
 mod layers;
@@ -9,6 +10,7 @@ mod noise;
 mod steps;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::{Duration, Instant};
 
 use graph::{Case, Recipe};
 use hipwright::exec::{Context, Executable, ParameterMap};
@@ -20,6 +22,7 @@ use crate::emulator;
 
 /// The most failures that one test shrinks and prints.
 const REPORTED: usize = 4;
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(2);
 
 #[test]
 fn cpu_agrees_with_the_reference() {
@@ -43,21 +46,26 @@ fn setting(variable: &str, default: u64) -> u64 {
 
 fn agree(target: Target, default_count: u64) {
     let (first, count) = (setting("HIPWRIGHT_SEED", 0), setting("HIPWRIGHT_GRAPHS", default_count));
-    let (mut compared, mut failed) = (0, Vec::new());
+    let (mut compared, mut failed, mut reported) = (0, Vec::new(), Instant::now());
     for seed in first..first + count {
-        let recipe = Recipe::random(seed);
-        match judge(&recipe, target) {
+        match judge(&Recipe::random(seed), target) {
             Ok(runs) => compared += u64::from(runs > 0),
             Err(fault) => {
-                let (recipe, fault) = shrink(recipe, fault, target);
-                println!("HIPWRIGHT_SEED={seed} on {target}: {fault}\n{}", recipe.build().program);
-                failed.push(seed);
+                println!("HIPWRIGHT_SEED={seed} on {target}: {fault}");
+                failed.push((seed, fault));
             }
         }
-        assert!(failed.len() < REPORTED, "the graphs with seeds {failed:?} differ");
+        if reported.elapsed() > PROGRESS_INTERVAL || seed + 1 == first + count {
+            let failures = failed.len();
+            println!("seeds {first} to {seed} on {target}: {compared} agree, {failures} differ");
+            reported = Instant::now();
+        }
     }
-    assert!(failed.is_empty(), "the graphs with seeds {failed:?} differ");
-    println!("{compared} of {count} graphs had a valid run to compare");
+    for (seed, fault) in failed.iter().take(REPORTED) {
+        let (recipe, fault) = shrink(Recipe::random(*seed), fault.clone(), target);
+        println!("seed {seed}, shrunk: {fault}\n{}", recipe.build().program);
+    }
+    assert!(failed.is_empty(), "{} graphs differ", failed.len());
     assert!(compared >= count * 3 / 4, "the reference refused too many graphs");
 }
 

@@ -10,7 +10,7 @@ use hipwright::target::reference::evaluate;
 use hipwright::tensor::Scalar;
 use hipwright::{DType, Tensor};
 
-const TRIALS: u64 = 128;
+const TRIALS: u64 = 256;
 /// How many times its greatest movement an element may be off.
 const MARGIN: f64 = 3.0;
 
@@ -41,12 +41,14 @@ impl Oracle<'_> {
                 break;
             }
             let mut rng = Rng::with_seed(seed);
-            // If the run fails, rounding decides whether it does.
-            let Some(trial) =
-                self.rerun(&mut |step, operands, made| shake(step, operands, made, &mut rng))
-            else {
-                return Ok(());
+            // Every other trial leaves some steps exact, or it would never meet a tie.
+            let mut visit = |step: &Instruction, operands: &[Tensor], made: &mut Tensor| {
+                if seed % 2 == 0 || rng.bool() {
+                    shake(step, operands, made, &mut rng);
+                }
             };
+            // If the run fails, rounding decides whether it does.
+            let Some(trial) = self.rerun(&mut visit) else { return Ok(()) };
             doubts.retain(|&(output, at)| {
                 let is_explained = |at| {
                     covers(expected[output].get(at), trial[output].get(at), found[output].get(at))

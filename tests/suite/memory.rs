@@ -1,0 +1,97 @@
+//! Caches are bounded: runs at ever new sizes leave the memory in use flat.
+#![cfg(target_os = "linux")]
+
+use std::path::Path;
+use std::process::Command;
+use std::{env, fs, thread};
+
+use hipwright::exec::{Executable, ParameterMap};
+use hipwright::ir::Dim;
+use hipwright::target::gpu::driver::Device;
+use hipwright::target::{CompileOptions, Target};
+use hipwright::{Tensor, onnx};
+
+use crate::command::Invocation;
+use crate::support::{data_folder, or_skip, repository};
+
+const RUNS: usize = 10_000;
+/// By then every cache is full.
+const SETTLING_RUNS: usize = 2_000;
+/// A leak of 300 bytes in each later run is more than this.
+const SLACK: usize = 2 << 20;
+const GREATEST_SIZE: usize = 100;
+
+#[test]
+fn flat_on_the_cpu() {
+    alone(|| {
+        stays_flat(&repository("tests/cases/cache_grows_from_empty"), Target::Cpu, resident_bytes);
+    });
+}
+
+#[test]
+fn flat_when_each_run_needs_a_variant() {
+    let cases = data_folder("HIPWRIGHT_ONNXRUNTIME_CASES", ".tools/onnxruntime");
+    let Some(cases) = or_skip(cases) else { return };
+    alone(|| stays_flat(&cases.join("one_name_for_two_sizes"), Target::Cpu, resident_bytes));
+}
+
+#[test]
+#[ignore = "needs a GPU that nothing else uses"]
+fn flat_on_this_gpu() {
+    alone(|| {
+        let device = Device::open(0).unwrap();
+        let free = device.free_bytes().unwrap();
+        let in_use = || resident_bytes() + free.saturating_sub(device.free_bytes().unwrap());
+        stays_flat(&repository("tests/cases/cache_grows_from_empty"), Target::Gpu, in_use);
+    });
+}
+
+/// Starts the calling test again in a process of its own, where no other test uses memory.
+fn alone(test: impl FnOnce()) {
+    const MARK: &str = "HIPWRIGHT_TEST_IS_ALONE";
+    if env::var_os(MARK).is_some() {
+        return test();
+    }
+    let this_test = Invocation(Command::new(env::current_exe().unwrap())).env(MARK, "1");
+    let name = thread::current().name().expect("test threads have names").to_owned();
+    let report = this_test.words("--include-ignored --nocapture --exact").arg(name).stdout();
+    assert!(report.contains(" 1 passed"), "{report}");
+    println!("{report}");
+}
+
+fn resident_bytes() -> usize {
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
+    line.trim().trim_end_matches(" kB").parse::<usize>().unwrap() << 10
+}
+
+fn stays_flat(case: &Path, target: Target, in_use: impl Fn() -> usize) {
+    let program = onnx::load(&case.join("model.onnx"), &Default::default()).unwrap();
+    let options = CompileOptions { offload_copy: true, ..CompileOptions::default() };
+    let executable = Executable::compile(&program, target, &options).unwrap();
+    let (mut context, mut rng) = (executable.context().unwrap(), fastrand::Rng::with_seed(0));
+    let mut settled = 0;
+    for run in 0..RUNS {
+        // The first run is the largest, so that later growth is no working memory.
+        let mut size = |dim: &Dim| match dim.constant() {
+            Some(fixed) => fixed as usize,
+            None if run == 0 => GREATEST_SIZE,
+            None => rng.usize(1..=GREATEST_SIZE),
+        };
+        let zeros = executable.parameters().iter().map(|(name, ty)| {
+            let shape: Vec<_> = ty.shape.iter().map(&mut size).collect();
+            (name.clone(), Tensor::zeros(ty.dtype, &shape).unwrap().into())
+        });
+        let arguments: ParameterMap = zeros.collect();
+        // A GPU records a graph only for sizes that it sees again.
+        for _ in 0..if run % 4 == 0 { 3 } else { 1 } {
+            context.run(&arguments).unwrap();
+        }
+        if run <= SETTLING_RUNS {
+            settled = settled.max(in_use());
+        }
+    }
+    let last = in_use();
+    println!("{settled} bytes within {SETTLING_RUNS} runs, and {last} after {RUNS}");
+    assert!(last <= settled + SLACK, "memory grew from {settled} to {last} bytes");
+}
