@@ -1,12 +1,14 @@
 //! The tensors that go into a run and come out of it.
 
+use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
 use crate::{DType, Error, Result, Tensor};
 
 /// An allocation on a device, freed when dropped.
-pub trait DeviceMemory: Send + Sync {
+pub trait DeviceMemory: Any + Send + Sync {
+    /// A pointer on `gpu`. On `wgpu`, which has none, a number that no other allocation has.
     fn address(&self) -> u64;
     /// The size in bytes.
     fn capacity(&self) -> usize;

@@ -48,11 +48,7 @@ pub fn open(options: &CompileOptions) -> Result<Arc<dyn Backend>> {
         code,
         device,
         options: options.clone(),
-        tuning: if options.exhaustive_tune {
-            Tuning::Exhaustive
-        } else {
-            Tuning::from_environment()?
-        },
+        tuning: Tuning::new(options)?,
     }))
 }
 

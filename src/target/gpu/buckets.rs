@@ -19,7 +19,7 @@ const FEWEST_BUCKETS: usize = 2;
 const MOST_ELEMENTS: i64 = 1 << 30;
 
 /// At least one set of sizes. `expected` holds in all of them.
-pub fn stand_ins(module: &Module, expected: &Sizes) -> Vec<Sizes> {
+fn stand_ins(module: &Module, expected: &Sizes) -> Vec<Sizes> {
     let types = || module.instructions().flat_map(|(_, instruction)| &instruction.types);
     let mut symbols = BTreeSet::new();
     types().flat_map(|ty| &ty.shape).for_each(|dim| dim.collect_symbols(&mut symbols));
@@ -52,9 +52,16 @@ pub fn stand_ins(module: &Module, expected: &Sizes) -> Vec<Sizes> {
     all
 }
 
-/// Keeps as many of the stand-ins as a plan can afford.
-pub fn limit(stand_ins: &mut Vec<Sizes>, plan: &Plan, device: &impl Machine) {
+/// As many of a module's stand-ins as its plan can afford.
+pub fn for_plan(
+    module: &Module,
+    plan: &Plan,
+    expected: &Sizes,
+    device: &impl Machine,
+) -> Vec<Sizes> {
+    let mut stand_ins = stand_ins(module, expected);
     let distinct: FxHashSet<_> =
         plan.steps.iter().map(|step| Problem::new(plan, step, device).0.work).collect();
     stand_ins.truncate((MOST_PROBLEMS / distinct.len().max(1)).max(FEWEST_BUCKETS));
+    stand_ins
 }

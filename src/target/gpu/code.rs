@@ -58,7 +58,7 @@ impl Code {
         let progress = |done, total| self.options.report("compiling kernels", done, total);
         for (kernel, object) in missing.iter().zip(self.compiler.compile_all(&sources, &progress)) {
             if object.is_err() {
-                self.dump_file(kernel, "hip", kernel.source.as_bytes())?;
+                dump_file(&self.options, kernel, "hip", kernel.source.as_bytes())?;
             }
             built.insert(
                 kernel.source.clone(),
@@ -100,16 +100,9 @@ impl Code {
         let object = &built.get(&kernel.source).ok_or_else(not_compiled)?.object;
         let architecture = self.compiler.architecture().to_string();
         self.options.artifacts.insert(&[&architecture, &kernel.source], object.image.clone());
-        self.dump_file(kernel, "hip", kernel.source.as_bytes())?;
-        self.dump_file(kernel, "log", object.log.as_bytes())?;
-        self.dump_file(kernel, extension, &object.image)
-    }
-
-    fn dump_file(&self, kernel: &Kernel, extension: &str, contents: &[u8]) -> Result<()> {
-        let Some(folder) = &self.options.dump_kernels else { return Ok(()) };
-        fs::create_dir_all(folder).map_err(|cause| Error::io(folder, cause))?;
-        let name = Path::new(&file_stem(kernel)).with_extension(extension);
-        file::replace(&folder.join(name), |out| out.write_all(contents))
+        dump_file(&self.options, kernel, "hip", kernel.source.as_bytes())?;
+        dump_file(&self.options, kernel, "log", object.log.as_bytes())?;
+        dump_file(&self.options, kernel, extension, &object.image)
     }
 
     fn built(&self) -> MutexGuard<'_, FxHashMap<Arc<str>, Built>> {
@@ -132,6 +125,19 @@ pub fn file_stem(kernel: &Kernel) -> String {
         kernel.entry.trim_end_matches("_kernel"),
         xxh3_64(kernel.source.as_bytes()) >> 16
     )
+}
+
+/// Writes a file of a kernel's into the folder that the options name, if they do.
+pub fn dump_file(
+    options: &CompileOptions,
+    kernel: &Kernel,
+    extension: &str,
+    contents: &[u8],
+) -> Result<()> {
+    let Some(folder) = &options.dump_kernels else { return Ok(()) };
+    fs::create_dir_all(folder).map_err(|cause| Error::io(folder, cause))?;
+    let name = Path::new(&file_stem(kernel)).with_extension(extension);
+    file::replace(&folder.join(name), |out| out.write_all(contents))
 }
 
 fn not_compiled() -> Error {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::code::Code;
-use super::codegen::{Field, Kernel};
+use super::codegen::{Field, Kernel, Machine};
 use super::program::{Buffer, Linked, Place, Variant};
 use super::tuning::Choice;
 use crate::Result;
@@ -55,7 +55,7 @@ impl<'a> Linker<'a> {
     /// `originals` are the plan's buffers for the problem's own.
     pub fn link(
         &mut self,
-        Choice { solution, microseconds, .. }: &Choice,
+        Choice { solution, microseconds, .. }: &Choice<impl Machine>,
         originals: &[BufferId],
         origins: &Origins,
     ) -> Result<Variant> {

@@ -6,19 +6,20 @@
 mod backend;
 mod binding;
 mod branches;
-mod buckets;
-mod code;
+pub(super) mod buckets;
+pub(super) mod code;
 pub mod codegen;
 pub mod compiler;
 pub mod driver;
 pub mod families;
-mod linker;
+pub(super) mod linker;
 mod moments;
-mod program;
+pub(super) mod posing;
+pub(super) mod program;
 mod runner;
 mod staging;
 mod trial;
-mod tuning;
+pub(super) mod tuning;
 mod weights;
 
 pub(super) use backend::open;

@@ -2,18 +2,15 @@
 
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
-
 use super::backend::{Gpu, no_device};
-use super::code::file_stem;
-use super::codegen::{Addresses, INDEX_LIMIT, Kernel, Problem};
+use super::codegen::{Addresses, INDEX_LIMIT, Kernel};
 use super::driver::{Arguments, Device, DeviceAddress, DeviceBuffer, Function, Launch, Stream};
 use super::linker::Linker;
+use super::posing::Posed;
 use super::runner::GpuRunner;
-use super::tuning::{self, Choice, Run};
-use super::{buckets, weights};
+use super::{buckets, tuning, weights};
 use crate::ir::{Dim, Module, Origins, Sizes};
-use crate::plan::{self, BufferId, Plan};
+use crate::plan::{self, BufferId};
 use crate::target::{Compiled, Runner, StepInfo};
 use crate::{Error, ErrorKind, Result, Tensor};
 
@@ -47,9 +44,9 @@ pub enum Place {
 
 pub struct Step {
     pub origins: Origins,
-    results: Dim,
-    /// The symbolic ones of [`Problem::counts`].
-    counts: Vec<Dim>,
+    pub results: Dim,
+    /// The symbolic ones of the problem's counts.
+    pub counts: Vec<Dim>,
     pub variants: Vec<Variant>,
 }
 
@@ -139,57 +136,17 @@ impl Program {
     pub fn compile(gpu: &Gpu, module: &Module) -> Result<Self> {
         let mut plan = plan::plan(module)?;
         let moments = super::moments::gather(&mut plan, &gpu.facts);
-        let mut stand_ins = buckets::stand_ins(module, &gpu.options.expected_sizes);
-        buckets::limit(&mut stand_ins, &plan, &gpu.facts);
-        let (mut distinct, mut numbers, mut posed) = (Vec::new(), FxHashMap::default(), Vec::new());
-        let mut runs: Vec<_> =
-            stand_ins.iter().map(|sizes| Run { plan: &plan, sizes, steps: Vec::new() }).collect();
-        for step in &plan.steps {
-            let (mut problem, originals) = Problem::new(&plan, step, &gpu.facts);
-            for (operand, original) in problem.buffers.iter_mut().zip(&originals) {
-                operand.moment_parts = moments.get(original).copied();
-            }
-            let counts = problem.counts();
-            let mut chosen = Vec::new();
-            for (sizes, run) in stand_ins.iter().zip(&mut runs).filter(|_| problem.results() != 0) {
-                let values: Vec<_> =
-                    counts.iter().map(|count| count.evaluate(sizes).ok()).collect();
-                let number = *numbers
-                    .entry((problem.work.clone(), problem.buffers.clone(), values))
-                    .or_insert_with(|| {
-                        distinct.push(problem.at(sizes));
-                        distinct.len() - 1
-                    });
-                chosen.push(number);
-                run.steps.push((number, originals.clone()));
-            }
-            chosen.dedup();
-            posed.push((problem, originals, chosen));
-        }
-        let choices = tuning::choose(gpu, &distinct, &runs)?;
+        let stand_ins = buckets::for_plan(module, &plan, &gpu.options.expected_sizes, &gpu.facts);
+        let posed =
+            Posed::new(&plan, &stand_ins, &gpu.facts, |buffer| moments.get(&buffer).copied());
+        let choices = tuning::choose(gpu, &posed.distinct, &posed.runs)?;
         choices
             .iter()
             .flat_map(|choice| &choice.solution.kernels)
             .try_for_each(|kernel| gpu.code.keep(kernel))?;
 
         let mut linker = Linker::new(&plan, gpu.device.as_ref().map(|_| &gpu.code));
-        let (mut steps, mut infos) = (Vec::new(), Vec::new());
-        for (step, (problem, originals, chosen)) in plan.steps.iter().zip(&posed) {
-            let chosen: Vec<_> = chosen.iter().map(|&number| &choices[number]).collect();
-            let variants =
-                chosen.iter().map(|choice| linker.link(choice, originals, &step.origins));
-            steps.push(Step {
-                origins: step.origins.clone(),
-                results: problem.results(),
-                counts: problem
-                    .counts()
-                    .into_iter()
-                    .filter(|count| count.constant().is_none())
-                    .collect(),
-                variants: variants.collect::<Result<_>>()?,
-            });
-            infos.push(describe(&plan, step, &chosen));
-        }
+        let (steps, infos) = posed.link(&choices, &mut linker)?;
         let Linker { mut buffers, preparations, faults, .. } = linker;
         let load = |device| weights::load(device, &gpu.code, &mut buffers, &steps, &preparations);
         let weights = gpu.device.as_ref().map(load).transpose()?;
@@ -200,22 +157,6 @@ impl Program {
         });
         let (device, plain_launches) = (gpu.device.clone(), gpu.options.plain_launches);
         Ok(Self { device, plain_launches, buffers, steps, faults, infos, _weights: weights })
-    }
-}
-
-fn describe(plan: &Plan, step: &plan::Step, chosen: &[&Choice]) -> StepInfo {
-    let name = |choice: &&Choice| {
-        let main = choice.solution.kernels.last().map(file_stem);
-        format!(" [{}: {}]", choice.name, main.unwrap_or_default())
-    };
-    let mut names: Vec<_> = chosen.iter().map(name).collect();
-    names.dedup();
-    StepInfo {
-        name: step.name(),
-        text: format!("{step}{}", names.concat()),
-        origins: step.origins.clone(),
-        flops: step.flops(),
-        bytes: step.bytes(plan),
     }
 }
 

@@ -22,6 +22,11 @@ pub struct Operand {
 
 /// A device for which kernels are written, in one language.
 pub trait Machine: Clone + Sync {
+    fn name(&self) -> &str;
+
+    /// What it runs, as a word fit for a file's name.
+    fn architecture(&self) -> String;
+
     fn multiprocessors(&self) -> usize;
 
     /// Every legal candidate, the likeliest to be fastest first.

@@ -55,6 +55,14 @@ fn extend_as_reserves<'a>(all: &mut Vec<Candidate<'a>>, reserves: Vec<Candidate<
 }
 
 impl Machine for DeviceFacts {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn architecture(&self) -> String {
+        self.architecture.to_string()
+    }
+
     fn multiprocessors(&self) -> usize {
         self.multiprocessors
     }

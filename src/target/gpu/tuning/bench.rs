@@ -228,7 +228,7 @@ pub fn unless_impossible<T>(result: Result<T>) -> Result<Option<T>> {
 
 /// The elements of each buffer that kernels may touch. Stand-in sizes need not be valid for the
 /// model, so these can lie outside the buffer: a sequence may outrun its table of positions.
-pub fn reaches(problem: &Problem) -> Result<Vec<Range<i64>>> {
+pub fn reaches<D>(problem: &Problem<D>) -> Result<Vec<Range<i64>>> {
     let sizes = &problem.sizes;
     let mut all: Vec<_> = problem
         .buffers

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use xxhash_rust::xxh3::xxh3_64;
 
+use crate::target::gpu::codegen::Machine;
 use crate::target::gpu::compiler::cache_folder;
-use crate::target::gpu::driver::DeviceFacts;
 use crate::{Error, file};
 
 type Winners = BTreeMap<String, String>;
@@ -18,8 +18,9 @@ pub struct Database {
 }
 
 impl Database {
-    pub fn open(device: &DeviceFacts) -> Self {
-        let DeviceFacts { name, architecture, multiprocessors, .. } = device;
+    pub fn open(device: &impl Machine) -> Self {
+        let (name, architecture, multiprocessors) =
+            (device.name(), device.architecture(), device.multiprocessors());
         let identity =
             xxh3_64(format!("{} {name} {multiprocessors}", env!("CARGO_PKG_VERSION")).as_bytes());
         let path = cache_folder()

@@ -1,6 +1,6 @@
 //! Chooses a solution for each problem: from the database, or by timing the cost model's best few.
 
-mod bench;
+pub mod bench;
 mod chain;
 mod database;
 
@@ -10,11 +10,11 @@ use xxhash_rust::xxh3::xxh3_128;
 use self::bench::Bench;
 pub use self::chain::Run;
 use self::database::Database;
-use super::backend::Gpu;
-use super::codegen::{Candidate, Problem, Solution};
+use super::backend::{Gpu, no_device};
+use super::codegen::{Candidate, Kernel, Machine, Problem, Solution};
 use super::driver::DeviceFacts;
-use super::families;
 use crate::plan::Step;
+use crate::target::CompileOptions;
 use crate::{Error, Result, Tensor};
 
 const VARIABLE: &str = "HIPWRIGHT_TUNING";
@@ -34,7 +34,11 @@ pub enum Tuning {
 }
 
 impl Tuning {
-    pub fn from_environment() -> Result<Self> {
+    /// As the options or else the environment ask.
+    pub fn new(options: &CompileOptions) -> Result<Self> {
+        if options.exhaustive_tune {
+            return Ok(Self::Exhaustive);
+        }
         let Some(value) = std::env::var_os(VARIABLE) else { return Ok(Self::Quick) };
         match &*value.to_string_lossy() {
             "off" => Ok(Self::Off),
@@ -52,7 +56,7 @@ impl Tuning {
     }
 
     /// Keeps, of the ranked candidates, those to try: by default `share` at most.
-    fn shortlist(self, candidates: &mut Vec<Candidate>, description: &str, share: usize) {
+    fn shortlist<D>(self, candidates: &mut Vec<Candidate<D>>, description: &str, share: usize) {
         let (most, slack) = match self {
             Self::Off => (1, f64::INFINITY),
             Self::Quick => (share, 1.6),
@@ -84,10 +88,10 @@ pub struct Choice<'a, D = DeviceFacts> {
 }
 
 /// The choices that remain for a problem, and its keys in the database and the artifacts.
-struct Contest<'a> {
+pub struct Contest<'a, D = DeviceFacts> {
     key: String,
     artifact: String,
-    choices: Vec<Choice<'a>>,
+    choices: Vec<Choice<'a, D>>,
 }
 
 /// One choice for each problem, with its kernels compiled.
@@ -96,44 +100,59 @@ pub fn choose<'a>(gpu: &Gpu, problems: &[Problem<'a>], runs: &[Run]) -> Result<V
         Tuning::Quick | Tuning::Exhaustive if gpu.device.is_none() => Tuning::Off,
         tuning => tuning,
     };
-    let mut database = Database::open(&gpu.facts);
+    let compile = |kernels: Vec<&Kernel>| gpu.code.compile(kernels.into_iter());
+    choose_by(tuning, &gpu.options, &gpu.facts, problems, compile, |contests, open| {
+        let mut bench = Bench::new(gpu.device.as_ref().ok_or_else(no_device)?, &gpu.code)?;
+        for (done, &at) in open.iter().enumerate() {
+            contests[at].time_alone(|solution, estimate| bench.measure(solution, estimate))?;
+            gpu.options.report("timing kernels", done + 1, open.len());
+        }
+        runs.iter().try_for_each(|run| chain::refine(&mut bench, run, contests))
+    })
+}
+
+/// The same for any kind of device. `time` puts the fastest first in the contests at these positions.
+pub fn choose_by<'a, D: Machine>(
+    tuning: Tuning,
+    options: &CompileOptions,
+    device: &D,
+    problems: &[Problem<'a, D>],
+    compile: impl FnOnce(Vec<&Kernel>) -> Result<()>,
+    time: impl FnOnce(&mut [Contest<'a, D>], &[usize]) -> Result<()>,
+) -> Result<Vec<Choice<'a, D>>> {
+    let mut database = Database::open(device);
     let budget = KERNELS_PER_CORE * rayon::current_num_threads();
     let share = budget.div_ceil(problems.len().max(1)).min(MOST_CANDIDATES);
     let mut contests: Vec<_> = problems
         .par_iter()
-        .map(|problem| Contest::new(problem, tuning, share, &database, gpu))
+        .map(|problem| Contest::new(problem, tuning, share, &database, options))
         .collect::<Result<_>>()?;
     let choices = contests.iter().flat_map(|contest| &contest.choices);
-    gpu.code.compile(choices.flat_map(|choice| &choice.solution.kernels))?;
+    compile(choices.flat_map(|choice| &choice.solution.kernels).collect())?;
 
     let open: Vec<_> = (0..contests.len()).filter(|&at| contests[at].choices.len() > 1).collect();
-    if let Some(device) = gpu.device.as_ref().filter(|_| !open.is_empty()) {
-        let mut bench = Bench::new(device, &gpu.code)?;
-        for (done, &at) in open.iter().enumerate() {
-            contests[at].time_alone(&mut bench)?;
-            gpu.options.report("timing kernels", done + 1, open.len());
-        }
-        runs.iter().try_for_each(|run| chain::refine(&mut bench, run, &mut contests))?;
+    if !open.is_empty() {
+        time(&mut contests, &open)?;
         open.iter()
             .for_each(|&at| database.insert(&contests[at].key, &contests[at].choices[0].name));
         database.save();
     }
     for Contest { artifact, choices, .. } in &contests {
-        gpu.options.artifacts.insert(&[artifact], choices[0].name.clone().into());
+        options.artifacts.insert(&[artifact], choices[0].name.clone().into());
     }
     Ok(contests.into_iter().map(|mut contest| contest.choices.swap_remove(0)).collect())
 }
 
-impl<'a> Contest<'a> {
+impl<'a, D: Machine> Contest<'a, D> {
     fn new(
-        problem: &Problem<'a>,
+        problem: &Problem<'a, D>,
         tuning: Tuning,
         share: usize,
         database: &Database,
-        gpu: &Gpu,
+        options: &CompileOptions,
     ) -> Result<Self> {
-        let mut candidates = families::candidates(problem)?;
-        if let Some(filter) = &gpu.options.kernel_filter {
+        let mut candidates = D::candidates(problem)?;
+        if let Some(filter) = &options.kernel_filter {
             let mut kept = candidates.iter().map(|candidate| candidate.name.clone()).collect();
             filter(&mut kept);
             candidates.retain(|candidate| kept.is_empty() || kept.contains(&candidate.name));
@@ -141,9 +160,8 @@ impl<'a> Contest<'a> {
         let counts: Vec<_> = problem.counts().iter().map(|count| problem.likely(count)).collect();
         let description = format!("{:?} {:?} {counts:?}", problem.work, problem.buffers);
         // A saved program holds the code of its own choice only, so that choice stands.
-        let artifact = format!("{} {description}", gpu.facts.architecture);
-        let saved =
-            gpu.options.artifacts.get(&[&artifact]).filter(|_| tuning != Tuning::Exhaustive);
+        let artifact = format!("{} {description}", problem.device.architecture());
+        let saved = options.artifacts.get(&[&artifact]).filter(|_| tuning != Tuning::Exhaustive);
         if let Some(at) =
             candidates.iter().position(|it| Some(it.name.as_bytes()) == saved.as_deref())
         {
@@ -170,11 +188,15 @@ impl<'a> Contest<'a> {
     }
 
     /// Sorts the choices by their time alone. One whose results differ from most others' cannot win.
-    fn time_alone(&mut self, bench: &mut Bench) -> Result<()> {
+    /// `measure` is as [`Bench::measure`].
+    pub fn time_alone(
+        &mut self,
+        mut measure: impl FnMut(&Solution<D>, f64) -> Result<Option<(f64, Vec<Tensor>)>>,
+    ) -> Result<()> {
         let mut factions: Vec<(Vec<Tensor>, Vec<usize>)> = Vec::new();
         for (at, Choice { name, solution, microseconds }) in self.choices.iter_mut().enumerate() {
             let estimate = std::mem::replace(microseconds, f64::INFINITY);
-            let Some((time, samples)) = bench.measure(solution, estimate)? else { continue };
+            let Some((time, samples)) = measure(solution, estimate)? else { continue };
             tracing::debug!(
                 "{}: {name}: {time:.2} us alone, estimated {estimate:.2}",
                 &self.key[..8]
