@@ -2,9 +2,11 @@
 
 mod axes;
 mod builder;
+mod contraction;
 mod dim;
 mod formulas;
 mod infer;
+mod minifloat;
 mod module;
 mod op;
 mod print;
@@ -12,6 +14,7 @@ mod program;
 mod types;
 
 pub use builder::Builder;
+pub use contraction::{BatchIndex, BoundIndex, FreeIndex, Indices};
 pub use dim::{Atom, Dim, SYMBOL_LIMIT, Sizes, Symbol, Term};
 pub use formulas::{IntoValue, Operand, broadcast_shapes};
 pub use infer::infer;

@@ -4,8 +4,8 @@ use super::Lowering::Items;
 use super::{Item, Node, Table};
 use crate::ir::{Builder, IntoValue, ScalarOp, Value};
 use crate::onnx::element::ElementType;
-use crate::tensor::{Minifloat, Narrow};
-use crate::{DType, Result, Tensor};
+use crate::tensor::Narrow;
+use crate::{DType, Result};
 
 pub const OPERATORS: Table = &[
     ("BitCast", Items(bit_cast)),
@@ -47,10 +47,7 @@ fn low_bits(b: &Builder, x: Value, bits: usize) -> Result<Value> {
 /// The numbers that a tensor stands for: narrow floats become f32.
 pub fn decoded(b: &Builder, item: &Item) -> Result<Value> {
     match item.tensor()? {
-        (codes, Some(narrow)) if !narrow.is_integer() => {
-            let table = Tensor::from_fn(&[256], |code| narrow.decode(code as u8) as f32)?;
-            b.gather(b.literal(table), 0, &[b.cast(codes, DType::I32)?])
-        }
+        (codes, Some(narrow)) if !narrow.is_integer() => b.minifloat_value(codes, narrow),
         (value, _) => Ok(value),
     }
 }
@@ -61,7 +58,7 @@ pub fn encoded(b: &Builder, node: &Node, x: Value, to: ElementType) -> Result<It
     let value = match (to.narrow(), to.narrow().and_then(Narrow::minifloat)) {
         (None, _) => b.cast(x, to.storage())?,
         (_, Some(format)) => {
-            minifloat_code(b, b.cast(x, DType::F32)?, format, to.bits(), saturate)?
+            b.minifloat_code(b.cast(x, DType::F32)?, format, to.bits(), saturate)?
         }
         (Some(Narrow::Float8E8M0), _) => exponent_code(b, node, b.cast(x, DType::F32)?, saturate)?,
         (Some(_), _) => small_integer(b, x, to)?,
@@ -77,40 +74,6 @@ fn small_integer(b: &Builder, x: Value, to: ElementType) -> Result<Value> {
         true => b.select(b.equal(b.cast(wrapped, DType::I32), whole), wrapped, 0),
         false => Ok(wrapped),
     }
-}
-
-/// Rounds f32 to the nearest value of a small float format, halves to even.
-fn minifloat_code(
-    b: &Builder,
-    x: Value,
-    format: Minifloat,
-    width: usize,
-    saturate: bool,
-) -> Result<Value> {
-    let Minifloat { mantissa_bits, bias, largest, infinity, nan } = format;
-    let (mantissa_bits, bias, largest) =
-        (i64::from(mantissa_bits), i64::from(bias), i64::from(largest));
-    let sign_bit = 1 << (width - 1);
-    let bits = reinterpret(b, x, DType::I32)?;
-    let magnitude = b.and(bits, 0x7fff_ffff)?;
-
-    // Normal values drop mantissa bits; a carry into the exponent is the right result.
-    let dropped = 23 - mantissa_bits;
-    let half = b.add(b.and(b.shift_right(magnitude, dropped), 1), (1 << (dropped - 1)) - 1);
-    let normal =
-        b.sub(b.shift_right(b.add(magnitude, half), dropped), (127 - bias) << mantissa_bits);
-    let steps_per_unit = 2f64.powi((bias - 1 + mantissa_bits) as i32);
-    let subnormal = b.cast(b.round(b.mul(b.abs(x), steps_per_unit)), DType::I32);
-    let code = b.select(b.less(magnitude, (128 - bias) << 23), subnormal, normal)?;
-
-    let overflow = infinity.or(nan).filter(|_| !saturate).map_or(largest, i64::from);
-    let code = b.select(b.less(largest, code), overflow, code)?;
-    let code = b.select(b.is_nan(x), nan.map_or(sign_bit, i64::from), code)?;
-    let mut negative = b.less(bits, 0)?;
-    if nan.map(i64::from) == Some(sign_bit) {
-        negative = b.and(negative, b.less(0, code))?;
-    }
-    b.cast(b.select(negative, b.or(code, sign_bit), code), DType::U8)
 }
 
 /// The biased exponent of a power of two near `x`.

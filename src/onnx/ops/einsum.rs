@@ -1,9 +1,9 @@
-//! Einsum, as matrix products from left to right.
+//! Einsum, as contractions from left to right.
 
 use super::{Lowering::One, Node, Table};
 use crate::Result;
 use crate::error::require;
-use crate::ir::{Builder, Dim, ReduceKind, Value};
+use crate::ir::{BatchIndex, BoundIndex, Builder, Dim, FreeIndex, Indices, ReduceKind, Value};
 
 pub const OPERATORS: Table = &[("Einsum", One(einsum))];
 
@@ -136,18 +136,18 @@ fn contract(b: &Builder, x: Term, y: Term, needed: &[Label]) -> Result<Term> {
     let summed = x.only(|label| !needed.contains(label));
     let (rows, columns) =
         (x.only(|label| y.axis(label).is_none()), y.only(|label| x.axis(label).is_none()));
-    let matrix = |term: &Term, first: &[Label], second: &[Label]| {
-        let sizes = [first, second].map(|labels| Dim::product(&term.sizes(b, labels)));
-        b.regroup(
-            arranged(b, term, &[&batch, first, second].concat()),
-            batch.len()..term.labels.len(),
-            &sizes,
-        )
-    };
-    let (left, right) = (matrix(&x, &rows, &summed), matrix(&y, &summed, &columns));
-    let product = if summed.is_empty() { b.mul(left, right) } else { b.matmul(left, right) };
-    let sizes = [x.sizes(b, &rows), y.sizes(b, &columns)].concat();
-    let value =
-        b.cast(b.regroup(product, batch.len()..batch.len() + 2, &sizes), b.dtype(x.value))?;
-    Ok(Term { value, labels: [batch, rows, columns].concat() })
+    let labels = [&batch[..], &rows, &columns].concat();
+    let mut indices = Indices::default();
+    for (d, label) in labels.iter().enumerate() {
+        match (x.axis(label), y.axis(label)) {
+            (Some(a), Some(b)) => indices.batch.push(BatchIndex { a, b, c: d, d }),
+            (a, b) => {
+                indices.free.extend(a.or(b).map(|i| FreeIndex { is_a: a.is_some(), i, c: d, d }))
+            }
+        }
+    }
+    let bound = summed.iter().filter_map(|label| x.axis(label).zip(y.axis(label)));
+    indices.bound.extend(bound.map(|(a, b)| BoundIndex { a, b, mirrored: [false; 2] }));
+    let value = b.cast(b.contract(x.value, y.value, &indices), b.dtype(x.value))?;
+    Ok(Term { value, labels })
 }
