@@ -35,6 +35,7 @@ template <class Element> struct Core {
         "r"(columns.word[lane]), "r"(columns.word[lane + 2]))
     if constexpr (is_same<Element, f16>) MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
     else if constexpr (is_same<Element, bf16>) MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
+    else if constexpr (is_same<Element, f8>) MMA("m16n8k32.row.col.f32.e4m3.e4m3.f32", "+f");
     else MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
   }
 };

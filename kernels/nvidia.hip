@@ -68,6 +68,15 @@ DEVICE f32 maximum(f32 a, f32 b) {
 }
 #endif
 
+#if __CUDA_ARCH__ >= 890
+#define HAS_F8_CONVERSION
+DEVICE u32 pack_f8(f32 low, f32 high) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+#endif
+
 // A product that is rounded, and never fused with a later addition.
 DEVICE f32 rounded_product(f32 a, f32 b) { return __fmul_rn(a, b); }
 

@@ -8,6 +8,24 @@ DEVICE u32 bf16_bits(f32 x) {
 DEVICE u32 pack_bf16(f32 low, f32 high) { return bf16_bits(low) | bf16_bits(high) << 16; }
 #endif
 
+#ifndef HAS_F8_CONVERSION
+DEVICE u32 f8_bits(f32 x) {
+  const f32 magnitude = fminf(fabsf(x), 448.0f);
+  const u32 bits = reinterpret<u32>(magnitude);
+  const u32 normal = ((bits + 0x7ffffu + (bits >> 20 & 1)) >> 20) - (120 << 3);
+  // Floats near 2^14 lie as far apart as the subnormal numbers.
+  const u32 subnormal = reinterpret<u32>(magnitude + 0x1p14f) & 15;
+  return x != x ? 0x7fu : (magnitude < 0x1p-6f ? subnormal : normal) | (reinterpret<u32>(x) >> 24 & 0x80);
+}
+DEVICE u32 pack_f8(f32 low, f32 high) { return f8_bits(low) | f8_bits(high) << 8; }
+#endif
+
+// Moved into an f16, the lowest byte stands for a 256th of its value.
+DEVICE f32 unpack_f8(u32 word) {
+  const u32 magnitude = word & 0x7f;
+  return 256.0f * unpack_f16(magnitude == 0x7f ? 0x7fffu : magnitude << 7 | (word & 0x80) << 8, 0);
+}
+
 // Lanes must be known at compile time, as in an unrolled loop. Unused bits are zero.
 template <class Stored, int LANES> struct Pack {
   static constexpr int SIZE = sizeof(Stored), WORDS = (LANES * SIZE + 3) / 4;
@@ -17,6 +35,7 @@ template <class Stored, int LANES> struct Pack {
     const u32 first = word[lane * SIZE / 4];
     if constexpr (is_same<Stored, f16>) return unpack_f16(first, lane % 2);
     else if constexpr (is_same<Stored, bf16>) return reinterpret<f32>(lane % 2 ? first & 0xffff0000u : first << 16);
+    else if constexpr (is_same<Stored, f8>) return unpack_f8(first >> lane % 4 * 8);
     else if constexpr (is_same<Stored, bool>) return (first >> lane % 4 * 8 & 0xff) != 0;
     else if constexpr (SIZE == 8) return reinterpret<Stored>(first | u64(word[2 * lane + 1]) << 32);
     else if constexpr (SIZE == 4) return reinterpret<Stored>(first);
@@ -46,7 +65,8 @@ DEVICE Pack<Stored, LANES> pack(const Value<Stored> (&values)[LANES]) {
     if constexpr (!is_same<Stored, Value<Stored>>) {
       if (lane % 2 == 1) continue;
       const f32 low = values[lane], high = LANES == 1 ? 0.0f : values[(lane + 1) % LANES];
-      pack.word[lane / 2] = is_same<Stored, f16> ? pack_f16(low, high) : pack_bf16(low, high);
+      if constexpr (is_same<Stored, f8>) pack.insert(lane, pack_f8(low, high));
+      else pack.word[lane / 2] = is_same<Stored, f16> ? pack_f16(low, high) : pack_bf16(low, high);
     } else if constexpr (sizeof(Stored) == 8) pack.insert(lane, reinterpret<u64>(values[lane]));
     else if constexpr (sizeof(Stored) == 4) pack.insert(lane, reinterpret<u32>(values[lane]));
     else if constexpr (sizeof(Stored) == 2) pack.insert(lane, u16(values[lane]));

@@ -16,7 +16,8 @@ typedef unsigned long long u64;
 typedef float f32;
 typedef double f64;
 
-// The 16-bit floats exist only in memory: arithmetic on them is done in f32.
+// The narrow floats exist only in memory: arithmetic on them is done in f32. `f8` is OCP's E4M3.
+struct f8 { u8 bits; };
 struct f16 { u16 bits; };
 struct bf16 { u16 bits; };
 
@@ -24,6 +25,7 @@ template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;
 
 template <class Stored> struct ValueOf { typedef Stored type; };
+template <> struct ValueOf<f8> { typedef f32 type; };
 template <> struct ValueOf<f16> { typedef f32 type; };
 template <> struct ValueOf<bf16> { typedef f32 type; };
 template <class Stored> using Value = typename ValueOf<Stored>::type;

@@ -55,6 +55,8 @@ pub struct Comparison {
     pub max_difference: f64,
     /// The root-mean-square difference of finite elements over their greatest magnitude.
     pub rms_error: f64,
+    /// The cosine of the angle between the finite elements of the two.
+    pub cosine: f64,
 }
 
 /// Compares element by element. The error says how the types or the shapes differ.
@@ -65,6 +67,7 @@ pub fn compare(expected: &Tensor, found: &Tensor, within: Tolerance) -> Result<C
     }
     let mut comparison = Comparison { elements: expected.len(), ..Comparison::default() };
     let (mut squares, mut magnitude) = (0.0, 0.0f64);
+    let (mut product, mut norms) = (0.0, [0.0; 2]);
     for (position, (expected, found)) in expected.scalars().zip(found.scalars()).enumerate() {
         let accepted = within.accepts(expected, found);
         if !accepted {
@@ -74,13 +77,17 @@ pub fn compare(expected: &Tensor, found: &Tensor, within: Tolerance) -> Result<C
         let (expected, found) = (expected.to_f64(), found.to_f64());
         if expected.is_finite() && found.is_finite() {
             squares += (found - expected).powi(2);
+            product += expected * found;
+            norms = [norms[0] + expected * expected, norms[1] + found * found];
             magnitude = magnitude.max(expected.abs()).max(found.abs());
             comparison.max_difference = comparison.max_difference.max((found - expected).abs());
         } else if !accepted {
             comparison.non_finite_mismatches += 1;
         }
     }
+    comparison.cosine = 1.0;
     if squares > 0.0 {
+        comparison.cosine = product / (norms[0].sqrt() * norms[1].sqrt()).max(f64::MIN_POSITIVE);
         comparison.rms_error = (squares / expected.len() as f64).sqrt() / magnitude;
     }
     Ok(comparison)

@@ -5,7 +5,7 @@ use std::sync::{Arc, mpsc};
 
 use super::{Tolerance, require_close};
 use crate::exec::{Executable, run_once};
-use crate::ir::{Builder, Op, Program, ReduceKind, Sliding, Type, Value, shape};
+use crate::ir::{Builder, Op, Program, ReduceKind, Sliding, Type, Value};
 use crate::target::{Argument, CompileOptions, Target};
 use crate::tensor::Scalar;
 use crate::{DType, Error, ErrorKind, Result, Tensor};
@@ -28,9 +28,15 @@ pub struct SampleBuilder {
 
 impl SampleBuilder {
     pub fn input(&mut self, sizes: &[usize]) -> Result<Value> {
-        let (name, tensor) = (format!("x{}", self.inputs.len()), self.random(sizes)?);
+        let tensor = self.random(sizes)?;
+        self.given(tensor)
+    }
+
+    /// An input with these elements.
+    pub fn given(&mut self, tensor: Tensor) -> Result<Value> {
+        let (name, ty) = (format!("x{}", self.inputs.len()), Type::of(&tensor));
         self.inputs.push(tensor);
-        self.b.parameter(&name, Type::new(self.dtype, shape(sizes.iter().copied())))
+        self.b.parameter(&name, ty)
     }
 
     pub fn weight(&mut self, sizes: &[usize]) -> Result<Value> {
@@ -58,6 +64,20 @@ impl SampleBuilder {
         let operands = [self.input(&[2, from, 19, 17])?, self.weight(&[to, from / groups, 3, 3])?];
         let sliding = Sliding { stride: 2, dilation: 1, before: 1.into(), after: 1.into() };
         self.b.instruction(Op::Convolution { sliding: vec![sliding; 2], groups }, &operands)
+    }
+
+    /// `[rows, depth]` times weights of 4 bits.
+    pub fn packed_dot(
+        &mut self,
+        [rows, depth, columns]: [usize; 3],
+        block: usize,
+        has_zeros: bool,
+    ) -> Result<Value> {
+        let codes = Tensor::from_fn(&[columns, depth / block, block / 2], |_| self.rng.u8(..))?;
+        let zeros = Tensor::from_fn(&[columns, depth / block], |_| self.rng.u8(..16))?;
+        let (x, scales) = (self.input(&[rows, depth])?, self.weight(zeros.shape())?);
+        let inputs = [x, self.b.literal(codes)?, scales, self.b.literal(zeros)?];
+        self.b.instruction(Op::PackedDot, &inputs[..3 + usize::from(has_zeros)])
     }
 
     fn attention(&mut self) -> Result<Value> {
@@ -95,13 +115,14 @@ impl Sample {
 
     /// Samples for each kind of step, on ragged sizes.
     pub fn of_every_kind() -> Result<Vec<Self>> {
-        use DType::{BF16, F16, F32, I8};
-        let gemms =
-            [F16, BF16, F32, I8].map(|dtype| Self::new("gemm", dtype, |s| s.gemm([150, 208, 136])));
+        use DType::{BF16, F8, F16, F32, I8};
+        let gemms = [F16, BF16, F32, I8, F8]
+            .map(|dtype| Self::new("gemm", dtype, |s| s.gemm([150, 208, 136])));
         let others = [
             Self::new("batched product", F16, |s| s.batched_product([45, 37, 70])),
             Self::new("convolution", F16, |s| s.convolution([64, 40], 1)),
             Self::new("convolution", F32, |s| s.convolution([3, 32], 1)),
+            Self::new("packed dot", F16, |s| s.packed_dot([3, 1152, 37], 64, true)),
             Self::new("attention", F16, SampleBuilder::attention),
             Self::new("attention", F32, SampleBuilder::attention),
             Self::new("softmax", F32, |s| s.input(&[37, 300]).and_then(|x| s.b.softmax(x, &[1]))),
@@ -168,6 +189,8 @@ impl Sample {
         let precision = match self.expected.dtype() {
             DType::F16 => 2e-3,
             DType::BF16 => 1.6e-2,
+            // Hopper sums fp8 products in fewer bits than f32 has.
+            DType::F32 if self.inputs[0].dtype() == DType::F8 => 1e-3,
             DType::F32 => 4e-6,
             _ => 0.0,
         };

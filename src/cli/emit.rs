@@ -118,7 +118,7 @@ impl Compile {
         self.model.protect_from(self.output.output.as_deref())?;
         self.target.gpu |= self.arch.is_some();
         let model = self.model.load()?;
-        let (target, options) = self.target.settings(&model, &self.inputs.given(&model)?.sizes);
+        let (target, options) = self.target.settings(&model, &self.inputs.given(&model)?.sizes)?;
         let options = CompileOptions { arch: self.arch.clone(), ..options };
         let is_pending = model.program.pending.is_some();
         let executable = target::compile(model.program, target, options.clone())?;

@@ -8,6 +8,7 @@ mod inputs;
 mod lists;
 mod load;
 mod perf;
+mod quantization;
 mod render;
 mod run;
 mod sizes;

@@ -33,7 +33,7 @@ impl RunFlags {
     pub fn prepare(&self) -> Result<(Executable, ParameterMap)> {
         let model = self.model.load()?;
         let inputs = self.inputs.gather(&model)?;
-        let (target, options) = self.target.settings(&model, &inputs.sizes);
+        let (target, options) = self.target.settings(&model, &inputs.sizes)?;
         let executable = target::compile(model.program, target, options)?;
         let mut map =
             inputs.tensors.into_iter().map(|(name, tensor)| (name, tensor.into())).collect();

@@ -7,9 +7,10 @@ use anyhow::Result;
 
 use super::console;
 use super::load::Model;
+use super::quantization::QuantizationFlags;
 use crate::exec::Executable;
 use crate::ir::{Program, Sizes};
-use crate::target::{CompileOptions, Precision, Target};
+use crate::target::{CompileOptions, Precision, Quantization, Target};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Target (by default the best one present)")]
@@ -35,6 +36,8 @@ pub struct TargetFlags {
     /// Do them in bf16
     #[arg(long, conflicts_with = "reference")]
     bf16: bool,
+    #[command(flatten)]
+    pub quantization: QuantizationFlags,
     /// Make the copies to and from the GPU a part of each run
     #[arg(long)]
     enable_offload_copy: bool,
@@ -78,6 +81,7 @@ impl TargetFlags {
                 Self { bf16: true, .. } => Precision::BF16,
                 _ => Precision::Original,
             },
+            quantization: self.quantization.uncalibrated(),
             offload_copy: self.enable_offload_copy,
             device: self.device.unwrap_or(0),
             exhaustive_tune: self.exhaustive_tune,
@@ -89,7 +93,16 @@ impl TargetFlags {
     }
 
     /// Where and how to compile a model. A saved program's settings stand in for absent flags.
-    pub fn settings(&self, model: &Model, expected_sizes: &Sizes) -> (Target, CompileOptions) {
+    pub fn settings(&self, model: &Model, sizes: &Sizes) -> Result<(Target, CompileOptions)> {
+        let (target, mut options) = self.with_saved(model, sizes);
+        if self.quantization.calibrates() {
+            let ranges = self.quantization.calibrate(&model.program, target, &options)?;
+            options.quantization.ranges = ranges.into();
+        }
+        Ok((target, options))
+    }
+
+    fn with_saved(&self, model: &Model, expected_sizes: &Sizes) -> (Target, CompileOptions) {
         let flags = CompileOptions { expected_sizes: expected_sizes.clone(), ..self.options() };
         let Some((saved_target, saved)) = &model.compiled else { return (self.choose(), flags) };
         let is_present = |target: &Target| target.open(&flags).is_ok();
@@ -106,11 +119,19 @@ impl TargetFlags {
         if precision != saved.precision {
             hint(format!("at {} precision; compiling it again at {precision}", saved.precision));
         }
+        let quantization = match &flags.quantization {
+            given if given.is_off() => saved.quantization.clone(),
+            given => Quantization { ranges: saved.quantization.ranges.clone(), ..given.clone() },
+        };
+        if quantization != saved.quantization {
+            hint("with other quantisation flags; compiling it again with these".into());
+        }
         if flags.offload_copy && !saved.offload_copy {
             hint("without --enable-offload-copy; adding the copies".into());
         }
         let options = CompileOptions {
             precision,
+            quantization,
             offload_copy: flags.offload_copy || saved.offload_copy,
             // These decided the choice of the saved kernels.
             expected_sizes: saved.expected_sizes.clone(),

@@ -33,6 +33,12 @@ pub struct Test {
 
 impl Test {
     pub fn execute(&self, out: &mut dyn Write) -> Result<()> {
+        if self.target.quantization.calibrates() {
+            return Err(super::usage::Misuse(
+                "--calibration is for one model: use `verify`".into(),
+            )
+            .into());
+        }
         let cases: Vec<_> =
             self.folders.iter().flat_map(|folder| check::find_cases(folder)).collect();
         let (target, options) = (self.target.choose(), self.target.options());

@@ -26,7 +26,7 @@ pub struct Verify {
     /// Search for the first instruction that goes wrong
     #[arg(short, long, group = "mode")]
     bisect: bool,
-    /// The limit on RMS difference over greatest magnitude [default: 1e-3; 8e-2 with 16-bit floats]
+    /// The limit on RMS difference over greatest magnitude [default: 1e-3; 8e-2 with 16 bits or fewer]
     #[arg(long, value_parser = tolerance)]
     rms_tol: Option<f64>,
     /// Also check each element, with this absolute tolerance [default: 1e-3; 4e-2]
@@ -49,9 +49,10 @@ impl Verify {
     pub fn execute(&self, out: &mut dyn Write) -> Result<()> {
         let model = self.flags.model.load()?;
         let inputs = self.flags.inputs.gather(&model)?;
-        let (target, options) = self.flags.target.settings(&model, &inputs.sizes);
+        let (target, options) = self.flags.target.settings(&model, &inputs.sizes)?;
         let program = model.program;
-        let is_narrowed = options.precision != Precision::Original;
+        let is_narrowed =
+            options.precision != Precision::Original || !options.quantization.is_off();
         let (rms_limit, each) = match is_narrowed || has_16_bit_floats(&program.main) {
             true => (8e-2, 4e-2),
             false => (1e-3, 1e-3),
@@ -214,8 +215,11 @@ impl Verifier<'_> {
         let passed = rms_error <= self.rms_limit
             && non_finite_mismatches == 0
             && !(self.every_element && comparison.mismatches > 0);
-        let figures =
-            [format!("RMS Error: {rms_error:.3e}"), format!("Max diff: {max_difference:.3e}")];
+        let mut figures =
+            vec![format!("RMS Error: {rms_error:.3e}"), format!("Max diff: {max_difference:.3e}")];
+        if self.options.precision != Precision::Original || !self.options.quantization.is_off() {
+            figures.push(format!("Cosine similarity: {:.6}", comparison.cosine));
+        }
         let mut lines = match passed {
             true => vec![format!("{name}: {}", figures.join(", "))],
             false => vec![format!("FAILED: {name}"), figures.join("\n")],

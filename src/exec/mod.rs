@@ -4,6 +4,7 @@
 //! itself drives what lies between them: control flow, sizes that depend on data, and offload copies.
 
 mod binding;
+mod calibrate;
 mod context;
 mod control;
 mod listing;
@@ -20,6 +21,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::sync::Arc;
 
+pub use calibrate::calibrate;
 pub use context::StepProfile;
 use listing::Listing;
 pub use params::{create_param_map, fill_param_map};

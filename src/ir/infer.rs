@@ -189,6 +189,19 @@ fn single_result(op: &Op, inputs: &[&Type]) -> Result<Type> {
             }
             Type::new(product_dtype(a, b)?, batch.iter().chain([m, n]))
         }
+        (Op::PackedDot, [x, codes, scales, zeros @ ..]) if zeros.len() <= 1 => {
+            let mismatch = || Error::invalid_model(format!("cannot multiply {x} by codes {codes}"));
+            let ([rows @ .., k], [n, blocks, bytes]) = (&x.shape[..], &codes.shape[..]) else {
+                return Err(mismatch());
+            };
+            if !x.dtype.is_float() || codes.dtype != DType::U8 || *k != blocks * bytes * 2 {
+                return Err(mismatch());
+            }
+            let fits = **scales == Type::new(x.dtype, [n, blocks])
+                && zeros.iter().all(|zeros| **zeros == Type::new(DType::U8, [n, blocks]));
+            require!(fits, "codes {codes} need a scale and a zero point for each block");
+            Type::new(x.dtype, rows.iter().chain([n]))
+        }
         (Op::Convolution { sliding, groups }, [x, w]) => {
             require!(
                 x.rank() >= 2 && x.rank() == w.rank(),
@@ -298,7 +311,11 @@ fn gathered_shape(data: &Type, axis: usize, indices: &[&Type]) -> Result<Shape> 
 fn product_dtype(a: &Type, b: &Type) -> Result<DType> {
     require_same_dtype(a, b)?;
     require!(a.dtype != DType::Bool, "cannot multiply booleans");
-    Ok(if matches!(a.dtype, DType::I8 | DType::U8) { DType::I32 } else { a.dtype })
+    Ok(match a.dtype {
+        DType::I8 | DType::U8 => DType::I32,
+        DType::F8 => DType::F32,
+        other => other,
+    })
 }
 
 fn require_same_dtype(a: &Type, b: &Type) -> Result<()> {

@@ -2,13 +2,12 @@
 
 use super::{Builder, ScalarOp, Value};
 use crate::tensor::{Minifloat, Narrow};
-use crate::{DType, Result, Tensor};
+use crate::{DType, Result};
 
 impl Builder {
     /// The f32 numbers that the bytes of a narrow float stand for.
     pub fn minifloat_value(&self, codes: Value, narrow: Narrow) -> Result<Value> {
-        let table = Tensor::from_fn(&[256], |code| narrow.decode(code as u8) as f32)?;
-        self.gather(self.literal(table), 0, &[self.cast(codes, DType::I32)?])
+        self.gather(self.literal(narrow.table()?), 0, &[self.cast(codes, DType::I32)?])
     }
 
     /// Rounds f32 to the nearest value of a small float format, halves to even.

@@ -2,6 +2,7 @@
 
 mod axes;
 mod builder;
+mod codes;
 mod contraction;
 mod dim;
 mod formulas;
@@ -14,6 +15,7 @@ mod program;
 mod types;
 
 pub use builder::Builder;
+pub use codes::Codes;
 pub use contraction::{BatchIndex, BoundIndex, FreeIndex, Indices};
 pub use dim::{Atom, Dim, SYMBOL_LIMIT, Sizes, Symbol, Term};
 pub use formulas::{IntoValue, Operand, broadcast_shapes};

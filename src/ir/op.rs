@@ -57,8 +57,14 @@ pub enum Op {
     },
     /// `[batch.., m, k]` times `[batch.., k, n]`, both of one type.
     ///
-    /// 16-bit floats accumulate in f32, and 8-bit integers accumulate in and give i32.
+    /// 16-bit floats accumulate in f32, 8-bit floats accumulate in and give f32, and 8-bit integers
+    /// accumulate in and give i32.
     Dot,
+    /// A composite: `x [.., k]` times weights `[k, n]` of 4 bits, each `(code - zero) * scale`.
+    ///
+    /// Inputs: `x`; u8 codes `[n, blocks, k / blocks / 2]`, two to a byte and the lower first; scales
+    /// `[n, blocks]` of `x`'s type; and optionally u8 zero points of that shape, which are otherwise 8.
+    PackedDot,
     /// Cross-correlates `[n, c, spatial..]` with `[out, c / groups, window..]`. Types are as for `Dot`.
     Convolution {
         sliding: Vec<Sliding>,

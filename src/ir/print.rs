@@ -35,6 +35,7 @@ impl Op {
             Self::Pad { .. } => "pad",
             Self::Concat { .. } => "concat",
             Self::Dot => "dot",
+            Self::PackedDot => "packed_dot",
             Self::Convolution { .. } => "convolution",
             Self::Gather { .. } => "gather",
             Self::Scatter { .. } => "scatter",

@@ -12,7 +12,7 @@ pub(super) struct Layer<'a> {
     pub op: &'a Op,
     pub input: Value,
     /// Without the broadcast over a dot's batch.
-    weights: Value,
+    pub weights: Value,
     /// The axes along which the result and the weights count channels.
     pub axis: usize,
     pub weight_axis: usize,
@@ -27,7 +27,7 @@ impl<'a> Layer<'a> {
             return Err(Skip::Unrelated);
         };
         let Type { dtype, shape, .. } = module.ty(weights);
-        require(dtype.is_float(), "the weights are integers")?;
+        require(dtype.is_float() && dtype.size() > 1, "the weights are integers or quantised")?;
         let (weights, axis, weight_axis) = match op {
             Op::Dot => {
                 let (matrix, batch) = (module.before_broadcast(weights), shape.len() - 2);

@@ -12,6 +12,7 @@ mod gelu;
 mod narrow;
 mod norms;
 mod offload;
+mod quantize;
 mod query;
 mod rewrite;
 mod scales;
@@ -30,11 +31,15 @@ use crate::{Error, Result};
 /// Gives a new module, unless it found nothing to change.
 type Pass = fn(&Module, &dyn Backend) -> Result<Option<Module>>;
 
+const QUANTIZE: &str = "quantize";
+
 /// The passes of every target but the reference. Each also merges common subexpressions, and is
 /// followed by the removal of dead code.
 const PASSES: &[(&str, Pass)] = &[
     ("decompose_attention", attention::decompose),
+    ("decompose_packed_dots", quantize::decompose_packed),
     ("simplify", simplify::run),
+    ("multiply_codes", quantize::prequantized::run),
     ("fold_constants", fold::run),
     ("simplify", simplify::run),
     ("recognize_gelu", gelu::run),
@@ -44,6 +49,9 @@ const PASSES: &[(&str, Pass)] = &[
     ("fold_scales", scales::run),
     ("simplify", simplify::run),
     ("merge_siblings", siblings::run),
+    (QUANTIZE, quantize::run),
+    ("decompose_packed_dots", quantize::decompose_packed),
+    ("fold_constants", fold::run),
     ("narrow_precision", narrow::run),
     ("fold_constants", fold::run),
     ("align_channels", align::run),
@@ -58,11 +66,27 @@ pub fn optimize(
     backend: &dyn Backend,
     observe: &mut dyn FnMut(&str, &Module),
 ) -> Result<Module> {
+    run(if backend.is_oracle() { &[] } else { PASSES }, module, backend, observe)
+}
+
+/// For calibration: a module that gives the greatest magnitude in each input channel of each layer
+/// that could be quantised, and those layers' names.
+pub fn range_probe(module: &Module, backend: &dyn Backend) -> Result<(Module, Vec<String>)> {
+    let count = PASSES.iter().take_while(|(name, _)| *name != QUANTIZE).count();
+    quantize::probe(&run(&PASSES[..count], module, backend, &mut |_, _| {})?)
+}
+
+fn run(
+    passes: &[(&str, Pass)],
+    module: &Module,
+    backend: &dyn Backend,
+    observe: &mut dyn FnMut(&str, &Module),
+) -> Result<Module> {
     let mut module = dead_code::remove(module.clone())?;
     observe("dead_code", &module);
     // The passes that have run since the last change, and so have nothing to do.
     let mut settled = Vec::new();
-    for (name, pass) in if backend.is_oracle() { &[] } else { PASSES } {
+    for (name, pass) in passes {
         if !settled.contains(name)
             && let Some(changed) = pass(&module, backend)?
         {

@@ -39,7 +39,9 @@ impl Narrowing<'_> {
         match instruction.op {
             _ if instruction.types.iter().any(|ty| ty.dtype != DType::F32) => Err(Skip::Unrelated),
             Op::Attention { .. } => Ok(()),
-            Op::Dot | Op::Convolution { .. } => {
+            Op::Dot | Op::PackedDot | Op::Convolution { .. }
+                if self.is_single(instruction.inputs[0]) =>
+            {
                 let sources = instruction.inputs.iter().map(|&input| self.source(input));
                 let weights = sources.filter_map(|it| self.module.literal(it)?.as_slice().ok());
                 let fits = weights.flatten().all(|weight: &f32| weight.abs() <= self.greatest);
@@ -47,6 +49,10 @@ impl Narrowing<'_> {
             }
             _ => Err(Skip::Unrelated),
         }
+    }
+
+    fn is_single(&self, value: Value) -> bool {
+        self.module.ty(value).dtype == DType::F32
     }
 
     fn source(&self, value: Value) -> Value {
@@ -62,7 +68,9 @@ impl Narrowing<'_> {
                 _ if self.admit(node).is_ok() => operands_and_bias(&instruction.inputs).0,
                 _ => &[],
             };
-            for source in operands.iter().map(|&operand| self.source(operand).node) {
+            for source in
+                operands.iter().filter(|&&it| self.is_single(it)).map(|&it| self.source(it).node)
+            {
                 let producer = &self.module[source];
                 is_rounded[source.index()] = !producer.inputs.is_empty()
                     && producer.types.len() == 1
@@ -104,6 +112,10 @@ impl Narrowing<'_> {
         value: Value,
         convert: impl Fn(Value) -> Result<Value>,
     ) -> Result<Value> {
+        // Codes stay as they are.
+        if !self.is_single(value) {
+            return Ok(rewrite.value(value));
+        }
         let chain: Vec<_> = self.module.through_views(value).collect();
         let source = convert(rewrite.value(self.source(value)))?;
         let view = |x, old: &Value| rewrite.b.instruction(self.module[old.node].op.clone(), &[x]);
@@ -131,7 +143,7 @@ fn only_moves(op: &Op) -> bool {
     matches!(op, Op::Concat { .. } | Op::Pad { .. } | Op::Window { kind: ReduceKind::Max, .. })
 }
 
-/// Only attention has a fourth input.
+/// A fourth input is attention's bias, or zero points.
 fn operands_and_bias(inputs: &[Value]) -> (&[Value], &[Value]) {
     inputs.split_at(inputs.len().min(3))
 }

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use super::{Access, BufferId, Expr, Plan, Region, Role, Step, Work};
-use crate::ir::{Dim, ScalarOp};
+use super::{Access, BufferId, Expr, Plan, Primitive, Region, Role, Step, Work};
+use crate::ir::{Dim, Op, ScalarOp};
 
 impl Region {
     fn kind(&self) -> &'static str {
@@ -45,6 +45,9 @@ impl Step {
             Work::Attention(attention) => {
                 let (q, v) = (&attention.q.shape, &attention.v.shape);
                 Dim::product(&q[..3]) * &v[2] * (&q[3] + &v[3]) * 2
+            }
+            Work::Primitive(Primitive { op: Op::PackedDot, inputs, .. }) => {
+                Dim::product(&inputs[0].shape) * &inputs[1].shape[0] * 2
             }
             _ => Dim::ZERO,
         }

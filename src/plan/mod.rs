@@ -71,8 +71,8 @@ pub struct Attention {
     pub zero_empty_rows: bool,
 }
 
-/// A primitive that does not fuse (scan, scatter, sort). Each tensor fills its buffer and
-/// is row-major.
+/// A primitive that does not fuse (packed dot, scan, scatter, sort). Each tensor fills its buffer
+/// and is row-major.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Primitive {
     pub op: Op,

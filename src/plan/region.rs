@@ -205,6 +205,31 @@ impl Region {
         affines
     }
 
+    /// A contraction as a plain sum of products. That shares no loads between results, but takes any
+    /// type and wastes no part of a tile, which suits a vector times a matrix.
+    pub fn as_reduction(&self) -> Self {
+        let Some(Contraction { left, right }) = &self.contraction else { return self.clone() };
+        let mut plain = Self { contraction: None, body: Vec::new(), ..self.clone() };
+        let mut renamed = Vec::new();
+        for Typed { expr, dtype } in &self.body {
+            let mut expr = expr.renamed(&renamed);
+            if expr == Expr::Product {
+                let wide = dtype.arithmetic();
+                let factors = [left, right].map(|load| {
+                    let factor = plain.push(Expr::Load(load.clone()), load.fill.dtype());
+                    plain.push(Expr::Apply(ScalarOp::Cast(wide), vec![factor]), wide)
+                });
+                let term = plain.push(Expr::Apply(ScalarOp::Mul, factors.into()), wide);
+                expr = Expr::Reduce(ReduceKind::Sum, term);
+            }
+            renamed.push(plain.push(expr, *dtype));
+        }
+        plain.stores.iter_mut().for_each(|store| store.value = renamed[store.value]);
+        let kept = plain.loops.iter_mut().filter(|each| each.role != Role::Reduced);
+        kept.for_each(|each| each.role = Role::Row);
+        plain
+    }
+
     /// For each expression, whether its value may change along any of these loops.
     pub fn varies_along(&self, loops: std::ops::Range<usize>) -> Vec<bool> {
         let moves = |affine: &Affine| loops.clone().any(|position| affine.depends_on(position));

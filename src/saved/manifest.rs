@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::ir::{SizeRange, Symbol};
 use crate::onnx::{Extent, ImportOptions};
-use crate::target::{CompileOptions, Precision, Target};
+use crate::target::{CompileOptions, EightBit, Precision, Quantization, Target};
 use crate::{Error, Result};
 
 #[derive(Serialize, Deserialize)]
@@ -15,6 +15,12 @@ pub struct Manifest {
     release: String,
     target: String,
     precision: String,
+    #[serde(default)]
+    eight_bit: Option<String>,
+    #[serde(default)]
+    int4_weights: bool,
+    #[serde(default)]
+    ranges: BTreeMap<String, Vec<f32>>,
     offload_copy: bool,
     expected_sizes: BTreeMap<String, i64>,
     input_dims: BTreeMap<String, Vec<Size>>,
@@ -36,6 +42,9 @@ impl Manifest {
             release: env!("CARGO_PKG_VERSION").into(),
             target: target.to_string(),
             precision: options.precision.to_string(),
+            eight_bit: options.quantization.layers.map(|format| format.to_string()),
+            int4_weights: options.quantization.int4_weights,
+            ranges: (*options.quantization.ranges).clone(),
             offload_copy: options.offload_copy,
             expected_sizes: sizes.map(|(symbol, &size)| (symbol.name().into(), size)).collect(),
             input_dims: map_values(&import.input_dims, |dims| dims.iter().map(size).collect()),
@@ -60,6 +69,15 @@ impl Manifest {
         let sizes = self.expected_sizes.iter();
         Ok(CompileOptions {
             precision: self.named(&self.precision, Precision::ALL)?,
+            quantization: Quantization {
+                layers: self
+                    .eight_bit
+                    .as_ref()
+                    .map(|it| self.named(it, EightBit::ALL))
+                    .transpose()?,
+                int4_weights: self.int4_weights,
+                ranges: self.ranges.clone().into(),
+            },
             offload_copy: self.offload_copy,
             expected_sizes: sizes.map(|(name, &size)| (Symbol::new(name), size)).collect(),
             ..CompileOptions::default()

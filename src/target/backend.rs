@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Argument, DeviceMemory, DeviceTensor, Precision};
+use super::{Argument, DeviceMemory, DeviceTensor, Precision, Quantization};
 use crate::ir::{Dim, Module, Origins, Sizes};
 use crate::{DType, Error, Result, Tensor};
 
@@ -27,6 +27,22 @@ pub trait Backend: Send + Sync {
     /// The precision that it was opened with.
     fn precision(&self) -> Precision {
         Precision::Original
+    }
+
+    /// The quantisation that it was opened with.
+    fn quantization(&self) -> Quantization {
+        Quantization::default()
+    }
+
+    /// Whether it has matrix instructions for [`DType::F8`]. If not, it never meets that type.
+    fn has_float8_products(&self) -> bool {
+        false
+    }
+
+    /// Whether [`crate::ir::Op::PackedDot`] has a kernel for this type and codes of this shape.
+    /// Without one, `compile` receives its decomposition.
+    fn has_packed_dot(&self, _dtype: DType, _codes: [usize; 3]) -> bool {
+        false
     }
 
     /// How many input channels a convolution reads at once. Passes pad others up to a multiple.

@@ -5,6 +5,7 @@ mod artifacts;
 mod backend;
 pub mod cpu;
 pub mod gpu;
+mod quantization;
 pub mod reference;
 
 use std::fmt;
@@ -14,6 +15,7 @@ use std::sync::Arc;
 pub use argument::{Argument, DeviceMemory, DeviceTensor};
 pub use artifacts::Artifacts;
 pub use backend::{Backend, Compiled, Runner, StepInfo, StepTime, index_error};
+pub use quantization::{EightBit, Quantization, Ranges};
 
 use crate::ir::Sizes;
 use crate::{DType, Result};
@@ -113,6 +115,7 @@ pub type KernelFilter = Arc<dyn Fn(&mut Vec<String>) + Send + Sync>;
 #[derive(Clone, Default)]
 pub struct CompileOptions {
     pub precision: Precision,
+    pub quantization: Quantization,
     /// On a GPU, take parameters from host memory and give results there.
     pub offload_copy: bool,
     /// CPU threads; by default, the cores that the process may use.

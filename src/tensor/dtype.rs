@@ -19,6 +19,8 @@ pub enum DType {
     U16,
     U32,
     U64,
+    /// See [`super::Float8`]. Passes make it, for targets that multiply it; models do not hold it.
+    F8,
     F16,
     BF16,
     F32,
@@ -29,7 +31,7 @@ impl DType {
     /// Bytes per element.
     pub fn size(self) -> usize {
         match self {
-            Self::Bool | Self::I8 | Self::U8 => 1,
+            Self::Bool | Self::I8 | Self::U8 | Self::F8 => 1,
             Self::I16 | Self::U16 | Self::F16 | Self::BF16 => 2,
             Self::I32 | Self::U32 | Self::F32 => 4,
             Self::I64 | Self::U64 | Self::F64 => 8,
@@ -42,7 +44,7 @@ impl DType {
     }
 
     pub fn is_float(self) -> bool {
-        matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64)
+        matches!(self, Self::F8 | Self::F16 | Self::BF16 | Self::F32 | Self::F64)
     }
 
     pub fn is_signed_integer(self) -> bool {
@@ -53,10 +55,10 @@ impl DType {
         !self.is_float() && self != Self::Bool
     }
 
-    /// The type in which arithmetic on this type is done: f32 for the 16-bit floats.
+    /// The type in which arithmetic on this type is done: f32 for the narrower floats.
     pub fn arithmetic(self) -> Self {
         match self {
-            Self::F16 | Self::BF16 => Self::F32,
+            Self::F8 | Self::F16 | Self::BF16 => Self::F32,
             other => other,
         }
     }
@@ -73,6 +75,7 @@ impl DType {
             Self::U16 => "uint16_type",
             Self::U32 => "uint32_type",
             Self::U64 => "uint64_type",
+            Self::F8 => "fp8e4m3fn_type",
             Self::F16 => "half_type",
             Self::BF16 => "bf16_type",
             Self::F32 => "float_type",
@@ -165,7 +168,7 @@ macro_rules! with_element {
     ($dtype:expr, $name:ident => $body:expr) => {
         $crate::with_element!(@arms $dtype, $name, $body,
             Bool $crate::tensor::Bool, I8 i8, I16 i16, I32 i32, I64 i64, U8 u8, U16 u16, U32 u32, U64 u64,
-            F16 $crate::tensor::f16, BF16 $crate::tensor::bf16, F32 f32, F64 f64)
+            F8 $crate::tensor::Float8, F16 $crate::tensor::f16, BF16 $crate::tensor::bf16, F32 f32, F64 f64)
     };
     (@arms $dtype:expr, $name:ident, $body:expr, $($variant:ident $rust:ty),*) => {
         match $dtype {

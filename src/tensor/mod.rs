@@ -1,6 +1,7 @@
 //! Tensors in host memory.
 
 mod dtype;
+mod float8;
 mod narrow;
 pub mod npy;
 mod scalar;
@@ -9,6 +10,7 @@ use std::fmt;
 use std::sync::Arc;
 
 pub use dtype::{Bool, DType, Element};
+pub use float8::Float8;
 pub use half::{bf16, f16};
 pub use narrow::{Minifloat, Narrow};
 use ndarray::{ArrayBase, ArrayViewD, Data, Dimension};

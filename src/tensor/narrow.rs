@@ -1,6 +1,7 @@
 //! Number formats of 8 bits or fewer, which are stored but never computed in.
 
-use super::DType;
+use super::{DType, Tensor};
+use crate::Result;
 
 /// How to read the bytes of a `U8` or `I8` tensor that holds a narrower format, one element a byte.
 ///
@@ -65,6 +66,11 @@ impl Narrow {
             _ => return None,
         };
         Some(Minifloat { mantissa_bits, bias, largest, infinity, nan })
+    }
+
+    /// What each of the 256 bytes stands for, in f32.
+    pub fn table(self) -> Result<Tensor> {
+        Tensor::from_fn(&[256], |code| self.decode(code as u8) as f32)
     }
 
     /// The number that a stored byte stands for.

@@ -12,5 +12,6 @@ mod gpu_kernels;
 mod hopper;
 mod memory;
 mod planning;
+mod quantization;
 mod real_models;
 mod support;

@@ -2,7 +2,7 @@
 
 use super::activation::plus;
 use super::attention::{Heads, angles, appended, capped, join_heads, places, rotate, split_heads};
-use super::quantized_products::{Codes, real_product};
+use super::quantized_products::{codes, real_product};
 use super::slice::split_into;
 use super::{Lowering::Many, Node, Table};
 use crate::ir::{Builder, Dim, ReduceKind, Value, shape};
@@ -33,7 +33,7 @@ fn attention(b: &Builder, node: &Node) -> Result<Vec<Value>> {
 }
 
 fn quantized_attention(b: &Builder, node: &Node) -> Result<Vec<Value>> {
-    let (x, w) = (Codes::at(b, node, 0, 6)?, Codes::at(b, node, 1, 7)?);
+    let (x, w) = (codes(b, node, 0, 6)?, codes(b, node, 1, 7)?);
     let projected = real_product(b, x, w, b.mul(node.input(3), node.input(4))?, node.optional(2))?;
     self_attention(b, node, projected, [node.optional(5), node.optional(8), None])
 }

@@ -24,7 +24,7 @@ pub fn convolve(b: &Builder, node: &Node, x: Value, w: Value) -> Result<Value> {
     convolution(b, node, x, w, sliding, node.count("group", Some(1))?)
 }
 
-/// The primitive, on weights whose shape is demanded and channels that are taken to fit it.
+/// The primitive, on operands that are [`fitted`].
 pub fn convolution(
     b: &Builder,
     node: &Node,
@@ -33,6 +33,11 @@ pub fn convolution(
     sliding: Vec<Sliding>,
     groups: usize,
 ) -> Result<Value> {
+    b.instruction(Op::Convolution { sliding, groups }, &fitted(b, node, x, w, groups)?)
+}
+
+/// Demands the weights' shape, and takes the image's channels to fit it.
+pub fn fitted(b: &Builder, node: &Node, x: Value, w: Value, groups: usize) -> Result<[Value; 2]> {
     let w = node.scope.with_fixed_shape(w)?;
     let mut shape = b.shape(x);
     let channels = b.length(w, 1)? * groups;
@@ -42,7 +47,7 @@ pub fn convolution(
         b.shape(w)
     );
     shape[1] = channels;
-    b.instruction(Op::Convolution { sliding, groups }, &[b.conform(x, &shape)?, w])
+    Ok([b.conform(x, &shape)?, w])
 }
 
 pub fn with_channel_bias(b: &Builder, x: Value, bias: Option<Value>) -> Result<Value> {

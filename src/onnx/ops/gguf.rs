@@ -1,7 +1,6 @@
 //! `DequantizePacked`: the block formats of GGUF files, apart from those with large codebooks.
 
 use super::convert::{decoded, reinterpret};
-use super::packing::fields;
 use super::{Item, Lowering::One, Node, Table};
 use crate::ir::{Builder, Dim, IntoValue, Value, shape};
 use crate::tensor::Narrow;
@@ -78,7 +77,7 @@ impl Blocks<'_> {
     /// Codes of `width` bits: each `run` bytes give all their lowest codes, then all the next.
     fn codes(&self, start: usize, length: usize, width: usize, run: usize) -> Result<Value> {
         let runs = self.b.split_axis(self.bytes(start, length), 1, length / run);
-        self.b.merge(self.b.transpose(fields(self.b, runs, width, 8 / width)), 1..4)
+        self.b.merge(self.b.transpose(self.b.fields(runs, width, 8 / width)), 1..4)
     }
 
     fn joined(&self, low: Result<Value>, width: i64, high: Result<Value>) -> Result<Value> {

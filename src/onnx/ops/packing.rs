@@ -4,7 +4,7 @@ use super::activation::plus;
 use super::quantize::{Quantization, per_element};
 use super::{Item, Lowering::One, Node, Table};
 use crate::error::require;
-use crate::ir::{Builder, Dim, IntoValue, ReduceKind::Sum, Value};
+use crate::ir::{Builder, Dim, Op, ReduceKind::Sum, Value};
 use crate::tensor::Scalar;
 use crate::{DType, Error, Result, Tensor};
 
@@ -16,13 +16,6 @@ pub const OPERATORS: Table = &[
     ("com.microsoft.MatMulNBits", One(matmul_n_bits)),
 ];
 
-/// The fields of `width` bits in each element, lowest first, along a new last axis.
-pub fn fields(b: &Builder, x: impl IntoValue, width: usize, count: usize) -> Result<Value> {
-    let x = x.into_value()?;
-    let shifts = b.cast(b.mul(b.iota(&[count.into()], 0), width as i64), b.dtype(x));
-    b.and(b.shift_right(b.unsqueeze(x, b.rank(x)), shifts), (1i64 << width) - 1)
-}
-
 /// The last axis with each byte spread into its codes of `width` bits.
 fn codes_of_bytes(b: &Builder, x: Value, width: usize) -> Result<Value> {
     require!(
@@ -30,7 +23,7 @@ fn codes_of_bytes(b: &Builder, x: Value, width: usize) -> Result<Value> {
         "cannot unpack codes of {width} bits from {}",
         b.ty(x)
     );
-    b.merge(fields(b, x, width, 8 / width), b.rank(x) - 1..b.rank(x) + 1)
+    b.merge(b.fields(x, width, 8 / width), b.rank(x) - 1..b.rank(x) + 1)
 }
 
 /// Digits in base `radix`, of which `group` at a time make a number of `width` bits.
@@ -73,7 +66,7 @@ impl Radix {
 
 /// The last axis as a stream of bits, `width` from each element.
 fn bits_of(b: &Builder, x: Value, width: usize) -> Result<Value> {
-    b.merge(fields(b, x, 1, width), b.rank(x) - 1..b.rank(x) + 1)
+    b.merge(b.fields(x, 1, width), b.rank(x) - 1..b.rank(x) + 1)
 }
 
 fn pack(b: &Builder, node: &Node) -> Result<Value> {
@@ -109,6 +102,25 @@ fn matmul_n_bits(b: &Builder, node: &Node) -> Result<Value> {
         ));
     }
     let rows = |x| b.split_axis(b.flatten(x), 0, n);
+    let is_coded = |zero: Value| b.dtype(zero) == DType::U8;
+    if bits == 4
+        && k.is_multiple_of(block)
+        && block.is_multiple_of(2)
+        && node.optional(4).is_none()
+        && node.optional(3).is_none_or(is_coded)
+    {
+        let (blocks, mut shape) = (k / block, b.shape(x));
+        shape.pop();
+        let mut inputs = vec![
+            b.conform(x, &[shape, vec![k.into()]].concat())?,
+            b.reshape(packed, &[n, blocks, block / 2].map(Dim::from))?,
+            b.cast(b.reshape(scales, &[n, blocks].map(Dim::from)), b.dtype(x))?,
+        ];
+        if let Some(zeros) = node.optional(3) {
+            inputs.push(b.narrow(codes_of_bytes(b, rows(zeros)?, bits), 1, 0, blocks)?);
+        }
+        return plus(b, b.instruction(Op::PackedDot, &inputs), node.optional(5));
+    }
     let codes = b.narrow(codes_of_bytes(b, rows(packed)?, bits), 1, 0, k)?;
     let zero = match node.optional(3) {
         Some(zero) if b.dtype(zero).is_float() => rows(zero)?,
@@ -165,7 +177,7 @@ fn matmul_bnb4(b: &Builder, node: &Node) -> Result<Value> {
     let shape = [Dim::from(node.count("N", None)?), node.count("K", None)?.into()];
     let table = BNB4_VALUES.get(node.int("quant_type", 0) as usize);
     let table = table.ok_or_else(|| Error::invalid_model("`quant_type` must be 0 or 1"))?;
-    let codes = b.flatten(b.reverse(fields(b, b.flatten(packed), 4, 2), 1));
+    let codes = b.flatten(b.reverse(b.fields(b.flatten(packed), 4, 2), 1));
     let codes = b.cast(b.narrow(codes, 0, 0, Dim::product(&shape)), DType::I32)?;
     let values =
         b.cast(b.gather(b.literal(Tensor::from_slice(&[16], table)?), 0, &[codes]), b.dtype(x));

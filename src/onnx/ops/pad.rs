@@ -1,12 +1,12 @@
 //! Padding and cropping.
 
 use super::{Lowering::One, Node, Table};
+use crate::Result;
 use crate::error::require;
 use crate::ir::{Builder, Dim, Range, Value};
 use crate::onnx::node::axes;
 use crate::onnx::size_arithmetic::is_negative;
 use crate::tensor::Scalar;
-use crate::{DType, Result};
 
 pub const OPERATORS: Table = &[("CenterCropPad", One(center_crop_pad)), ("Pad", One(pad))];
 
@@ -46,15 +46,10 @@ pub fn pad_with(
     amounts: Amounts,
     fill: Value,
 ) -> Result<Value> {
-    if amounts.iter().all(|(before, after)| *before == 0 && *after == 0) {
-        return Ok(x);
+    match node.scope.constant(fill)? {
+        Some(fill) => b.pad(x, amounts, fill.get(0)),
+        None => b.pad_with(x, amounts, fill),
     }
-    if let Some(fill) = node.scope.constant(fill)? {
-        return b.pad(x, amounts, fill.get(0));
-    }
-    let no = Scalar::from_i128(DType::Bool, 0);
-    let inside = b.pad(b.not(b.full(no, &b.shape(x))), amounts.clone(), no);
-    b.select(inside, b.pad(x, amounts, no), fill)
 }
 
 /// The listed axes, or all of them.

@@ -40,6 +40,7 @@ struct Cpu {
     isa: Isa,
     pool: Arc<Pool>,
     precision: super::Precision,
+    quantization: super::Quantization,
 }
 
 pub(super) fn open(options: &CompileOptions) -> Result<Arc<dyn Backend>> {
@@ -54,6 +55,7 @@ pub(super) fn open(options: &CompileOptions) -> Result<Arc<dyn Backend>> {
         isa: Isa::choose()?,
         pool: Arc::new(Pool::new(threads)),
         precision: options.precision,
+        quantization: options.quantization.clone(),
     }))
 }
 
@@ -69,6 +71,10 @@ impl Backend for Cpu {
 
     fn precision(&self) -> super::Precision {
         self.precision
+    }
+
+    fn quantization(&self) -> super::Quantization {
+        self.quantization.clone()
     }
 
     fn compile(&self, module: Module) -> Result<Arc<dyn Compiled>> {

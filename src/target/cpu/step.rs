@@ -9,8 +9,8 @@ use super::simd::Isa;
 use super::weights::Weights;
 use super::winograd::Winograd;
 use crate::Result;
-use crate::ir::{ReduceKind, ScalarOp, Sizes};
-use crate::plan::{Contraction, Expr, Loop, Plan, Region, Role, Step, Typed, Work};
+use crate::ir::Sizes;
+use crate::plan::{Loop, Plan, Step, Work};
 
 /// What kernels are fitted to.
 pub struct Binder<'a> {
@@ -54,22 +54,19 @@ impl Kernel {
                 points[*role as usize].saturating_mul(extent.evaluate_extent(binder.sizes)?);
         }
         let [batch, rows, columns, depth] = points;
-        Ok(match (problem, weights, &region.contraction) {
+        Ok(match (problem, weights) {
             _ if [batch, rows, columns].contains(&0) => Self::Nothing,
-            (Some(problem), Some(Weights { packed, winograd: Some(scheme) }), _) => {
+            (Some(problem), Some(Weights { packed, winograd: Some(scheme) })) => {
                 Self::Winograd(Winograd::new(&problem, scheme, packed, binder)?.into())
             }
-            (Some(problem), Some(weights), _) => {
+            (Some(problem), Some(weights)) => {
                 Self::Gemm(Gemm::new(&problem, Some(weights.packed), binder)?.into())
             }
             // Packing an operand pays only if several rows then use it.
-            (Some(problem), None, _) if rows > 1 && columns > 1 && depth > 0 => {
+            (Some(problem), None) if rows > 1 && columns > 1 && depth > 0 => {
                 Self::Gemm(Gemm::new(&problem, None, binder)?.into())
             }
-            (.., Some(contraction)) => {
-                Self::Tiled(TiledRegion::new(&as_reduction(region, contraction), binder)?.into())
-            }
-            (.., None) => Self::Tiled(TiledRegion::new(region, binder)?.into()),
+            _ => Self::Tiled(TiledRegion::new(&region.as_reduction(), binder)?.into()),
         })
     }
 
@@ -98,32 +95,4 @@ impl Kernel {
         }
         Ok(())
     }
-}
-
-/// A contraction as a plain sum of products, for the types and shapes that no micro-kernel suits.
-fn as_reduction(region: &Region, Contraction { left, right }: &Contraction) -> Region {
-    let mut plain = Region { contraction: None, body: Vec::new(), ..region.clone() };
-    let mut renamed = Vec::new();
-    for Typed { expr, dtype } in &region.body {
-        let mut expr = expr.renamed(&renamed);
-        if expr == Expr::Product {
-            let wide = dtype.arithmetic();
-            let factors = [left, right].map(|load| {
-                let factor = plain.push(Expr::Load(load.clone()), load.fill.dtype());
-                plain.push(Expr::Apply(ScalarOp::Cast(wide), vec![factor]), wide)
-            });
-            expr = Expr::Reduce(
-                ReduceKind::Sum,
-                plain.push(Expr::Apply(ScalarOp::Mul, factors.into()), wide),
-            );
-        }
-        renamed.push(plain.push(expr, *dtype));
-    }
-    plain.stores.iter_mut().for_each(|store| store.value = renamed[store.value]);
-    plain
-        .loops
-        .iter_mut()
-        .filter(|each| each.role != Role::Reduced)
-        .for_each(|each| each.role = Role::Row);
-    plain
 }

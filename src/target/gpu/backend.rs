@@ -10,7 +10,7 @@ use super::program::Program;
 use super::trial;
 use super::tuning::Tuning;
 use crate::ir::Module;
-use crate::target::{Backend, CompileOptions, Compiled, DeviceMemory, Precision};
+use crate::target::{Backend, CompileOptions, Compiled, DeviceMemory, Precision, Quantization};
 use crate::{DType, Error, ErrorKind, Result};
 
 pub struct Gpu {
@@ -73,6 +73,18 @@ impl Backend for Gpu {
 
     fn precision(&self) -> Precision {
         self.options.precision
+    }
+
+    fn quantization(&self) -> Quantization {
+        self.options.quantization.clone()
+    }
+
+    fn has_float8_products(&self) -> bool {
+        families::Core::of(&self.facts, DType::F8).is_some()
+    }
+
+    fn has_packed_dot(&self, dtype: DType, codes: [usize; 3]) -> bool {
+        families::has_packed_kernel(dtype, codes)
     }
 
     fn has_attention_kernel(&self, dtype: DType, key_width: usize, value_width: usize) -> bool {

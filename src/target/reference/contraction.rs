@@ -32,6 +32,26 @@ pub(super) fn dot<W: Wide>(a: &Tensor, b: &Tensor, out: &mut Tensor) {
     });
 }
 
+pub(super) fn packed_dot(
+    x: &Tensor,
+    codes: &Tensor,
+    scales: &Tensor,
+    zeros: Option<&Tensor>,
+    out: &mut Tensor,
+) {
+    let (n, blocks, block) = (codes.shape()[0], codes.shape()[1], 2 * codes.shape()[2]);
+    let (k, scales, codes) = (blocks * block, f64::read(scales, 0..scales.len()), codes.bytes());
+    let weight = |at: usize| {
+        let code = (codes[at / 2] >> (at % 2 * 4)) & 15;
+        let zero = zeros.map_or(8, |zeros| zeros.bytes()[at / block]);
+        (f64::from(code) - f64::from(zero)) * scales[at / block]
+    };
+    let weights: Vec<_> =
+        (0..k * n).into_par_iter().map(|at| weight(at % n * k + at / n)).collect();
+    let product = f64::multiply(&f64::read(x, 0..x.len()), &weights, [out.len() / n, k, n]);
+    f64::write(&product, out.dtype(), out.bytes_mut());
+}
+
 pub(super) fn attention(
     [q, k, v]: [&Tensor; 3],
     bias: Option<&Tensor>,

@@ -44,7 +44,7 @@ impl Interpreter {
         let inputs: Vec<_> =
             instruction.inputs.iter().map(|&input| self.module.ty(input)).collect();
         let depth = match instruction.op {
-            Op::Dot => Dim::product(inputs[0].shape.last()),
+            Op::Dot | Op::PackedDot => Dim::product(inputs[0].shape.last()),
             Op::Convolution { .. } => Dim::product(&inputs[1].shape[1..]),
             _ => Dim::ZERO,
         };

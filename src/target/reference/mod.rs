@@ -66,6 +66,9 @@ fn fill(op: &Op, inputs: &[Tensor], out: &mut Tensor) -> Result<()> {
             widely!(x, window::reduce, *kind, x, window, sliding, out);
         }
         (Op::Dot, [a, b]) => widely!(a, contraction::dot, a, b, out),
+        (Op::PackedDot, [x, codes, scales, zeros @ ..]) => {
+            contraction::packed_dot(x, codes, scales, zeros.first(), out);
+        }
         (Op::Convolution { sliding, groups }, [x, weights]) => {
             widely!(x, window::convolve, x, weights, sliding, *groups, out);
         }

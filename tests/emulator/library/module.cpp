@@ -113,15 +113,4 @@ BOTH(hipModuleGetFunction, cuModuleGetFunction,
   });
 }
 
-BOTH(hipModuleOccupancyMaxActiveBlocksPerMultiprocessor,
-     cuOccupancyMaxActiveBlocksPerMultiprocessor,
-     (int* blocks, Function* function, int threads, size_t shared_bytes)) {
-  return call([&] {
-    REQUIRE(threads > 0, INVALID_VALUE, "an empty block");
-    *blocks = shared_bytes <= loaded(function).most_dynamic_shared
-                  ? gpu.resident_blocks(threads, shared_bytes)
-                  : 0;
-  });
-}
-
 }  // namespace emulator

@@ -50,6 +50,11 @@ Step convert_step(const Instruction& in) {
       in[0].set(f, std::isfinite(float_of(bits)) ? (bits + 0x1000) & 0xffffe000 : bits);
     };
   }
+  if (in.opcode == "cvt.rn.satfinite.e4m3x2.f32") {
+    return [&in](Frame& f) {
+      in[0].set(f, to_e4m3(float_of(in[1].get(f))) << 8 | to_e4m3(float_of(in[2].get(f))));
+    };
+  }
   const FloatFormat *to = float_format(in.from_end(1)), *from = float_format(in.from_end(0));
   if (!to || !from || in.modifiers.size() != 3u + in.has("rn")) return nullptr;
   // Of two sources, the first goes to the upper half.

@@ -61,6 +61,7 @@ struct Product {
     static const std::map<std::string, Element> ELEMENTS = {{"f16", Element::F16},
                                                             {"bf16", Element::BF16},
                                                             {"tf32", Element::TF32},
+                                                            {"e4m3", Element::E4M3},
                                                             {"s8", Element::S8},
                                                             {"u8", Element::U8}};
     Product product = {};

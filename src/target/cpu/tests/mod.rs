@@ -60,7 +60,12 @@ fn run(
 }
 
 fn cpu(isa: Isa, threads: usize) -> Cpu {
-    Cpu { isa, pool: Arc::new(Pool::new(threads)), precision: Default::default() }
+    Cpu {
+        isa,
+        pool: Arc::new(Pool::new(threads)),
+        precision: Default::default(),
+        quantization: Default::default(),
+    }
 }
 
 /// A runner for each instruction set, each with another number of threads.

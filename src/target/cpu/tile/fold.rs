@@ -20,7 +20,7 @@ impl Fold {
     pub fn accumulator(dtype: DType) -> DType {
         use DType::*;
         match dtype {
-            F16 | BF16 | F32 => F32,
+            F8 | F16 | BF16 | F32 => F32,
             Bool | I8 | I16 | I32 | U8 | U16 => I32,
             U32 | I64 => I64,
             U64 | F64 => dtype,

@@ -17,6 +17,7 @@ pub fn stored_type(dtype: DType) -> &'static str {
         DType::U16 => "u16",
         DType::U32 => "u32",
         DType::U64 => "u64",
+        DType::F8 => "f8",
         DType::F16 => "f16",
         DType::BF16 => "bf16",
         DType::F32 => "f32",
@@ -77,7 +78,9 @@ impl<'a> Arithmetic<'a> {
         for (id, typed) in region.body.iter().enumerate().rev() {
             let passes_on = match typed.expr {
                 Expr::Apply(Floor | Ceil | Round | Rem | Equal | Less | LessEqual, _) => true,
-                Expr::Apply(Cast(to), _) if !to.is_float() => true,
+                Expr::Apply(Cast(to), ref operands) if !to.is_float() => {
+                    is_delicate[id] || region.body[operands[0]].dtype.is_float()
+                }
                 _ => is_delicate[id],
             };
             typed.expr.operands().into_iter().for_each(|operand| is_delicate[operand] |= passes_on);
@@ -127,11 +130,11 @@ impl<'a> Arithmetic<'a> {
         })
     }
 
-    /// Skips a last conversion to a 16-bit float, as storing rounds in the same way.
+    /// Skips a last conversion to a narrow float, as storing rounds in the same way.
     pub fn unrounded(&self, id: ExprId) -> ExprId {
         let body = &self.region.body;
         match &body[id].expr {
-            Expr::Apply(ScalarOp::Cast(DType::F16 | DType::BF16), operands)
+            Expr::Apply(ScalarOp::Cast(DType::F8 | DType::F16 | DType::BF16), operands)
                 if body[operands[0]].dtype.arithmetic() == DType::F32 =>
             {
                 operands[0]

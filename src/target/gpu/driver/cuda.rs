@@ -169,7 +169,7 @@ impl Runtime for Cuda {
             DType::BF16 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
             DType::F32 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
             DType::F64 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_FLOAT64,
-            DType::Bool | DType::I8 | DType::U8 => {
+            DType::Bool | DType::I8 | DType::U8 | DType::F8 => {
                 CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT8
             }
             DType::I16 | DType::U16 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,

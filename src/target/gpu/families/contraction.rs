@@ -2,8 +2,8 @@
 
 use super::cost::{self, Effort};
 use super::{POINT, reduce};
-use crate::ir::{Dim, ReduceKind, ScalarOp};
-use crate::plan::{Contraction, Expr, Load, Region, Role, Typed};
+use crate::ir::Dim;
+use crate::plan::{Contraction, Load, Region, Role};
 use crate::target::gpu::codegen::{
     Candidate, Entry, Lanes, Loops, Printer, Problem, Solution, Source, accumulator,
     define_epilogue, function, stored_type,
@@ -47,7 +47,7 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Result<Vec<Candi
     let Some(contraction) = &region.contraction else { return Ok(Vec::new()) };
     let acc = accumulator(problem.buffers[contraction.left.access.buffer].dtype);
     let depth = problem.likely(&region.extent(Role::Reduced));
-    let mut all = reduce::candidates(problem, &as_reduction(problem, region, contraction, acc))?;
+    let mut all = reduce::candidates(problem, &region.as_reduction())?;
     for tile in TILES {
         let ([rows, columns], [thread_rows, thread_columns]) = (tile.block, tile.thread);
         if 2 * tile.depth * (rows + columns + 8) * acc.size() > SHARED_BYTES {
@@ -165,40 +165,4 @@ pub(super) fn define_operand(
         ),
     ];
     printer.finish(name, &members.concat());
-}
-
-/// The same work as a sum of products. It shares no loads between results, but wastes no part of a
-/// tile either, which suits a vector times a matrix and convolutions in small groups.
-fn as_reduction(problem: &Problem, region: &Region, operands: &Contraction, acc: DType) -> Region {
-    let load = |load: &Load| Typed {
-        expr: Expr::Load(load.clone()),
-        dtype: problem.buffers[load.access.buffer].dtype,
-    };
-    let apply =
-        |op, operands: &[usize]| Typed { expr: Expr::Apply(op, operands.to_vec()), dtype: acc };
-    let mut body = vec![
-        load(&operands.left),
-        load(&operands.right),
-        apply(ScalarOp::Cast(acc), &[0]),
-        apply(ScalarOp::Cast(acc), &[1]),
-        apply(ScalarOp::Mul, &[2, 3]),
-    ];
-    let shift = body.len();
-    for mut typed in region.body.iter().cloned() {
-        match &mut typed.expr {
-            Expr::Product => typed.expr = Expr::Reduce(ReduceKind::Sum, shift - 1),
-            Expr::Apply(_, operands) => operands.iter_mut().for_each(|operand| *operand += shift),
-            Expr::Load(load) => load.lookups.iter_mut().for_each(|lookup| lookup.index += shift),
-            _ => {}
-        }
-        body.push(typed);
-    }
-    let mut result = Region { contraction: None, body, ..region.clone() };
-    result.stores.iter_mut().for_each(|store| store.value += shift);
-    result
-        .loops
-        .iter_mut()
-        .filter(|each| each.role != Role::Reduced)
-        .for_each(|each| each.role = Role::Row);
-    result
 }

@@ -5,15 +5,19 @@ mod contraction;
 mod cores;
 pub mod cost;
 mod hopper;
+mod packed;
 mod pointwise;
 pub mod primitive;
 pub mod reduce;
 
 pub(super) use attention::has_kernel as has_attention_kernel;
+pub(super) use cores::Core;
 pub use cores::trial::kernel as core_trial;
+pub(super) use packed::has_kernel as has_packed_kernel;
 
 use super::codegen::{Candidate, Machine, Printer, Problem, Solution, function};
 use super::driver::DeviceFacts;
+use crate::ir::Op;
 use crate::plan::{Expr, ExprId, Region, Work};
 use crate::{Error, Result};
 
@@ -36,6 +40,7 @@ pub fn candidates<'a>(problem: &'a Problem) -> Result<Vec<Candidate<'a>>> {
         Work::Region(region) if has_reduced_loops(region) => reduce::candidates(problem, region)?,
         Work::Region(region) => pointwise::candidates(problem, region),
         Work::Attention(attention) => attention::candidates(problem, attention),
+        Work::Primitive(it) if it.op == Op::PackedDot => packed::candidates(problem, it),
         Work::Primitive(primitive) => primitive::candidates(primitive),
     };
     all.sort_by(|a, b| a.microseconds.total_cmp(&b.microseconds));
@@ -77,6 +82,12 @@ impl<D: Machine> Solution<'_, D> {
     pub fn run(&mut self, region: Region) -> Result<()> {
         let problem = Problem { work: Work::Region(region), ..self.problem.clone() };
         (D::candidates(&problem)?[0].build)(self)
+    }
+
+    /// The microseconds that [`Self::run`] would add.
+    fn estimate(&self, region: Region) -> f64 {
+        let problem = Problem { work: Work::Region(region), ..self.problem.clone() };
+        D::candidates(&problem).map_or(f64::INFINITY, |all| all[0].microseconds)
     }
 
     /// Fills scratch buffers by a region: once at load time if it reads only constants, as when it

@@ -32,7 +32,7 @@ impl<'a> Bench<'a> {
         let (stream, pattern) = (device.stream()?, device.allocate(PATTERN_BYTES)?);
         let mut rng = fastrand::Rng::with_seed(0);
         let halves: Vec<_> =
-            (0..PATTERN_BYTES / 2).map(|_| rng.u16(..) & 0x83ff | 0x3c00).collect();
+            (0..PATTERN_BYTES / 2).map(|_| rng.u16(..) & 0x83f7 | 0x3c00).collect();
         stream.upload(pattern.address(), bytemuck::cast_slice(&halves))?;
         let events = [device.timed_event()?, device.timed_event()?];
         Ok(Self {

@@ -70,7 +70,7 @@ const MMA: Core = Core {
 
 impl Core {
     pub fn of(device: &DeviceFacts, dtype: DType) -> Option<Self> {
-        use DType::{BF16, F16, F32, I8};
+        use DType::{BF16, F8, F16, F32, I8};
         use Family::{Ampere, Cdna2, Cdna3, Cdna4, Hopper, Rdna3, Rdna4};
         let has_dot_products = matches!(
             device.architecture,
@@ -82,10 +82,11 @@ impl Core {
             (Cdna2 | Cdna3 | Cdna4, F32) => Self { speedup: 2.0, ..MFMA },
             (Rdna3 | Rdna4, F16 | BF16 | I8) => WMMA,
             (Ampere | Hopper, F16 | BF16 | I8) => MMA,
+            (_, F8) if matches!(device.architecture, Architecture::Sm(89..)) => MMA,
             (_, F16 | I8) if has_dot_products => DOT,
             _ => return None,
         };
-        Some(if dtype == I8 { Self { speedup: 2.0 * core.speedup, ..core } } else { core })
+        Some(if dtype.size() == 1 { Self { speedup: 2.0 * core.speedup, ..core } } else { core })
     }
 
     pub fn is_matrix(self) -> bool {
