@@ -2,7 +2,8 @@
 
 Usage: python models/export.py [--into FOLDER] [MODEL...]
 
-It needs torch, transformers and onnxscript besides what fetch.py needs.
+It needs torch, transformers and onnxscript besides what fetch.py needs. zoo.py writes the same
+models with seeded weights, which need no download.
 """
 
 from collections.abc import Callable
@@ -17,6 +18,12 @@ from fetch import Inputs, Writer, main, noise
 TOKENS = 32
 # For each input, the names of its symbolic axes.
 Axes = dict[str, dict[int, str]]
+# Gives a network of a class, from its name on Hugging Face and its options.
+Loader = Callable[..., torch.nn.Module]
+
+
+def pretrained(kind: transformers.PreTrainedModel, name: str, **options: str) -> torch.nn.Module:
+    return kind.from_pretrained(name, **options)
 
 
 def export(network: torch.nn.Module, inputs: Inputs, axes: Axes, model: Path, dynamo: bool) -> None:
@@ -39,10 +46,8 @@ class Function(torch.nn.Module):
         return self.function(self.model, *tensors)
 
 
-def vit(model: Path, dynamo: bool) -> list[Inputs]:
-    network = transformers.AutoModelForImageClassification.from_pretrained(
-        "google/vit-base-patch16-224"
-    )
+def vit(model: Path, dynamo: bool, load: Loader) -> list[Inputs]:
+    network = load(transformers.ViTForImageClassification, "google/vit-base-patch16-224")
     data_sets = [{"image": noise(batch, 3, 224, 224)} for batch in (2, 1)]
     logits = Function(network, lambda network, image: [network(image).logits])
     export(logits, data_sets[0], {"image": {0: "batch"}}, model, dynamo)
@@ -82,32 +87,34 @@ def decoder(
     return data_sets
 
 
-def distilgpt2(model: Path, dynamo: bool) -> list[Inputs]:
+def distilgpt2(model: Path, dynamo: bool, load: Loader) -> list[Inputs]:
     def step(network: torch.nn.Module, *tensors: torch.Tensor) -> list[torch.Tensor]:
         cache = filled(tensors[2:])
         logits = network(tensors[0], position_ids=tensors[1], past_key_values=cache).logits
         return [logits, *contents(cache)]
 
-    network = transformers.AutoModelForCausalLM.from_pretrained(
-        "distilbert/distilgpt2", attn_implementation="eager"
+    network = load(
+        transformers.GPT2LMHeadModel, "distilbert/distilgpt2", attn_implementation="eager"
     )
     return decoder(Function(network, step), [464, 26450, 5667], {}, [12, 12, 64], model, dynamo)
 
 
-def whisper() -> torch.nn.Module:
-    return transformers.WhisperForConditionalGeneration.from_pretrained(
-        "openai/whisper-tiny", attn_implementation="eager"
+def whisper(load: Loader) -> torch.nn.Module:
+    return load(
+        transformers.WhisperForConditionalGeneration,
+        "openai/whisper-tiny",
+        attn_implementation="eager",
     )
 
 
-def whisper_encoder(model: Path, dynamo: bool) -> list[Inputs]:
-    encode = Function(whisper().get_encoder(), lambda network, sound: [network(sound)[0]])
+def whisper_encoder(model: Path, dynamo: bool, load: Loader) -> list[Inputs]:
+    encode = Function(whisper(load).get_encoder(), lambda network, sound: [network(sound)[0]])
     inputs = {"spectrogram": noise(1, 80, 3000) / 2}
     export(encode, inputs, {}, model, dynamo)
     return [inputs]
 
 
-def whisper_decoder(model: Path, dynamo: bool) -> list[Inputs]:
+def whisper_decoder(model: Path, dynamo: bool, load: Loader) -> list[Inputs]:
     def step(network: torch.nn.Module, *tensors: torch.Tensor) -> list[torch.Tensor]:
         cache = transformers.EncoderDecoderCache(filled(tensors[3:]), transformers.DynamicCache())
         logits = network(
@@ -118,18 +125,25 @@ def whisper_decoder(model: Path, dynamo: bool) -> list[Inputs]:
         ).logits
         return [logits, *contents(cache.self_attention_cache)]
 
-    network = whisper()
+    network = whisper(load)
     with torch.no_grad():
         heard = network.get_encoder()(torch.from_numpy(noise(1, 80, 3000) / 2))[0].numpy()
     prompt = [50258, 50259, 50359, 50363]
     return decoder(Function(network, step), prompt, {"heard": heard}, [8, 6, 64], model, dynamo)
 
 
-MODELS: dict[str, Writer] = {
-    f"{write.__name__}_{exporter}": partial(write, dynamo=exporter == "dynamo")
-    for write in (vit, distilgpt2, whisper_encoder, whisper_decoder)
-    for exporter in ("dynamo", "torchscript")
-}
+def with_both_exporters(writers: dict[str, Callable[..., list[Inputs]]]) -> dict[str, Writer]:
+    return {
+        f"{name}_{exporter}": partial(write, dynamo=exporter == "dynamo")
+        for name, write in writers.items()
+        for exporter in ("dynamo", "torchscript")
+    }
+
+
+def transformers_from(load: Loader) -> dict[str, Writer]:
+    writers = vit, distilgpt2, whisper_encoder, whisper_decoder
+    return with_both_exporters({write.__name__: partial(write, load=load) for write in writers})
+
 
 if __name__ == "__main__":
-    main(MODELS, __doc__)
+    main(transformers_from(pretrained), __doc__)
