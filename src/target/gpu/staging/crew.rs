@@ -1,0 +1,126 @@
+//! A large copy in host memory that several cores share, since one is slower than the bus.
+
+use std::iter::{Enumerate, Zip};
+use std::ops::Range;
+use std::slice::{Chunks, ChunksMut};
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+
+use crate::Result;
+
+const PIECE_BYTES: usize = 128 << 10;
+/// Waking a core costs about as much as copying this much.
+pub const HELPER_BYTES: usize = 256 << 10;
+const MOST_HELPERS: usize = 15;
+
+type Pieces<'a> = Enumerate<Zip<ChunksMut<'a, u8>, Chunks<'a, u8>>>;
+
+pub struct Crew<'a> {
+    pieces: Mutex<Pieces<'a>>,
+    is_copied: Vec<AtomicBool>,
+    /// How much of the source may be read.
+    readable: AtomicUsize,
+}
+
+impl<'a> Crew<'a> {
+    /// Copies all of `from`, while `lead` runs on this thread and lets the crew [`read`](Self::read).
+    /// The rest is read once `lead` has returned.
+    pub fn copy(
+        to: &'a mut [u8],
+        from: &'a [u8],
+        lead: impl FnOnce(&Self) -> Result<()>,
+    ) -> Result<()> {
+        let pieces = to.chunks_mut(PIECE_BYTES).zip(from.chunks(PIECE_BYTES)).enumerate();
+        let crew = Self {
+            is_copied: (0..pieces.len()).map(|_| AtomicBool::new(false)).collect(),
+            pieces: Mutex::new(pieces),
+            readable: AtomicUsize::new(0),
+        };
+        let helpers = MOST_HELPERS.min(rayon::current_num_threads() - 1);
+        rayon::in_place_scope(|scope| {
+            for _ in 0..helpers.min(from.len() / HELPER_BYTES) {
+                scope.spawn(|_| while crew.copy_piece() {});
+            }
+            let outcome = lead(&crew);
+            crew.read(from.len());
+            while crew.copy_piece() {}
+            outcome
+        })
+    }
+
+    /// Says that the source is ready up to here.
+    pub fn read(&self, end: usize) {
+        self.readable.store(end, Release);
+    }
+
+    /// Copies pieces until these bytes are done, or waits if others have them in hand.
+    pub fn help_until(&self, bytes: Range<usize>) {
+        for is_copied in &self.is_copied[bytes.start / PIECE_BYTES..bytes.end.div_ceil(PIECE_BYTES)]
+        {
+            while !is_copied.load(Acquire) {
+                if !self.copy_piece() {
+                    std::thread::yield_now();
+                }
+            }
+        }
+    }
+
+    /// Copies the next piece, once it is readable. False if none is left.
+    fn copy_piece(&self) -> bool {
+        let next = self.pieces.lock().ok().and_then(|mut pieces| pieces.next());
+        let Some((number, (to, from))) = next else { return false };
+        while self.readable.load(Acquire) < number * PIECE_BYTES + from.len() {
+            std::thread::yield_now();
+        }
+        copy_past_caches(to, from);
+        self.is_copied[number].store(true, Release);
+        true
+    }
+}
+
+/// The bus takes more than twice as long over bytes that lie in a core's cache.
+#[cfg(target_arch = "x86_64")]
+pub fn copy_past_caches(to: &mut [u8], from: &[u8]) {
+    use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
+
+    let (head, words, tail) = bytemuck::pod_align_to_mut::<u8, __m128i>(to);
+    let (from_head, rest) = from.split_at(head.len());
+    let (from_words, from_tail) = rest.as_chunks::<16>();
+    head.copy_from_slice(from_head);
+    tail.copy_from_slice(from_tail);
+    // SAFETY: each word is aligned and ours to write, and the fence comes before any other access.
+    unsafe {
+        for (word, bytes) in words.iter_mut().zip(from_words) {
+            _mm_stream_si128(word, bytemuck::cast(*bytes));
+        }
+        _mm_sfence();
+    }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+pub fn copy_past_caches(to: &mut [u8], from: &[u8]) {
+    to.copy_from_slice(from);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Error;
+
+    #[test]
+    fn any_length_and_alignment_is_copied_even_if_the_lead_fails() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let source: Vec<_> = (0..9 * PIECE_BYTES).map(|_| rng.u8(..)).collect();
+        for (start, length) in [(0, 0), (3, 5), (1, 40), (7, PIECE_BYTES), (9, 8 * PIECE_BYTES + 3)]
+        {
+            let (from, mut to) = (&source[2..][..length], vec![0; start + length]);
+            let outcome = Crew::copy(&mut to[start..], from, |crew| {
+                crew.read(length);
+                crew.help_until(0..length / 2);
+                Err(Error::internal("the bus failed"))
+            });
+            assert!(outcome.is_err() && to[start..] == *from);
+        }
+    }
+}
