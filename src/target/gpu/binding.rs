@@ -114,7 +114,7 @@ impl<'a> Schedule<'a> {
                 buffer: &|id| address(buffers[id]),
                 fault: &fault,
                 stamps,
-                backwards: job.step % 2 == 1,
+                backwards: runs_backwards(job.step),
             };
             Call::new(kernel, function, device, &setting.sizes, &at)
                 .map_err(|error| error.at_nodes(&program.steps[job.step].origins))
@@ -173,4 +173,10 @@ impl Binding {
             Ok(())
         })
     }
+}
+
+/// Steps go through their results in alternate directions, so that each starts with what the one
+/// before has left in the cache.
+pub fn runs_backwards(step: usize) -> bool {
+    step % 2 == 1
 }

@@ -57,7 +57,7 @@ impl<'a> Bench<'a> {
         };
         let bind = |at_load| {
             let kernels = solution.kernels.iter().filter(|kernel| kernel.runs_at_load == at_load);
-            unless_impossible(self.bind(&solution.problem, kernels, &starts))
+            unless_impossible(self.bind(&solution.problem, kernels, &starts, false))
         };
         let (Some(setup), Some(calls)) = (bind(true)?, bind(false)?) else { return Ok(None) };
         self.enqueue(&setup)?;
@@ -67,22 +67,35 @@ impl<'a> Bench<'a> {
     }
 
     /// The least time of a few replays of these calls, which must be bound to this bench's memory.
-    pub fn time<'c>(&self, calls: impl Iterator<Item = &'c Call> + Clone) -> Result<f64> {
+    pub fn time<'c>(&self, calls: impl Iterator<Item = &'c Call>) -> Result<f64> {
+        Ok(self.race(&[calls.collect()])?[0].into_iter().fold(f64::INFINITY, f64::min))
+    }
+
+    /// The times of a few replays of each list of calls. The lists take turns, since the clock
+    /// falls as the device draws power.
+    pub fn race(&self, lists: &[Vec<&Call>]) -> Result<Vec<[f64; REPLAYS]>> {
         let (stream, [start, end]) = (&self.stream, &self.events);
-        let enqueue = || self.enqueue(calls.clone());
-        let graph = stream.capture(enqueue).ok();
-        // SAFETY: as in `enqueue`.
-        let run = || graph.as_ref().map_or_else(enqueue, |graph| unsafe { stream.replay(graph) });
-        let mut best = f64::INFINITY;
-        for _ in 0..REPLAYS {
-            // The first keeps the device busy while the second is launched.
-            run()?;
-            stream.record(start)?;
-            run()?;
-            stream.record(end)?;
-            best = best.min(end.elapsed_since(start)?.as_secs_f64() * 1e6);
+        let enqueue = |at: usize| self.enqueue(lists[at].iter().copied());
+        let graphs: Vec<_> =
+            (0..lists.len()).map(|at| stream.capture(|| enqueue(at)).ok()).collect();
+        let mut times = vec![[0.0; REPLAYS]; lists.len()];
+        for replay in 0..REPLAYS {
+            for (at, graph) in graphs.iter().enumerate() {
+                // SAFETY: as in `enqueue`.
+                let run = || {
+                    graph
+                        .as_ref()
+                        .map_or_else(|| enqueue(at), |graph| unsafe { stream.replay(graph) })
+                };
+                // The first keeps the device busy while the second is launched.
+                run()?;
+                stream.record(start)?;
+                run()?;
+                stream.record(end)?;
+                times[at][replay] = end.elapsed_since(start)?.as_secs_f64() * 1e6;
+            }
         }
-        Ok(best)
+        Ok(times)
     }
 
     fn enqueue<'c>(&self, calls: impl IntoIterator<Item = &'c Call>) -> Result<()> {
@@ -96,12 +109,13 @@ impl<'a> Bench<'a> {
         problem: &Problem,
         kernels: impl Iterator<Item = &'k Kernel>,
         starts: &[DeviceAddress],
+        backwards: bool,
     ) -> Result<Vec<Call>> {
         let at = Addresses {
             buffer: &|buffer| starts[buffer],
             fault: &|_| [self.status.address(), 1],
             stamps: 0,
-            backwards: false,
+            backwards,
         };
         let kernels = kernels.filter(|_| problem.likely(&problem.results()) > 0.0);
         let (summaries, kernels): (Vec<&Kernel>, _) = kernels.partition(|kernel| kernel.is_summary);

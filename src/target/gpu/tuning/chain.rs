@@ -1,4 +1,4 @@
-//! Times short kernels within a whole run.
+//! Times kernels within a run.
 //!
 //! Alone, a kernel finds its weights in the cache and overlaps only with itself. In a run, its best
 //! tile depends on what its neighbours leave free, so each choice is tried in place.
@@ -11,14 +11,17 @@ use super::bench::{self, Bench, unless_impossible};
 use super::{Choice, Contest};
 use crate::ir::Sizes;
 use crate::plan::{Arena, BufferId, Home, Plan};
+use crate::target::gpu::binding::runs_backwards;
 use crate::target::gpu::codegen::Operand;
 use crate::target::gpu::program::{ALIGNMENT, Call};
 use crate::{DType, Result};
 
-/// In a longer run, a short kernel's differences drown in the noise.
+/// In a longer run, a kernel's differences drown in the noise, so only its neighbours run with it.
 const LONGEST_RUN_MICROSECONDS: f64 = 2500.0;
-/// A choice that is this much slower alone is not tried in place.
-const SLACK: f64 = 1.5;
+/// The steps before and after it that do.
+const NEIGHBOURS: [usize; 2] = [3, 1];
+/// A choice that is this much slower alone is not tried in place, in a short and in a long run.
+const SLACK: [f64; 2] = [1.5, 1.15];
 /// Sweeps over all problems stop once trials have cost about this much device time.
 const BUDGET_MICROSECONDS: f64 = 1.5e6;
 const MOST_SWEEPS: usize = 2;
@@ -36,22 +39,27 @@ pub(super) fn refine(bench: &mut Bench, run: &Run, contests: &mut [Contest]) -> 
     let mut problems: Vec<_> = run.steps.iter().map(|(problem, _)| *problem).collect();
     let alone: f64 =
         problems.iter().map(|&problem| contests[problem].choices[0].microseconds).sum();
-    if run.steps.len() < 2 || alone > LONGEST_RUN_MICROSECONDS {
+    let is_long = alone > LONGEST_RUN_MICROSECONDS;
+    if run.steps.len() < 2 {
         return Ok(());
     }
     let mut seen = FxHashSet::default();
     problems.retain(|&problem| seen.insert(problem));
     for &problem in &problems {
-        let limit = contests[problem].choices[0].microseconds * SLACK;
+        let limit = contests[problem].choices[0].microseconds * SLACK[usize::from(is_long)];
         contests[problem].choices.retain(|choice| choice.microseconds <= limit);
+    }
+    if problems.iter().all(|&problem| contests[problem].choices.len() < 2) {
+        return Ok(());
     }
     let Some(calls) = unless_impossible(bind(bench, run, contests))?.flatten() else {
         return Ok(());
     };
-    let time = |picks: &[usize]| {
-        bench.time(
-            run.steps.iter().zip(&calls).flat_map(|((problem, _), calls)| &calls[picks[*problem]]),
-        )
+    let timed_steps = |problem: usize| match run.steps.iter().rposition(|step| step.0 == problem) {
+        Some(at) if is_long => {
+            at.saturating_sub(NEIGHBOURS[0])..run.steps.len().min(at + 1 + NEIGHBOURS[1])
+        }
+        _ => 0..run.steps.len(),
     };
 
     let (mut picks, mut spent) = (vec![0; contests.len()], 0.0);
@@ -60,21 +68,19 @@ pub(super) fn refine(bench: &mut Bench, run: &Run, contests: &mut [Contest]) -> 
         if choices.len() < 2 || spent > BUDGET_MICROSECONDS {
             continue;
         }
-        let mut best = (0, f64::INFINITY);
-        for (pick, choice) in choices.iter().enumerate() {
-            picks[problem] = pick;
-            let microseconds = time(&picks)?;
-            tracing::debug!(
-                "{}: {}: {microseconds:.1} us for the whole run",
-                &key[..8],
-                choice.name
-            );
-            spent += microseconds * (2 * bench::REPLAYS) as f64;
-            if microseconds < best.1 {
-                best = (pick, microseconds);
-            }
+        let with = |pick: usize| {
+            let chosen = |owner: usize| if owner == problem { pick } else { picks[owner] };
+            timed_steps(problem).flat_map(|step| &calls[step][chosen(run.steps[step].0)]).collect()
+        };
+        let mut times = bench.race(&(0..choices.len()).map(with).collect::<Vec<_>>())?;
+        spent += 2.0 * times.as_flattened().iter().sum::<f64>();
+        times.iter_mut().for_each(|replays| replays.sort_by(f64::total_cmp));
+        let medians: Vec<_> = times.iter().map(|replays| replays[bench::REPLAYS / 2]).collect();
+        for (choice, microseconds) in choices.iter().zip(&medians) {
+            tracing::debug!("{}: {}: {microseconds:.1} us in place", &key[..8], choice.name);
         }
-        picks[problem] = best.0;
+        let by_time = |a: &usize, b: &usize| medians[*a].total_cmp(&medians[*b]);
+        picks[problem] = (0..choices.len()).min_by(by_time).unwrap_or(0);
     }
     problems.into_iter().for_each(|problem| contests[problem].choices.swap(0, picks[problem]));
     Ok(())
@@ -130,21 +136,24 @@ fn bind(bench: &mut Bench, run: &Run, contests: &[Contest]) -> Result<Option<Vec
         Home::Arena => rest[0] + arena.offsets[buffer] as u64,
         _ => own[buffer],
     };
-    let steps = run.steps.iter().zip(&rest[1..]).map(|((problem, originals), &scratch_start)| {
-        let calls = contests[*problem].choices.iter().map(|Choice { solution, .. }| {
-            let (mut starts, mut next): (Vec<_>, _) =
-                (originals.iter().map(start_of).collect(), scratch_start);
-            for scratch in &solution.problem.buffers[originals.len()..] {
-                starts.push(next);
-                next += bytes(scratch)? as u64;
-            }
-            bench.bind(
-                &solution.problem,
-                solution.kernels.iter().filter(|kernel| !kernel.runs_at_load),
-                &starts,
-            )
-        });
-        calls.collect()
-    });
+    let steps = run.steps.iter().zip(&rest[1..]).enumerate().map(
+        |(step, ((problem, originals), &scratch_start))| {
+            let calls = contests[*problem].choices.iter().map(|Choice { solution, .. }| {
+                let (mut starts, mut next): (Vec<_>, _) =
+                    (originals.iter().map(start_of).collect(), scratch_start);
+                for scratch in &solution.problem.buffers[originals.len()..] {
+                    starts.push(next);
+                    next += bytes(scratch)? as u64;
+                }
+                bench.bind(
+                    &solution.problem,
+                    solution.kernels.iter().filter(|kernel| !kernel.runs_at_load),
+                    &starts,
+                    runs_backwards(step),
+                )
+            });
+            calls.collect()
+        },
+    );
     steps.collect::<Result<_>>().map(Some)
 }
