@@ -4,8 +4,6 @@
 // cores leave them: lane l holds in x[4 j + 2 h + e] row 8 h + l / 4, column 8 j + 2 (l % 4) + e.
 // `Config` is generated.
 
-#define KEEP_LOOP _Pragma("unroll 1")
-#define FOR_HALVES UNROLL for (int h = 0; h < 2; ++h)
 #define FOR_HELD(count) UNROLL for (int i = 0; i < (count); ++i)
 
 // How many lanes share a row, and how far apart they are. AMD's matrix cores differ.
@@ -62,6 +60,8 @@ template <class Stored, class Knobs> struct Attention {
   View<const Element> bias;
   // A row stands for a block of queries.
   View<const u64> summaries;
+  // Whether to start at the last item, which the kernel before has left in the cache.
+  bool backwards;
 
   DEVICE uindex_t query_blocks() const { return ceil_div<index_t>(queries, Config::ROWS); }
   DEVICE uindex_t items() const { return batches * heads * query_blocks(); }

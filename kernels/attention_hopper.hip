@@ -39,13 +39,10 @@ struct Mapped {
   }
 };
 
-// A place in a ring, and the parity of the lap.
-template <int STAGES> struct Turn {
-  u32 slot = 0, lap = 0;
+// A place in a ring whose barriers are arrays.
+template <int STAGES> struct Turn : RingPlace<STAGES> {
+  using RingPlace<STAGES>::slot, RingPlace<STAGES>::lap;
 
-  DEVICE void advance() {
-    if (++slot == STAGES) slot = 0, lap ^= 1;
-  }
   DEVICE void await_full(const u64 (&barriers)[STAGES]) const { barrier_wait(shared_address(&barriers[slot]), lap); }
   DEVICE void await_free(const u64 (&barriers)[STAGES]) const { barrier_wait(shared_address(&barriers[slot]), lap ^ 1); }
   // For a warp whose products have read the slot.
@@ -198,9 +195,13 @@ template <class Problem, class Products> struct Rings {
       const uindex_t number = blockIdx.x / RANKS, matrices = a.batches * a.heads;
       return visit(a.item(number % matrices, a.query_blocks() - 1 - number / matrices));
     }
-    Item item = a.item(blockIdx.x);
+    const auto numbered = [&](uindex_t number) {
+      number = least<uindex_t>(number, a.items() - 1);
+      return a.item(a.backwards ? a.items() - 1 - number : number);
+    };
+    Item item = numbered(blockIdx.x);
     for (uindex_t number = blockIdx.x; number < a.items();) {
-      const Item next = a.item(number += gridDim.x);
+      const Item next = numbered(number += gridDim.x);
       visit(item);
       item = next;
     }

@@ -51,6 +51,18 @@ DEVICE void barrier_wait(u32 barrier, u32 parity) {
                "@!done bra again;}" ::"r"(barrier), "r"(parity) : "memory");
 }
 
+// A slot of a ring of stages, and the parity of the lap.
+template <int STAGES> struct RingPlace {
+  u32 slot = 0, lap = 0;
+
+  DEVICE void advance() {
+    if (++slot == STAGES) slot = 0, lap ^= 1;
+  }
+  DEVICE void advance(u32 steps) {
+    if (steps > 0) slot += steps, lap ^= slot / STAGES % 2, slot %= STAGES;
+  }
+};
+
 // Hardware barrier `name`, from 1 to 15, among `threads` threads: `named_arrive` does not wait.
 DEVICE void named_sync(u32 name, u32 threads) { asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
 DEVICE void named_arrive(u32 name, u32 threads) { asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
@@ -130,6 +142,15 @@ DEVICE void sync_warp() { __syncwarp(); }
 
 // The warp's position in its block, in a form that the compiler knows to be the same in all lanes.
 DEVICE int uniform_warp() { return __shfl_sync(0xffffffffu, int(threadIdx.x / WARP), 0); }
+
+// What another lane of the warp holds in a struct of `Pack`s. All lanes must call it.
+template <class Packs> DEVICE Packs from_lane(Packs packs, int source) {
+  UNROLL for (int i = 0; i < sizeof(Packs) / 4; ++i) {
+    u32& word = reinterpret_cast<u32*>(&packs)[i];
+    word = __shfl_sync(0xffffffffu, word, source);
+  }
+  return packs;
+}
 
 // True in one lane of the warp, all of which must call it. The compiler then knows that the lane is
 // alone, and issues its copies without a loop over lanes.

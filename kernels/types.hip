@@ -3,7 +3,10 @@
 
 #define DEVICE __device__ inline __attribute__((always_inline))
 #define UNROLL _Pragma("unroll")
+#define KEEP_LOOP _Pragma("unroll 1")
 #define FOR_LANES(count) UNROLL for (int lane = 0; lane < (count); ++lane)
+// Matrix cores give each thread two rows.
+#define FOR_HALVES UNROLL for (int h = 0; h < 2; ++h)
 
 typedef signed char i8;
 typedef short i16;

@@ -3,45 +3,56 @@
 // A consumer's end of the ring.
 template <class Knobs> struct Stages {
   typedef Layout<Knobs> Shared;
+  typedef typename Shared::Place Place;
   Shared shared;
   u32 first_row;
+  // The next stage to be multiplied.
+  Place at;
 
-  DEVICE void await(u32 step) const {
-    barrier_wait(shared.filled(step), Shared::parity(step));
+  DEVICE void await() const {
+    barrier_wait(shared.filled(at), at.lap);
     if constexpr (Knobs::GATHER && Shared::PLANES == 1) fence_shared_writes();
   }
-  DEVICE void release(u32 step) const {
+  DEVICE void release(Place read) const {
     if constexpr (!Shared::REUSED) return;
     if constexpr (Shared::PAIR > 1) {
-      if (threadIdx.x % WARP < Shared::PAIR) barrier_arrive_at(shared.emptied(step), threadIdx.x % WARP);
-    } else if (threadIdx.x % WARP == 0) barrier_arrive(shared.emptied(step));
+      if (threadIdx.x % WARP < Shared::PAIR) barrier_arrive_at(shared.emptied(read), threadIdx.x % WARP);
+    } else if (threadIdx.x % WARP == 0) barrier_arrive(shared.emptied(read));
   }
-  DEVICE u32 left(u32 step) const { return shared.left(step) + first_row * ROW_BYTES; }
+  DEVICE u32 left() const { return shared.left(at) + first_row * ROW_BYTES; }
+  DEVICE u32 right() const { return shared.right(at); }
 };
 
-// Sums the products of 16-bit floats over `slices` stages. `issued` runs once the last has started.
-template <class Knobs, class Issued>
-DEVICE void accumulate_halves(f32 (&sums)[Knobs::SLABS][Knobs::COLUMNS / 2], Stages<Knobs> stages, u32 first, u32 slices, Issued issued) {
-  _Pragma("unroll 1") for (u32 step = first; step < first + slices; ++step) {
-    stages.await(step);
-    const u64 left = matrix_descriptor(stages.left(step)), right = matrix_descriptor(stages.shared.right(step), Knobs::PANELS ? Layout<Knobs>::PANEL_BYTES : 16);
+// Sums the products of 16-bit floats over `slices` stages. While the matrix cores work on each of
+// the first `CHORES`, it does `chore(slice)`. `issued` runs once the last has started.
+template <class Knobs, int CHORES, class Chore, class Issued>
+DEVICE void accumulate_halves(f32 (&sums)[Knobs::SLABS][Knobs::COLUMNS / 2], Stages<Knobs>& stages, u32 slices, Chore chore, Issued issued) {
+  auto previous = stages.at;
+  const auto multiply_stage = [&](bool is_first, auto meanwhile) {
+    stages.await();
+    const u64 left = matrix_descriptor(stages.left()), right = matrix_descriptor(stages.right(), Knobs::PANELS ? Layout<Knobs>::PANEL_BYTES : 16);
     UNROLL for (int slab = 0; slab < Knobs::SLABS; ++slab) pin(sums[slab]);
     multiply_begin();
     UNROLL for (int k = 0; k < 4; ++k) {
       UNROLL for (int slab = 0; slab < Knobs::SLABS; ++slab) {
         const u64 rows = left + slab * 64 * ROW_BYTES / 16;
         const u64 columns = right + k * (Knobs::PANELS ? ROW_BYTES : 2);
-        multiply<typename Knobs::Element, Knobs::COLUMNS, Knobs::PANELS>(sums[slab], rows + 2 * k, columns, k > 0 || step > first);
+        multiply<typename Knobs::Element, Knobs::COLUMNS, Knobs::PANELS>(sums[slab], rows + 2 * k, columns, k > 0 || !is_first);
       }
     }
     multiply_commit();
     if constexpr (Layout<Knobs>::REUSED) multiply_wait<1>();
-    if (step > first) stages.release(step - 1);
-  }
+    if (!is_first) stages.release(previous);
+    previous = stages.at;
+    stages.at.advance();
+    meanwhile();
+  };
+  UNROLL for (int slice = 0; slice < CHORES; ++slice) multiply_stage(slice == 0, [&] { chore(slice); });
+  KEEP_LOOP for (u32 slice = CHORES; slice < slices; ++slice) multiply_stage(CHORES == 0 && slice == 0, [] {});
   issued();
   multiply_wait<0>();
   UNROLL for (int slab = 0; slab < Knobs::SLABS; ++slab) pin(sums[slab]);
-  stages.release(first + slices - 1);
+  stages.release(previous);
 }
 
 // One stage of a warp's 16 rows of f32, split for the matrix cores.
@@ -66,13 +77,13 @@ template <bool FINELY> struct SplitRows {
 // The same for f32. The matrix cores round sums toward zero, which would bias a long sum, so each
 // stage's products start from nothing and are added up outside.
 template <class Knobs, class Issued>
-DEVICE void accumulate_floats(f32 (&sums)[1][Knobs::COLUMNS / 2], Stages<Knobs> stages, u32 first, u32 slices, Issued issued) {
+DEVICE void accumulate_floats(f32 (&sums)[1][Knobs::COLUMNS / 2], Stages<Knobs>& stages, u32 slices, Issued issued) {
   constexpr int N = Knobs::COLUMNS;
   typedef SplitRows<Knobs::FINELY> Rows;
   f32 products[N / 2];
   FOR_LANES(N / 2) sums[0][lane] = 0;
-  const auto multiply_stage = [&](u32 step, Rows& rows, Rows& next) {
-    const u64 heads = matrix_descriptor(stages.shared.right(step)), corrections = heads + Layout<Knobs>::PLANE_BYTES / 16;
+  const auto multiply_stage = [&](u32 slice, Rows& rows, Rows& next) {
+    const u64 heads = matrix_descriptor(stages.right()), corrections = heads + Layout<Knobs>::PLANE_BYTES / 16;
     rows.hold();
     pin(products);
     multiply_begin();
@@ -84,22 +95,24 @@ DEVICE void accumulate_floats(f32 (&sums)[1][Knobs::COLUMNS / 2], Stages<Knobs> 
     }
     UNROLL for (int k = 0; k < 4; ++k) multiply<tf32, N>(products, rows.heads[k], heads + 2 * k, true);
     multiply_commit();
-    if (step + 1 < first + slices) {
-      stages.await(step + 1);
-      next.load(stages.left(step + 1));
+    const auto read = stages.at;
+    stages.at.advance();
+    if (slice + 1 < slices) {
+      stages.await();
+      next.load(stages.left());
     }
     multiply_wait<0>();
     pin(products);
     rows.hold();
-    stages.release(step);
+    stages.release(read);
     FOR_LANES(N / 2) sums[0][lane] += products[lane];
   };
   Rows even, odd;
-  stages.await(first);
-  even.load(stages.left(first));
-  _Pragma("unroll 1") for (u32 step = first; step < first + slices; step += 2) {
-    multiply_stage(step, even, odd);
-    if (step + 1 < first + slices) multiply_stage(step + 1, odd, even);
+  stages.await();
+  even.load(stages.left());
+  KEEP_LOOP for (u32 slice = 0; slice < slices; slice += 2) {
+    multiply_stage(slice, even, odd);
+    if (slice + 1 < slices) multiply_stage(slice + 1, odd, even);
   }
   issued();
 }

@@ -2,31 +2,46 @@
 
 template <class Knobs, class Sums, class Epilogue>
 DEVICE void consume(const Params& p, Layout<Knobs> shared, const Schedule<Knobs, Epilogue>& schedule, int warp) {
+  typedef Layout<Knobs> Shared;
+  typedef Moments<Knobs, Epilogue> Parts;
   constexpr u32 TURNS = Knobs::ALTERNATE ? Knobs::CONSUMERS : 1;
+  // From tile to tile, the epilogue's loads hide among the products, unless those are too few.
+  constexpr bool HAS_CHORES = !Knobs::ONE_TILE && Shared::PLANES == 1 && Shared::SLICES >= (Sums::LOADS > 1 ? 6 : 2);
+  constexpr int CHORES = HAS_CHORES ? least(6, 1 + greatest(Sums::LOADS, 1)) : 0;
+  // Moments are merged under the products, unless they would crowd out the sums.
+  constexpr bool MERGES_FIRST = Knobs::SPARE_REGISTERS < Parts::REGISTERS || (!Knobs::ONE_TILE && CHORES == 0);
   const u32 own_turn = warp / 4 % TURNS;
-  const int warp_in_tile = Knobs::ALTERNATE ? warp % 4 : warp;
-  const Stages<Knobs> stages = {shared, u32(warp_in_tile / 4 * Knobs::SLABS * 64)};
+  const int warp_in_tile = Knobs::ALTERNATE ? warp % 4 : warp, first_row = warp_in_tile / 4 * Knobs::SLABS * 64;
+  const auto top_of = [&](u32 number) { return schedule[least(number, schedule.count - 1)].moved(first_row + warp % 4 * 16, 0); };
+  Stages<Knobs> stages = {shared, u32(first_row)};
+  stages.at.advance(own_turn * schedule.slices);
   u32 number = schedule.first + own_turn * schedule.stride;
-  Tile tile = schedule[number];
+  Tile top = top_of(number);
   wait_for_inputs();
+  Parts moments;
+  moments.load(p, top);
   for (u32 round = 0; Knobs::ONE_TILE || number < schedule.count; ++round) {
-    Sums epilogue(p, tile, warp_in_tile, schedule.rank);
-    // Moments are merged while the consumer waits anyway, unless they would crowd out its sums.
-    constexpr bool MERGES_EARLY = Knobs::ALTERNATE || Knobs::SPARE_REGISTERS < 2 * Knobs::SLABS * Epilogue::MERGED_PARTS;
-    const auto merge = [&] { UNROLL for (int slab = 0; slab < Knobs::SLABS; ++slab) epilogue.moments[slab].merge(p); };
-    if constexpr (MERGES_EARLY) merge();
-    if constexpr (Knobs::ALTERNATE) barrier_wait(shared.turn(own_turn), (round + 1 + own_turn) % 2);
+    Sums epilogue(top, warp_in_tile, schedule.rank);
+    const auto merge = [&] { moments.merge(p, epilogue.statistics); };
+    const auto chore = [&](int slice) {
+      if (!MERGES_FIRST && slice == 0) merge();
+      UNROLL for (int piece = 0; piece < Sums::LOADS; ++piece) if (1 + piece * (CHORES - 1) / Sums::LOADS == slice) epilogue.load(p, piece);
+    };
     const auto once_issued = [&] {
       if (Knobs::ALTERNATE && threadIdx.x % WARP == 0) barrier_arrive(shared.turn(own_turn ^ 1));
-      if constexpr (!MERGES_EARLY) merge();
+      if constexpr (!MERGES_FIRST && CHORES == 0) merge();
     };
+    if constexpr (CHORES == 0) UNROLL for (int piece = 0; piece < Sums::LOADS; ++piece) epilogue.load(p, piece);
+    if constexpr (MERGES_FIRST) merge();
+    if constexpr (Knobs::ALTERNATE) barrier_wait(shared.turn(own_turn), (round + 1 + own_turn) % 2);
     f32 sums[Knobs::SLABS][Knobs::COLUMNS / 2];
-    const u32 step = (round * TURNS + own_turn) * schedule.slices;
-    if constexpr (Layout<Knobs>::PLANES == 2) accumulate_floats<Knobs>(sums, stages, step, schedule.slices, once_issued);
-    else accumulate_halves<Knobs>(sums, stages, step, schedule.slices, once_issued);
-    epilogue.finish(p, shared, sums);
+    if constexpr (Shared::PLANES == 2) accumulate_floats<Knobs>(sums, stages, schedule.slices, once_issued);
+    else accumulate_halves<Knobs, CHORES>(sums, stages, schedule.slices, chore, once_issued);
+    epilogue.template finish<Parts::REGISTERS>(p, shared, sums, [&] {
+      if constexpr (!Knobs::ONE_TILE) moments.load(p, top = top_of(number += TURNS * schedule.stride));
+    });
     if (Knobs::ONE_TILE) break;
-    tile = schedule[number += TURNS * schedule.stride];
+    stages.at.advance((TURNS - 1) * schedule.slices);
   }
 }
 
@@ -38,10 +53,10 @@ template <class Knobs, class Loader, class Epilogue> DEVICE void hopper_contract
   const Schedule<Knobs, Epilogue> schedule(p);
   const int warp = uniform_warp();
   if (warp == 0 && elect()) {
-    UNROLL for (int stage = 0; stage < Knobs::STAGES; ++stage) barrier_init(shared.filled(stage), 1 + Loader::ARRIVALS);
+    UNROLL for (u32 slot = 0; slot < Knobs::STAGES; ++slot) barrier_init(shared.filled({slot}), 1 + Loader::ARRIVALS);
     barrier_publish();
   } else if (warp == 1 && elect()) {
-    UNROLL for (int stage = 0; stage < Knobs::STAGES; ++stage) barrier_init(shared.emptied(stage), 4 * Shared::SHARING * Shared::PAIR);
+    UNROLL for (u32 slot = 0; slot < Knobs::STAGES; ++slot) barrier_init(shared.emptied({slot}), 4 * Shared::SHARING * Shared::PAIR);
     barrier_publish();
   } else if (warp == 2 && elect()) {
     if constexpr (Knobs::ALTERNATE) barrier_init(shared.turn(0), 4), barrier_init(shared.turn(1), 4);

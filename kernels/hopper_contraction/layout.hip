@@ -14,6 +14,7 @@
 //   SPARE_REGISTERS     for epilogue inputs that are loaded early, PATCH_REGISTERS to a patch
 //   GATHER, REREADS     threads gather the left operand; windows overlap, so L1 should keep it
 //   PANELS              the right operand's columns are contiguous, and it loads as panels of 64 by 64
+//   TRADES              the right operand is not packed, so threads swap sums to get runs of four
 //   UNALIGNED           rows of results are not aligned, so a thread stores single elements
 //   ONE_TILE            the grid has a block, or a cluster, for each tile
 
@@ -26,21 +27,23 @@ template <class Knobs> struct Layout {
   static constexpr int PANEL_BYTES = 64 * ROW_BYTES, STAGE_BYTES = LEFT_BYTES + PLANES * PLANE_BYTES;
   static constexpr int BARRIERS = Knobs::STAGES * STAGE_BYTES, EXCHANGE = BARRIERS + 512;
   static constexpr bool REUSED = !Knobs::ONE_TILE || Knobs::STAGES * Knobs::SPLIT * DEPTH < Knobs::DEPTH;
+  static constexpr u32 SLICES = (Knobs::DEPTH + DEPTH - 1) / DEPTH;
+  typedef RingPlace<Knobs::STAGES> Place;
 
   u32 base;
 
-  // Steps count the slices of depth that a block has gone through, over all of its tiles.
-  static DEVICE u32 parity(u32 step) { return step / Knobs::STAGES % 2; }
-  DEVICE u32 left(u32 step) const { return base + step % Knobs::STAGES * STAGE_BYTES; }
-  DEVICE u32 right(u32 step) const { return left(step) + LEFT_BYTES; }
-  DEVICE u32 filled(u32 step) const { return base + BARRIERS + step % Knobs::STAGES * 8; }
-  DEVICE u32 emptied(u32 step) const { return filled(step) + Knobs::STAGES * 8; }
+  DEVICE u32 left(Place at) const { return base + at.slot * STAGE_BYTES; }
+  DEVICE u32 right(Place at) const { return left(at) + LEFT_BYTES; }
+  DEVICE u32 filled(Place at) const { return base + BARRIERS + at.slot * 8; }
+  DEVICE u32 emptied(Place at) const { return filled(at) + Knobs::STAGES * 8; }
   DEVICE u32 turn(u32 consumer) const { return base + BARRIERS + Knobs::STAGES * 16 + consumer * 8; }
   DEVICE u32 partials_arrived() const { return turn(2); }
 };
 
 struct Tile {
   index_t batch, row, column;
+
+  DEVICE Tile moved(int down, int across) const { return {batch, row + down, column + across}; }
 };
 
 // Which tiles, and which slices of their depth, are this block's.
@@ -56,7 +59,7 @@ template <class Knobs, class Epilogue> struct Schedule {
     down = u32(ceil_div<index_t>(Epilogue::rows(p), Shared::ROWS * Knobs::DOWN));
     across = u32(ceil_div<index_t>(Epilogue::columns(p), Knobs::COLUMNS * Knobs::ACROSS));
     count = u32(Epilogue::batches(p)) * down * across;
-    constexpr u32 ALL = (Knobs::DEPTH + Shared::DEPTH - 1) / Shared::DEPTH;
+    constexpr u32 ALL = Shared::SLICES;
     const u32 part = rank % Knobs::SPLIT;
     first_slice = ALL * part / Knobs::SPLIT;
     slices = ALL % Knobs::SPLIT == 0 ? ALL / Knobs::SPLIT : ALL * (part + 1) / Knobs::SPLIT - first_slice;

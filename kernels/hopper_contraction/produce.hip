@@ -10,7 +10,7 @@ template <int LINES, int SHARERS> DEVICE void load_lines(u32 to, const TensorMap
 // Loads the left operand with the copy engine. One thread does it all.
 template <class Knobs> struct TileLoader {
   typedef Layout<Knobs> Shared;
-  static constexpr int ENGINE_BYTES = Shared::LEFT_BYTES, ARRIVALS = 0;
+  static constexpr int ARRIVALS = 0;
   Tile tile;
 
   static DEVICE void prepare(const Params& p) { prefetch_map(Knobs::left_map(p)); }
@@ -23,7 +23,7 @@ template <class Knobs> struct TileLoader {
 // Gathers the left operand 16 bytes at a time, as a convolution needs. A thread keeps to a few rows.
 template <class Knobs, class Left, class Epilogue> struct GatherLoader {
   typedef Layout<Knobs> Shared;
-  static constexpr int ENGINE_BYTES = 0, ARRIVALS = WARPGROUP;
+  static constexpr int ARRIVALS = WARPGROUP;
   static constexpr int ROWS_AT_ONCE = WARPGROUP / 8, OWN_ROWS = Shared::ROWS / ROWS_AT_ONCE;
   typename Left::Row rows[OWN_ROWS];
   int thread;
@@ -50,14 +50,14 @@ template <class Knobs, class Loader, class Epilogue>
 DEVICE void produce(const Params& p, Layout<Knobs> shared, const Schedule<Knobs, Epilogue>& schedule, bool leads) {
   typedef Layout<Knobs> Shared;
   const auto drives_engine = [&] { return !Knobs::GATHER || (leads && elect()); };
-  const auto load_right = [&](u32 step, Tile tile, u32 slice) {
-    barrier_expect(shared.filled(step), Loader::ENGINE_BYTES + Shared::PLANES * Shared::PLANE_BYTES);
+  const auto load_right = [&](typename Shared::Place at, Tile tile, u32 slice) {
+    barrier_expect(shared.filled(at), (Knobs::GATHER ? 0 : Knobs::left_bytes(p)) + Shared::PLANES * Shared::PLANE_BYTES);
     UNROLL for (int panel = 0; Knobs::PANELS && panel < Knobs::COLUMNS / 64; ++panel) {
-      load_lines<64, Knobs::DOWN>(shared.right(step) + panel * Shared::PANEL_BYTES, Knobs::right_map(p), shared.filled(step),
+      load_lines<64, Knobs::DOWN>(shared.right(at) + panel * Shared::PANEL_BYTES, Knobs::right_map(p), shared.filled(at),
                                   int(tile.column) + panel * 64, slice * Shared::DEPTH, int(tile.batch));
     }
     UNROLL for (int plane = 0; !Knobs::PANELS && plane < Shared::PLANES; ++plane) {
-      load_lines<Knobs::COLUMNS, Knobs::DOWN>(shared.right(step) + plane * Shared::PLANE_BYTES, Knobs::right_map(p), shared.filled(step),
+      load_lines<Knobs::COLUMNS, Knobs::DOWN>(shared.right(at) + plane * Shared::PLANE_BYTES, Knobs::right_map(p), shared.filled(at),
                                               slice * Shared::DEPTH, int(tile.column), int(tile.batch) * Shared::PLANES + plane);
     }
   };
@@ -66,7 +66,7 @@ DEVICE void produce(const Params& p, Layout<Knobs> shared, const Schedule<Knobs,
   const u32 early = Knobs::RIGHT_IS_CONSTANT ? least<u32>(Knobs::STAGES, schedule.slices) : 0;
   Tile tile = schedule[schedule.first];
   if (drives_engine()) {
-    for (u32 step = 0; step < early; ++step) load_right(step, tile, schedule.first_slice + step);
+    for (u32 step = 0; step < early; ++step) load_right({step}, tile, schedule.first_slice + step);
     for (u32 step = early; Knobs::RIGHT_IS_CONSTANT && step < least(schedule.slices, 4 * early); ++step) {
       UNROLL for (int plane = 0; plane < Shared::PLANES; ++plane) {
         const int z = int(tile.batch) * Shared::PLANES + plane;
@@ -77,14 +77,15 @@ DEVICE void produce(const Params& p, Layout<Knobs> shared, const Schedule<Knobs,
   Loader left(p, tile);
   wait_for_inputs();
 
+  typename Shared::Place at;
   u32 step = 0;
   for (u32 number = schedule.first;;) {
-    _Pragma("unroll 1") for (u32 slice = schedule.first_slice; slice < schedule.first_slice + schedule.slices; ++slice, ++step) {
+    KEEP_LOOP for (u32 slice = schedule.first_slice; slice < schedule.first_slice + schedule.slices; ++slice, ++step, at.advance()) {
       if (step >= early) {
-        barrier_wait(shared.emptied(step), Shared::parity(step) ^ 1);
-        if (drives_engine()) load_right(step, tile, slice);
+        barrier_wait(shared.emptied(at), at.lap ^ 1);
+        if (drives_engine()) load_right(at, tile, slice);
       }
-      left.load(p, shared.left(step), shared.filled(step), slice);
+      left.load(p, shared.left(at), shared.filled(at), slice);
     }
     if (Knobs::ONE_TILE || (number += schedule.stride) >= schedule.count) break;
     tile = schedule[number];
@@ -93,6 +94,6 @@ DEVICE void produce(const Params& p, Layout<Knobs> shared, const Schedule<Knobs,
   if constexpr (Knobs::GATHER) wait_for_copies();
   // The partner's consumers still arrive at these barriers, and must find the block alive.
   if constexpr (Shared::PAIR > 1 && Shared::REUSED) {
-    for (u32 last = step - least<u32>(step, Knobs::STAGES); last < step; ++last) barrier_wait(shared.emptied(last), Shared::parity(last));
+    for (int stage = 0; stage < Knobs::STAGES; ++stage, at.advance()) barrier_wait(shared.emptied(at), at.lap ^ 1);
   }
 }

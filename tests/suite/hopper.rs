@@ -3,7 +3,7 @@
 use hipwright::DType::{self, BF16, F16, F32, F64};
 use hipwright::ir::{Dim, Op, Value};
 
-use crate::gpu_case::{Case, NVIDIA, everywhere, layer_norm, sliding};
+use crate::gpu_case::{BOTH, Case, NVIDIA, everywhere, layer_norm, sliding};
 
 fn linear(c: &Case, x: Value, [depth, width]: [usize; 2]) -> hipwright::Result<Value> {
     let dtype = c.b.dtype(x);
@@ -140,5 +140,29 @@ fn a_norm_between_products_has_no_kernel() {
         let hidden = c.b.div(linear(&c, y, [96, 160]), 16.0).unwrap();
         let z = c.b.add(linear(&c, hidden, [160, 96]), y).unwrap();
         c.check(&["wgmma 64x", "wgmma 128x", "split"], vec![Ok(z)]);
+    });
+}
+
+/// Blocks then load an epilogue's inputs among the products, and the next tile's moments within it.
+#[test]
+fn a_norm_between_products_of_many_long_tiles() {
+    everywhere(NVIDIA, || {
+        let c = Case { roundings: 32.0, steps: Some(&["gemm"; 3]), ..Case::new() };
+        let x = c.b.matmul(c.input(F16, [620, 16]), c.weight(F16, &[16, 512])).unwrap();
+        let y = layer_norm(&c.b, x, &[1]).unwrap();
+        let hidden = c.b.div(linear(&c, y, [512, 512]), 32.0).unwrap();
+        let z = c.b.add(c.b.div(linear(&c, hidden, [512, 512]), 32.0), y).unwrap();
+        c.check(&["192x128 paired across", "128x96 alternating"], vec![Ok(z)]);
+    });
+}
+
+#[test]
+fn a_long_sum_with_few_results_is_cut_into_slices() {
+    everywhere(BOTH, || {
+        let c = Case { roundings: 64.0, ..Case::new() };
+        let y = c.b.add(linear(&c, c.input(F16, [5, 4096]), [4096, 24]), c.input(F16, [5, 24]));
+        let inputs = [c.image(F16, [1, 272, 4, 5]), c.weight(F16, &[8, 272, 4, 4])];
+        let z = c.b.instruction(Op::Convolution { sliding: sliding(1, 1, 1), groups: 1 }, &inputs);
+        c.check(&["deep"], vec![y, z]);
     });
 }

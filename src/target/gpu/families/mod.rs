@@ -4,6 +4,7 @@ mod attention;
 mod contraction;
 mod cores;
 pub mod cost;
+mod deep;
 mod hopper;
 mod packed;
 mod pointwise;
@@ -35,6 +36,7 @@ pub fn candidates<'a>(problem: &'a Problem) -> Result<Vec<Candidate<'a>>> {
             let mut all = hopper::candidates(problem, region);
             extend_as_reserves(&mut all, cores::contraction::candidates(problem, region));
             all.extend(contraction::candidates(problem, region)?);
+            all.extend(deep::candidates(problem, region)?);
             all
         }
         Work::Region(region) if has_reduced_loops(region) => reduce::candidates(problem, region)?,

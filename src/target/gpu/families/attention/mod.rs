@@ -171,8 +171,10 @@ fn describe(
     let output = view(source, output, Source::write);
     let [bias, summaries] = [bias.as_ref(), summaries.as_ref()]
         .map(|tensor| tensor.map_or("{}".into(), |tensor| view(source, tensor, Source::read)));
-    let element = stored_type(work.dtype);
-    format!("Attention<{element}, Config>{{{sizes}, {scale}, {output}, {bias}, {summaries}}}")
+    let (element, backwards) = (stored_type(work.dtype), source.backwards());
+    format!(
+        "Attention<{element}, Config>{{{sizes}, {scale}, {output}, {bias}, {summaries}, {backwards} != 0}}"
+    )
 }
 
 /// The braces of a device `View`.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use operands::Operand;
 pub(super) use tiling::SPREADING_BYTES;
-use tiling::{ROW_BYTES, Tiling, Workload};
+use tiling::{InputRegisters, ROW_BYTES, Tiling, Workload};
 
 use super::cost;
 use crate::ir::Dim;
@@ -20,11 +20,13 @@ use crate::target::gpu::driver::{DeviceFacts, Family};
 use crate::{DType, Result};
 
 pub(super) const HEADER: &str = include_str!("../../../../../kernels/hopper.hip");
-const FILES: [&str; 6] = [
+const FILES: [&str; 8] = [
     HEADER,
     include_str!("../../../../../kernels/hopper_contraction/layout.hip"),
     include_str!("../../../../../kernels/hopper_contraction/produce.hip"),
     include_str!("../../../../../kernels/hopper_contraction/accumulate.hip"),
+    include_str!("../../../../../kernels/hopper_contraction/patch.hip"),
+    include_str!("../../../../../kernels/hopper_contraction/moments.hip"),
     include_str!("../../../../../kernels/hopper_contraction/finish.hip"),
     include_str!("../../../../../kernels/hopper_contraction/kernel.hip"),
 ];
@@ -87,7 +89,7 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Vec<Candidate<'a
             && region.stores.iter().any(|store| {
                 lanes.position.is_some_and(|inner| store.access.at.strides[inner] == 1)
             }),
-        patch_registers: patch_registers(problem, region, 16 / dtype.size()),
+        inputs: input_registers(problem, region, 16 / dtype.size()),
         writes_moments: region
             .stores
             .iter()
@@ -140,12 +142,14 @@ fn build(
         (16 / stored.max().unwrap_or(2)).min(if tiling.columns.is_multiple_of(32) { 8 } else { 4 });
     let widest = match () {
         () if tiling.turns_patches(work) => 1,
-        () if unpacked.is_some() => LEAST_RUN,
+        // Four threads then fill a sector of 32 bytes.
+        () if unpacked.is_some() => (widest / 2).clamp(LEAST_RUN, 2 * LEAST_RUN),
         () if work.writes_moments => 8,
         () => widest,
     };
     let lanes = epilogue_lanes(region, widest);
     let run = lanes.max(LEAST_RUN);
+    let trades = unpacked.is_some() && run > LEAST_RUN;
     let right_matrices = unpacked.map_or_else(|| right.pack(solution, run, planes), Ok)?;
     let left_matrices = match left.as_matrices() {
         None if !work.gathers => Some(left.pack(solution, LEAST_RUN, 1)?),
@@ -158,9 +162,17 @@ fn build(
     let depth = ROW_BYTES / left.dtype.size();
     let mut members = format!("typedef {} Element;\n", stored_type(left.dtype));
     let right_lines = if work.has_panels { depth } else { tiling.columns };
+    let (rows, columns) = (region.extent(Role::Row), region.extent(Role::Column));
+    // The copy engine is slow to fill lines with zeros, and no result depends on those past the end.
+    let left_lines = match tiling.across {
+        1 => rows.least(tiling.rows()),
+        across => (tiling.rows() / across).into(),
+    };
+    let left_bytes = source.size(&(&left_lines * (tiling.across * ROW_BYTES)));
+    members += &function("u32", "left_bytes", "", &format!("return u32({left_bytes});"));
     let maps = [
-        ("right_map", Some(right_matrices), right_lines / tiling.down),
-        ("left_map", left_matrices, tiling.rows() / tiling.across),
+        ("right_map", Some(right_matrices), (right_lines / tiling.down).into()),
+        ("left_map", left_matrices, left_lines),
     ];
     for (name, matrices, lines) in maps {
         if let Some(matrices) = matrices {
@@ -177,7 +189,6 @@ fn build(
     }
     define_epilogue(&mut source, region, DType::F32, lanes);
 
-    let (rows, columns) = (region.extent(Role::Row), region.extent(Role::Column));
     let tiles = region.extent(Role::Batch)
         * rows.ceil_div(tiling.rows() * tiling.down)
         * columns.ceil_div(tiling.columns * tiling.across);
@@ -201,10 +212,11 @@ fn build(
             ("ACROSS", &tiling.across),
             ("STAGES", &tiling.stages(work)),
             ("SPARE_REGISTERS", &tiling.spare_registers(work).unwrap_or(0)),
-            ("PATCH_REGISTERS", &patch_registers(problem, region, run).max(1)),
+            ("PATCH_REGISTERS", &input_registers(problem, region, run).points.max(1)),
             ("GATHER", &work.gathers),
             ("REREADS", &(region.loops_of(Role::Reduced).len() > 1)),
             ("UNALIGNED", &tiling.turns_patches(work)),
+            ("TRADES", &trades),
             ("PANELS", &work.has_panels),
             ("FINELY", &work.is_split_finely),
             ("ONE_TILE", &one_tile),
@@ -236,17 +248,19 @@ fn build(
 }
 
 /// The registers that hold the epilogue's inputs for `run` columns of two rows.
-fn patch_registers(problem: &Problem, region: &Region, run: usize) -> usize {
+fn input_registers(problem: &Problem, region: &Region, run: usize) -> InputRegisters {
     let [by_row, by_column] =
         [Role::Row, Role::Column].map(|role| region.varies_along(region.loops_of(role)));
-    let registers = |(id, typed): (usize, &crate::plan::Typed)| {
-        let Expr::Load(load) = &typed.expr else { return 0 };
-        if problem.buffers[load.access.buffer].moment_parts.is_some() {
-            return 0;
+    let mut registers = InputRegisters::default();
+    for (id, typed) in region.body.iter().enumerate() {
+        let Expr::Load(load) = &typed.expr else { continue };
+        let buffer = &problem.buffers[load.access.buffer];
+        let words = (buffer.dtype.size() * if by_column[id] { run } else { 1 }).div_ceil(4);
+        match () {
+            () if buffer.moment_parts.is_some() => {}
+            () if buffer.is_constant && !by_row[id] => registers.columns += words,
+            () => registers.points += if by_row[id] { 2 * words } else { words },
         }
-        let bytes =
-            problem.buffers[load.access.buffer].dtype.size() * if by_column[id] { run } else { 1 };
-        bytes.div_ceil(4) * if by_row[id] { 2 } else { 1 }
-    };
-    region.body.iter().enumerate().map(registers).sum()
+    }
+    registers
 }

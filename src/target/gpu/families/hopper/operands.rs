@@ -40,7 +40,7 @@ pub struct Matrices {
 
 impl Matrices {
     /// Adds a tensor map that moves `lines` lines of `depth` elements, and gives its expression.
-    pub fn map(self, source: &mut Source, depth: usize, lines: usize) -> String {
+    pub fn map(self, source: &mut Source, depth: usize, lines: Dim) -> String {
         source.read_map(self.buffer, move |address, sizes| {
             let bytes =
                 |elements: &Dim| Ok((elements.evaluate_extent(sizes)? * self.dtype.size()) as u64);
@@ -53,7 +53,7 @@ impl Matrices {
                     .map(|size| Ok(size.evaluate_extent(sizes)? as u64))
                     .collect::<Result<_>>()?,
                 byte_strides: self.strides.iter().map(bytes).collect::<Result<_>>()?,
-                tile: vec![depth as u32, lines as u32, 1],
+                tile: vec![depth as u32, lines.evaluate_extent(sizes)? as u32, 1],
                 swizzle: Swizzle::Bytes128,
             })
         })

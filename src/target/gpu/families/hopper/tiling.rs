@@ -26,7 +26,7 @@ const SHARED_BYTES: usize = 228 * 1024;
 /// kernel has ended otherwise crowd onto the few that it leaves idle, and take up to twice as long.
 pub const SPREADING_BYTES: usize = SHARED_BYTES / 2;
 /// For a consumer's addresses, loop state and epilogue arithmetic.
-const WORKING_REGISTERS: usize = 44;
+const WORKING_REGISTERS: usize = 40;
 
 /// From L2 to one multiprocessor, from L2 to all of them, and from memory, in bytes a cycle.
 const INTAKE_RATE: f64 = 56.0;
@@ -52,8 +52,7 @@ pub struct Workload {
     pub epilogue_bytes: f64,
     /// Of both operands.
     pub operand_bytes: f64,
-    /// For the epilogue's inputs in one patch.
-    pub patch_registers: usize,
+    pub inputs: InputRegisters,
     pub writes_moments: bool,
     /// Whether the right operand is loaded as it lies, 64 contiguous columns at a time.
     pub has_panels: bool,
@@ -61,6 +60,14 @@ pub struct Workload {
     pub shares_weights: bool,
     /// Whether rows of results are contiguous, but start where vector stores cannot.
     pub is_unaligned: bool,
+}
+
+/// For the epilogue's inputs in one patch.
+#[derive(Default)]
+pub struct InputRegisters {
+    /// Those that depend on the column alone.
+    pub columns: usize,
+    pub points: usize,
 }
 
 /// The knobs, which `kernels/hopper_contraction/layout.hip` explains.
@@ -103,7 +110,7 @@ impl Tiling {
     pub fn all(work: &Workload) -> Vec<Self> {
         let mut all = Vec::new();
         for (consumers, slabs, alternate) in
-            [(1, 1, false), (2, 1, false), (2, 2, false), (2, 1, true), (2, 2, true)]
+            [(1, 1, false), (2, 1, false), (3, 1, false), (2, 2, false), (2, 1, true), (2, 2, true)]
         {
             for columns in [16, 32, 48, 64, 96, 128, 160, 192, 224, 256] {
                 for (split, [down, across]) in CLUSTERS {
@@ -140,7 +147,9 @@ impl Tiling {
             && (self.across == 1 || !work.gathers)
             && self.stages(work) >= 2
             && self.spare_registers(work).is_some_and(|spare| {
-                spare >= work.patch_registers.min(32) + if work.writes_moments { 20 } else { 0 }
+                spare
+                    >= work.inputs.points.min(24)
+                        + usize::from(work.writes_moments) * 4 * self.slabs
             })
             && (!(work.writes_moments || work.shares_weights) || self.columns.is_multiple_of(32))
     }
@@ -154,6 +163,8 @@ impl Tiling {
         (self.stages(work) >= self.slices(work).min(3))
             && (self.columns < work.columns + 32 || (work.has_panels && self.columns == 64))
             && (self.split == 1 || tiles <= workers)
+            && (self.consumers < 3
+                || (self.columns >= 96 && self.split * self.resident == 1 && tiles > workers / 2))
             && (!self.alternate || (tiles > workers && self.resident == 1))
             && (self.down * self.across == 1 || (self.resident == 1 && tiles > workers / 2))
             && (self.down == 1 || work.rows > self.rows())
@@ -234,8 +245,10 @@ impl Tiling {
             () => 88,
         };
         let is_needed =
-            self.consumers == 2 && self.resident == 1 && self.product_registers(work) > 64;
-        is_needed.then_some([producer, (504 - producer) / 2])
+            self.consumers > 1 && self.resident == 1 && self.product_registers(work) > 64;
+        // The block starts with equal shares, in steps of eight.
+        let pooled = 512 / (self.consumers + 1) / 8 * 8 * (self.consumers + 1);
+        is_needed.then_some([producer, (pooled - producer) / self.consumers / 8 * 8])
     }
 
     pub fn threads(&self, work: &Workload) -> usize {
@@ -248,7 +261,10 @@ impl Tiling {
         let warps_per_scheduler = (self.resident * self.threads(work) / 32).div_ceil(4);
         let each = (512 / warps_per_scheduler / 8 * 8).min(248);
         let consumer = self.register_handover(work).map_or(each, |[_, consumer]| consumer);
-        consumer.checked_sub(self.product_registers(work) + WORKING_REGISTERS)
+        // The compiler wants one instruction's sums to fit even before the handover.
+        let fits = self.columns / 2 + 32 <= each;
+        let working = WORKING_REGISTERS + work.inputs.columns.min(16);
+        consumer.checked_sub(self.product_registers(work) + working).filter(|_| fits)
     }
 
     pub fn microseconds(&self, work: &Workload) -> f64 {
@@ -257,7 +273,9 @@ impl Tiling {
         let together = rounds.min(self.resident as f64);
         let (rows, columns) = (self.rows() as f64, self.columns as f64);
         let right_bytes = (self.stage_bytes(work) - self.rows() * ROW_BYTES) as f64;
-        let left_bytes = rows * ROW_BYTES as f64;
+        let is_whole = work.gathers || self.across > 1;
+        let left_bytes =
+            (if is_whole { self.rows() } else { self.rows().min(work.rows) } * ROW_BYTES) as f64;
 
         let split_cycles = columns * if work.is_split_finely { 6.0 } else { 4.0 };
         // Narrow products wait for shared memory, and a lone f32 consumer for its own splitting.
