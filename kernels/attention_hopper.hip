@@ -141,8 +141,9 @@ template <class Problem> struct alignas(16) Handover {
       FOR_HELD(FOURS) {
         const f32* four = reinterpret_cast<const f32*>(&softmax) + 4 * i;
         f32* const to = places[source - 1][i][own_lane];
-        if constexpr (RANKS > 1) send_to(owner, shared_address(to), barrier, four[0], four[1], four[2], four[3]);
-        else store<4>(to, pack<f32, 4>({four[0], four[1], four[2], four[3]}));
+        const auto packed = pack<f32, 4>({four[0], four[1], four[2], four[3]});
+        if constexpr (RANKS > 1) send_to(owner, shared_address(to), barrier, packed.word);
+        else store<4>(to, packed);
       }
       if constexpr (RANKS == 1) barrier_arrive(barrier);
       return false;

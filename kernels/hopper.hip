@@ -74,10 +74,10 @@ DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 // Writes 16 bytes to the shared memory of block `rank`, and counts them at its `barrier`.
-DEVICE void send_to(u32 rank, u32 address, u32 barrier, f32 a, f32 b, f32 c, f32 d) {
+DEVICE void send_to(u32 rank, u32 address, u32 barrier, const u32 (&words)[4]) {
   asm volatile("{.reg .b32 to, counted; mapa.shared::cluster.u32 to, %1, %0; mapa.shared::cluster.u32 counted, %2, %0;"
-               "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, [counted];}"
-               ::"r"(rank), "r"(address), "r"(barrier), "f"(a), "f"(b), "f"(c), "f"(d) : "memory");
+               "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [to], {%3, %4, %5, %6}, [counted];}"
+               ::"r"(rank), "r"(address), "r"(barrier), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
 }
 
 // ---- Copies. Coordinates are in elements, innermost first.
@@ -170,14 +170,14 @@ template <int PENDING> DEVICE void multiply_wait() { asm volatile("wgmma.wait_gr
 template <int COUNT> DEVICE void pin(f32 (&values)[COUNT]) {
   FOR_LANES(COUNT) asm volatile("" : "+f"(values[lane])::"memory");
 }
-template <int COUNT> DEVICE void pin(u32 (&words)[COUNT]) {
+template <class Word, int COUNT> DEVICE void pin(Word (&words)[COUNT]) {
   FOR_LANES(COUNT) asm volatile("" : "+r"(words[lane])::"memory");
 }
 
 // An instruction has to spell out its registers. For each width: its sums' places in the text, their
 // operands, and the numbers of the operands that follow them.
-#define EIGHT_SUMS(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3]), \
-                      "+f"(sums[i + 4]), "+f"(sums[i + 5]), "+f"(sums[i + 6]), "+f"(sums[i + 7])
+#define SUM(i) "+f"(sums[i])
+#define EIGHT_SUMS(i) SUM(i), SUM(i + 1), SUM(i + 2), SUM(i + 3), SUM(i + 4), SUM(i + 5), SUM(i + 6), SUM(i + 7)
 #define PLACES_16 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define PLACES_32 PLACES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define PLACES_48 PLACES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
@@ -239,11 +239,16 @@ template <int COUNT> DEVICE void pin(u32 (&words)[COUNT]) {
 #define WITH_TRANSPOSE(number) ", %" #number
 #define WITHOUT_TRANSPOSE(number)
 
+// In hopper_bytes.hip.
+template <int N> DEVICE void multiply_bytes(f32 (&sums)[N / 2], u64 a, u64 b, bool add);
+template <int N> DEVICE void multiply_bytes(i32 (&sums)[N / 2], u64 a, u64 b, bool add);
+
 // Starts `sums = a * b + (add ? sums : 0)` for 64 rows, N columns and 32 bytes of depth.
 // Rows of `b` in shared memory are its columns, or with `TRANSPOSED` its steps of depth.
 // Lane l of warp w holds in sums[4 j + 2 h + e] row 16 w + 8 h + l / 4, column 8 j + 2 (l % 4) + e.
-template <class Element, int N, bool TRANSPOSED = false> DEVICE void multiply(f32 (&sums)[N / 2], u64 a, u64 b, bool add) {
-  if constexpr (is_same<Element, f16>) { EACH_WIDTH(FROM_SHARED, "k16.f32.f16.f16", WITH_TRANSPOSE) }
+template <class Element, int N, bool TRANSPOSED = false, class Sum> DEVICE void multiply(Sum (&sums)[N / 2], u64 a, u64 b, bool add) {
+  if constexpr (sizeof(Element) == 1) multiply_bytes<N>(sums, a, b, add);
+  else if constexpr (is_same<Element, f16>) { EACH_WIDTH(FROM_SHARED, "k16.f32.f16.f16", WITH_TRANSPOSE) }
   else { EACH_WIDTH(FROM_SHARED, "k16.f32.bf16.bf16", WITH_TRANSPOSE) }
 }
 

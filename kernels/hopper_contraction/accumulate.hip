@@ -23,10 +23,10 @@ template <class Knobs> struct Stages {
   DEVICE u32 right() const { return shared.right(at); }
 };
 
-// Sums the products of 16-bit floats over `slices` stages. While the matrix cores work on each of
+// Sums the products of 8-bit or 16-bit numbers over `slices` stages. While the matrix cores work on each of
 // the first `CHORES`, it does `chore(slice)`. `issued` runs once the last has started.
-template <class Knobs, int CHORES, class Chore, class Issued>
-DEVICE void accumulate_halves(f32 (&sums)[Knobs::SLABS][Knobs::COLUMNS / 2], Stages<Knobs>& stages, u32 slices, Chore chore, Issued issued) {
+template <class Knobs, int CHORES, class Sum, class Chore, class Issued>
+DEVICE void accumulate_narrow(Sum (&sums)[Knobs::SLABS][Knobs::COLUMNS / 2], Stages<Knobs>& stages, u32 slices, Chore chore, Issued issued) {
   auto previous = stages.at;
   const auto multiply_stage = [&](bool is_first, auto meanwhile) {
     stages.await();

@@ -6,6 +6,7 @@
 // The epilogue of a warp that holds whole sums.
 template <class Knobs, class Epilogue> struct WholeSums {
   typedef Patch<Knobs, Epilogue> Part;
+  typedef typename Epilogue::acc_t Sum;
   static constexpr int ACROSS = Knobs::COLUMNS / Part::COLUMNS, COUNT = Knobs::SLABS * ACROSS;
   static constexpr int LOADS = sizeof(typename Epilogue::PointInputs) < 4 ? 1 : COUNT;
   Tile top;
@@ -29,7 +30,7 @@ template <class Knobs, class Epilogue> struct WholeSums {
   }
 
   template <int ROOM, class HasRoom>
-  DEVICE void finish(const Params& p, Layout<Knobs>, const f32 (&sums)[Knobs::SLABS][Knobs::COLUMNS / 2], HasRoom has_room) {
+  DEVICE void finish(const Params& p, Layout<Knobs>, const Sum (&sums)[Knobs::SLABS][Knobs::COLUMNS / 2], HasRoom has_room) {
     Measure measures[Knobs::SLABS][2] = {};
     typename Part::ColumnInputs column_inputs[Part::PARTS];
     UNROLL for (int patch = 0; patch < COUNT; ++patch) {
@@ -49,8 +50,9 @@ template <class Knobs, class Epilogue> struct WholeSums {
 // The same where a thread cannot store neighbours at once. Patches turn round in shared memory, so
 // that each store of a warp covers one stretch of a row and not eight.
 template <class Knobs, class Epilogue> struct UnalignedSums {
+  typedef typename Epilogue::acc_t Sum;
   struct alignas(16) Line {
-    f32 sums[WARP];
+    Sum sums[WARP];
     union { typename Epilogue::Statistics statistics; u8 against_bank_conflicts[32]; };
   };
   static constexpr int LOADS = 0;
@@ -62,7 +64,7 @@ template <class Knobs, class Epilogue> struct UnalignedSums {
   DEVICE void load(const Params&, int) {}
 
   template <int ROOM, class HasRoom>
-  DEVICE void finish(const Params& p, Layout<Knobs>, const f32 (&sums)[Knobs::SLABS][Knobs::COLUMNS / 2], HasRoom has_room) {
+  DEVICE void finish(const Params& p, Layout<Knobs>, const Sum (&sums)[Knobs::SLABS][Knobs::COLUMNS / 2], HasRoom has_room) {
     Line* const lines = reinterpret_cast<Line*>(dynamic_shared() + Layout<Knobs>::EXCHANGE) + threadIdx.x / WARP * 16;
     const int lane = threadIdx.x % WARP;
     UNROLL for (int patch = 0; patch < Knobs::SLABS * Knobs::COLUMNS / WARP; ++patch) {
@@ -70,8 +72,8 @@ template <class Knobs, class Epilogue> struct UnalignedSums {
       sync_warp();
       UNROLL for (int pair = 0; pair < 8; ++pair) {
         Line& line = lines[lane / 4 + pair % 2 * 8];
-        const f32 both[2] = {sums[slab][first / 2 + 2 * pair], sums[slab][first / 2 + 2 * pair + 1]};
-        store<2>(&line.sums[pair / 2 * 8 + lane % 4 * 2], pack<f32>(both));
+        const Sum both[2] = {sums[slab][first / 2 + 2 * pair], sums[slab][first / 2 + 2 * pair + 1]};
+        store<2>(&line.sums[pair / 2 * 8 + lane % 4 * 2], pack<Sum>(both));
         if (first == 0 && pair < 2 && lane % 4 == 0) line.statistics = statistics[slab][pair];
       }
       sync_warp();
@@ -82,7 +84,7 @@ template <class Knobs, class Epilogue> struct UnalignedSums {
       _Pragma("unroll 8") for (int line = 0; line < 16; ++line) {
         if (Knobs::RAGGED_ROWS && top.row + slab * 64 + line >= Epilogue::rows(p)) break;
         const auto row = Epilogue::locate(p, top.batch, top.row + slab * 64 + line);
-        const f32 product[1] = {lines[line].sums[lane]};
+        const Sum product[1] = {lines[line].sums[lane]};
         Epilogue::finish(p, row, column, product, column_inputs, Epilogue::load_points(p, row, column), lines[line].statistics);
       }
     }
@@ -94,6 +96,7 @@ template <class Knobs, class Epilogue> struct UnalignedSums {
 // of the ranks.
 template <class Knobs, class Epilogue> struct SplitSums {
   typedef Patch<Knobs, Epilogue> Part;
+  typedef typename Epilogue::acc_t Sum;
   static constexpr int SPLIT = Knobs::SPLIT, ACROSS = Knobs::COLUMNS / Part::COLUMNS, COUNT = 4 * Knobs::CONSUMERS * ACROSS;
   static constexpr int OWN = (ACROSS + SPLIT - 1) / SPLIT, LOADS = OWN;
   static constexpr int QUADS = Part::SUMS / 4, QUAD_BYTES = 16 * WARP, PATCH_BYTES = QUADS * QUAD_BYTES;
@@ -123,21 +126,21 @@ template <class Knobs, class Epilogue> struct SplitSums {
   }
 
   // A split block has no next tile to make room for.
-  template <int, class HasRoom> DEVICE void finish(const Params& p, Layout<Knobs> shared, const f32 (&sums)[1][Knobs::COLUMNS / 2], HasRoom) {
+  template <int, class HasRoom> DEVICE void finish(const Params& p, Layout<Knobs> shared, const Sum (&sums)[1][Knobs::COLUMNS / 2], HasRoom) {
     UNROLL for (int quad = 0; quad < ACROSS * QUADS; ++quad) {
       const u32 to = owner(quad / QUADS), place = slot(quad / QUADS, rank, quad % QUADS);
-      const f32 four[4] = {sums[0][4 * quad], sums[0][4 * quad + 1], sums[0][4 * quad + 2], sums[0][4 * quad + 3]};
-      if (to == rank) store<4>(reinterpret_cast<f32*>(dynamic_shared() + place), pack<f32>(four));
-      else send_to(to, shared.base + place, shared.partials_arrived(), four[0], four[1], four[2], four[3]);
+      const Sum four[4] = {sums[0][4 * quad], sums[0][4 * quad + 1], sums[0][4 * quad + 2], sums[0][4 * quad + 3]};
+      if (to == rank) store<4>(reinterpret_cast<Sum*>(dynamic_shared() + place), pack<Sum>(four));
+      else send_to(to, shared.base + place, shared.partials_arrived(), pack<Sum>(four).word);
     }
     barrier_wait(shared.partials_arrived(), 0);
     UNROLL for (int own = 0; own < OWN; ++own) {
       if (owned(own) >= ACROSS) break;
-      f32 totals[Part::SUMS];
+      Sum totals[Part::SUMS];
       UNROLL for (int sender = 0; sender < SPLIT; ++sender) {
         UNROLL for (int quad = 0; quad < QUADS; ++quad) {
-          const auto four = hipwright::load<4, 4>(reinterpret_cast<const f32*>(dynamic_shared() + slot(owned(own), sender, quad)));
-          FOR_LANES(4) totals[4 * quad + lane] = sender == 0 ? four[lane] : totals[4 * quad + lane] + four[lane];
+          const auto four = hipwright::load<4, 4>(reinterpret_cast<const Sum*>(dynamic_shared() + slot(owned(own), sender, quad)));
+          FOR_LANES(4) totals[4 * quad + lane] = sender == 0 ? four[lane] : add(totals[4 * quad + lane], four[lane]);
         }
       }
       Measure measures[2] = {};

@@ -34,9 +34,9 @@ DEVICE void consume(const Params& p, Layout<Knobs> shared, const Schedule<Knobs,
     if constexpr (CHORES == 0) UNROLL for (int piece = 0; piece < Sums::LOADS; ++piece) epilogue.load(p, piece);
     if constexpr (MERGES_FIRST) merge();
     if constexpr (Knobs::ALTERNATE) barrier_wait(shared.turn(own_turn), (round + 1 + own_turn) % 2);
-    f32 sums[Knobs::SLABS][Knobs::COLUMNS / 2];
+    typename Epilogue::acc_t sums[Knobs::SLABS][Knobs::COLUMNS / 2];
     if constexpr (Shared::PLANES == 2) accumulate_floats<Knobs>(sums, stages, schedule.slices, once_issued);
-    else accumulate_halves<Knobs, CHORES>(sums, stages, schedule.slices, chore, once_issued);
+    else accumulate_narrow<Knobs, CHORES>(sums, stages, schedule.slices, chore, once_issued);
     epilogue.template finish<Parts::REGISTERS>(p, shared, sums, [&] {
       if constexpr (!Knobs::ONE_TILE) moments.load(p, top = top_of(number += TURNS * schedule.stride));
     });

@@ -5,7 +5,7 @@
 // Blocks are persistent, so the producer loads the next tile during an epilogue.
 //
 // `Knobs` is generated:
-//   Element             f16, bf16, or f32 (see `split_float` and, with FINELY, `split_finely`)
+//   Element             f16, bf16, i8, f8, or f32 (see `split_float` and, with FINELY, `split_finely`)
 //   SLABS, COLUMNS      a consumer's part of a tile: 64 * SLABS rows by COLUMNS
 //   CONSUMERS           warpgroups; they share each tile, or with ALTERNATE take tiles in turn,
 //                       which hides one's epilogue behind the other's products

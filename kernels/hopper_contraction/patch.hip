@@ -18,6 +18,7 @@ template <class Knobs, class Epilogue> DEVICE auto locate_row(const Params& p, T
 // `TRADES`, neighbours swap pairs.
 template <class Knobs, class Epilogue> struct Patch {
   static constexpr int W = Epilogue::LANES, RUN = W < 2 ? 2 : W, COLUMNS = 4 * RUN, SUMS = 2 * RUN, PARTS = RUN / W;
+  typedef typename Epilogue::acc_t Sum;
   typedef typename Epilogue::ColumnInputs ColumnInputs;
   typename Epilogue::PointInputs point_inputs[2][PARTS];
 
@@ -39,24 +40,24 @@ template <class Knobs, class Epilogue> struct Patch {
     FOR_HALVES Epilogue::visit_points(p, locate(p, corner, h), column(corner, 0), [](const void* address) { prefetch_line(address); });
   }
 
-  static DEVICE void take_run(f32 (&run)[RUN], const f32* sums, int half) {
+  static DEVICE void take_run(Sum (&run)[RUN], const Sum* sums, int half) {
     FOR_LANES(RUN) run[lane] = sums[lane / 2 * 4 + 2 * half + lane % 2];
     if constexpr (Knobs::TRADES) FOR_LANES(2) {
       const bool is_odd = threadIdx.x % 2;
-      const f32 traded = shuffle(is_odd ? run[lane] : run[lane + 2], 1);
+      const Sum traded = shuffle(is_odd ? run[lane] : run[lane + 2], 1);
       run[lane] = is_odd ? traded : run[lane], run[lane + 2] = is_odd ? run[lane + 2] : traded;
     }
   }
 
   // Hands what it stores in each row to `stored`, if moments are wanted.
   template <class Stored>
-  DEVICE void finish(const Params& p, Tile corner, const f32* sums, const ColumnInputs (&column_inputs)[PARTS],
+  DEVICE void finish(const Params& p, Tile corner, const Sum* sums, const ColumnInputs (&column_inputs)[PARTS],
                      const typename Epilogue::Statistics (&statistics)[2], Stored stored) const {
     FOR_HALVES {
-      f32 run[RUN];
+      Sum run[RUN];
       take_run(run, sums, h);
       UNROLL for (int part = 0; part < PARTS; ++part) {
-        f32 product[W];
+        Sum product[W];
         FOR_LANES(W) product[lane] = run[part * W + lane];
         const auto row = locate(p, corner, h);
         const auto store = [&] {

@@ -1,6 +1,6 @@
 //! The `wgmma` contraction against the reference, on an emulated Hopper and on a real one if present.
 
-use hipwright::DType::{self, BF16, F16, F32, F64};
+use hipwright::DType::{self, BF16, F16, F32, F64, I8};
 use hipwright::ir::{Dim, Op, Value};
 
 use crate::gpu_case::{BOTH, Case, NVIDIA, everywhere, layer_norm, sliding};
@@ -164,5 +164,20 @@ fn a_long_sum_with_few_results_is_cut_into_slices() {
         let inputs = [c.image(F16, [1, 272, 4, 5]), c.weight(F16, &[8, 272, 4, 4])];
         let z = c.b.instruction(Op::Convolution { sliding: sliding(1, 1, 1), groups: 1 }, &inputs);
         c.check(&["deep"], vec![y, z]);
+    });
+}
+
+#[test]
+fn bytes_are_multiplied_exactly() {
+    everywhere(NVIDIA, || {
+        let c = Case::new();
+        let dot = |left, right| c.b.instruction(Op::Dot, &[left, right]);
+        let inputs = [c.image(I8, [2, 32, 9, 7]), c.weight(I8, &[40, 32, 3, 3])];
+        let outputs = vec![
+            dot(c.input(I8, [300, 400]), c.weight(I8, &[400, 200])),
+            dot(c.input(I8, [70, 37]), c.input(I8, [37, 131])),
+            c.b.instruction(Op::Convolution { sliding: sliding(1, 1, 1), groups: 1 }, &inputs),
+        ];
+        c.check(&["wgmma 128x", "split 2"], outputs);
     });
 }

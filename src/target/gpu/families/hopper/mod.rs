@@ -13,15 +13,15 @@ use super::cost;
 use crate::ir::Dim;
 use crate::plan::{Expr, Region, Role};
 use crate::target::gpu::codegen::{
-    Candidate, Entry, Lanes, Problem, Solution, Source, define_epilogue, epilogue_lanes, function,
-    stored_type,
+    Candidate, Entry, Lanes, Problem, Solution, Source, accumulator, define_epilogue,
+    epilogue_lanes, function, stored_type,
 };
 use crate::target::gpu::driver::{DeviceFacts, Family};
 use crate::{DType, Result};
 
 pub(super) const HEADER: &str = include_str!("../../../../../kernels/hopper.hip");
-const FILES: [&str; 8] = [
-    HEADER,
+const BYTE_PRODUCTS: &str = include_str!("../../../../../kernels/hopper_bytes.hip");
+const FILES: [&str; 7] = [
     include_str!("../../../../../kernels/hopper_contraction/layout.hip"),
     include_str!("../../../../../kernels/hopper_contraction/produce.hip"),
     include_str!("../../../../../kernels/hopper_contraction/accumulate.hip"),
@@ -36,7 +36,7 @@ const WORKSPACE_BYTES: f64 = (64 << 20) as f64;
 
 pub fn is_hopper_type(device: &DeviceFacts, dtype: DType) -> bool {
     device.architecture.family() == Family::Hopper
-        && matches!(dtype, DType::F16 | DType::BF16 | DType::F32)
+        && matches!(dtype, DType::F16 | DType::BF16 | DType::F32 | DType::I8 | DType::F8)
 }
 
 /// A contraction's depth, if it is one that the kernel takes.
@@ -89,7 +89,7 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Vec<Candidate<'a
             && region.stores.iter().any(|store| {
                 lanes.position.is_some_and(|inner| store.access.at.strides[inner] == 1)
             }),
-        inputs: input_registers(problem, region, 16 / dtype.size()),
+        inputs: input_registers(problem, region, (16 / dtype.size()).min(8)),
         writes_moments: region
             .stores
             .iter()
@@ -157,7 +157,8 @@ fn build(
     };
 
     let problem = &solution.problem;
-    let mut source = Source::new(problem, &FILES);
+    let headers: &[_] = if left.dtype.size() == 1 { &[HEADER, BYTE_PRODUCTS] } else { &[HEADER] };
+    let mut source = Source::new(problem, &[headers, &FILES].concat());
     let right_is_constant = problem.buffers[right_matrices.buffer].is_constant;
     let depth = ROW_BYTES / left.dtype.size();
     let mut members = format!("typedef {} Element;\n", stored_type(left.dtype));
@@ -187,7 +188,7 @@ fn build(
     if work.gathers {
         left.define_gather(&mut source);
     }
-    define_epilogue(&mut source, region, DType::F32, lanes);
+    define_epilogue(&mut source, region, accumulator(left.dtype), lanes);
 
     let tiles = region.extent(Role::Batch)
         * rows.ceil_div(tiling.rows() * tiling.down)

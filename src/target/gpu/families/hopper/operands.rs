@@ -99,9 +99,10 @@ impl Operand<'_> {
         self.lying([Role::Reduced, self.lines])
     }
 
-    /// The same if its lines are contiguous. They then take the place of the depth.
+    /// The same if its lines are contiguous. They then take the place of the depth, which the matrix
+    /// cores allow for 16-bit types.
     pub fn as_transposed(&self) -> Option<Matrices> {
-        self.lying([self.lines, Role::Reduced])
+        self.lying([self.lines, Role::Reduced]).filter(|_| self.dtype.size() == 2)
     }
 
     fn lying(&self, [inner, outer]: [Role; 2]) -> Option<Matrices> {
