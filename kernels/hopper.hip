@@ -228,10 +228,10 @@ template <class Word, int COUNT> DEVICE void pin(Word (&words)[COUNT]) {
   FORM(240, shape, tail, 120, 121, 122, 123, 124, 125, 126) \
   FORM(256, shape, tail, 128, 129, 130, 131, 132, 133, 134)
 
-#define FROM_SHARED(n, shape, tail, A, B, ADD, TRANSPOSE, ...) if constexpr (N == n) asm volatile( \
+#define FROM_SHARED(n, shape, tail, A, B, ADD, TRANSPOSE, TRANSPOSE_A, ...) if constexpr (N == n) asm volatile( \
   "{.reg .pred add; setp.ne.b32 add, %" #ADD ", 0; wgmma.mma_async.sync.aligned.m64n" #n shape \
-  " {" PLACES_##n "}, %" #A ", %" #B ", add, 1, 1, 0, %" #TRANSPOSE ";}" \
-  : SUMS_##n : "l"(a), "l"(b), "r"(int(add)), "n"(int(TRANSPOSED)));
+  " {" PLACES_##n "}, %" #A ", %" #B ", add, 1, 1, %" #TRANSPOSE_A ", %" #TRANSPOSE ";}" \
+  : SUMS_##n : "l"(a), "l"(b), "r"(int(add)), "n"(int(TRANSPOSED)), "n"(int(A_TRANSPOSED)));
 #define FROM_REGISTERS(n, shape, tail, A0, A1, A2, A3, B, ADD, TRANSPOSE) if constexpr (N == n) asm volatile( \
   "{.reg .pred add; setp.ne.b32 add, %" #ADD ", 0; wgmma.mma_async.sync.aligned.m64n" #n shape \
   " {" PLACES_##n "}, {%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B ", add, 1, 1" tail(TRANSPOSE) ";}" \
@@ -244,9 +244,10 @@ template <int N> DEVICE void multiply_bytes(f32 (&sums)[N / 2], u64 a, u64 b, bo
 template <int N> DEVICE void multiply_bytes(i32 (&sums)[N / 2], u64 a, u64 b, bool add);
 
 // Starts `sums = a * b + (add ? sums : 0)` for 64 rows, N columns and 32 bytes of depth.
-// Rows of `b` in shared memory are its columns, or with `TRANSPOSED` its steps of depth.
+// Rows of `b` in shared memory are its columns, or with `TRANSPOSED` its steps of depth; `a` likewise.
 // Lane l of warp w holds in sums[4 j + 2 h + e] row 16 w + 8 h + l / 4, column 8 j + 2 (l % 4) + e.
-template <class Element, int N, bool TRANSPOSED = false, class Sum> DEVICE void multiply(Sum (&sums)[N / 2], u64 a, u64 b, bool add) {
+template <class Element, int N, bool TRANSPOSED = false, bool A_TRANSPOSED = false, class Sum>
+DEVICE void multiply(Sum (&sums)[N / 2], u64 a, u64 b, bool add) {
   if constexpr (sizeof(Element) == 1) multiply_bytes<N>(sums, a, b, add);
   else if constexpr (is_same<Element, f16>) { EACH_WIDTH(FROM_SHARED, "k16.f32.f16.f16", WITH_TRANSPOSE) }
   else { EACH_WIDTH(FROM_SHARED, "k16.f32.bf16.bf16", WITH_TRANSPOSE) }

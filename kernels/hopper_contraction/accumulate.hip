@@ -35,9 +35,9 @@ DEVICE void accumulate_narrow(Sum (&sums)[Knobs::SLABS][Knobs::COLUMNS / 2], Sta
     multiply_begin();
     UNROLL for (int k = 0; k < 4; ++k) {
       UNROLL for (int slab = 0; slab < Knobs::SLABS; ++slab) {
-        const u64 rows = left + slab * 64 * ROW_BYTES / 16;
+        const u64 rows = left + slab * 64 * ROW_BYTES / 16 + k * (Knobs::LEFT_PANELS ? ROW_BYTES : 2);
         const u64 columns = right + k * (Knobs::PANELS ? ROW_BYTES : 2);
-        multiply<typename Knobs::Element, Knobs::COLUMNS, Knobs::PANELS>(sums[slab], rows + 2 * k, columns, k > 0 || !is_first);
+        multiply<typename Knobs::Element, Knobs::COLUMNS, Knobs::PANELS, Knobs::LEFT_PANELS>(sums[slab], rows, columns, k > 0 || !is_first);
       }
     }
     multiply_commit();

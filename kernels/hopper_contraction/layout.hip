@@ -14,6 +14,7 @@
 //   SPARE_REGISTERS     for epilogue inputs that are loaded early, PATCH_REGISTERS to a patch
 //   GATHER, REREADS     threads gather the left operand; windows overlap, so L1 should keep it
 //   PANELS              the right operand's columns are contiguous, and it loads as panels of 64 by 64
+//   LEFT_PANELS         the same for the left operand's rows
 //   TRADES              the right operand is not packed, so threads swap sums to get runs of four
 //   UNALIGNED           rows of results are not aligned, so a thread stores single elements
 //   ONE_TILE            the grid has a block, or a cluster, for each tile

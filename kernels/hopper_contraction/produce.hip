@@ -7,6 +7,11 @@ template <int LINES, int SHARERS> DEVICE void load_lines(u32 to, const TensorMap
   else multicast_tile((1 << SHARERS) - 1, to + skipped * ROW_BYTES, map, barrier, x, y + skipped, z);
 }
 
+// The same for `LINES` contiguous lines from `x` on, as panels of 64 steps of depth.
+template <int LINES, int SHARERS> DEVICE void load_panels(u32 to, const TensorMap& map, u32 barrier, int x, int y, int z) {
+  UNROLL for (int first = 0; first < LINES; first += 64) load_lines<64, SHARERS>(to + first * ROW_BYTES, map, barrier, x + first, y, z);
+}
+
 // Loads the left operand with the copy engine. One thread does it all.
 template <class Knobs> struct TileLoader {
   typedef Layout<Knobs> Shared;
@@ -16,7 +21,9 @@ template <class Knobs> struct TileLoader {
   static DEVICE void prepare(const Params& p) { prefetch_map(Knobs::left_map(p)); }
   DEVICE TileLoader(const Params&, Tile tile) : tile(tile) {}
   DEVICE void load(const Params& p, u32 to, u32 barrier, u32 slice) const {
-    load_lines<Shared::ROWS, Knobs::ACROSS>(to, Knobs::left_map(p), barrier, slice * Shared::DEPTH, int(tile.row), int(tile.batch));
+    const int depth = slice * Shared::DEPTH, row = int(tile.row), batch = int(tile.batch);
+    if constexpr (Knobs::LEFT_PANELS) load_panels<Shared::ROWS, Knobs::ACROSS>(to, Knobs::left_map(p), barrier, row, depth, batch);
+    else load_lines<Shared::ROWS, Knobs::ACROSS>(to, Knobs::left_map(p), barrier, depth, row, batch);
   }
 };
 
@@ -52,9 +59,9 @@ DEVICE void produce(const Params& p, Layout<Knobs> shared, const Schedule<Knobs,
   const auto drives_engine = [&] { return !Knobs::GATHER || (leads && elect()); };
   const auto load_right = [&](typename Shared::Place at, Tile tile, u32 slice) {
     barrier_expect(shared.filled(at), (Knobs::GATHER ? 0 : Knobs::left_bytes(p)) + Shared::PLANES * Shared::PLANE_BYTES);
-    UNROLL for (int panel = 0; Knobs::PANELS && panel < Knobs::COLUMNS / 64; ++panel) {
-      load_lines<64, Knobs::DOWN>(shared.right(at) + panel * Shared::PANEL_BYTES, Knobs::right_map(p), shared.filled(at),
-                                  int(tile.column) + panel * 64, slice * Shared::DEPTH, int(tile.batch));
+    if constexpr (Knobs::PANELS) {
+      load_panels<Knobs::COLUMNS, Knobs::DOWN>(shared.right(at), Knobs::right_map(p), shared.filled(at), int(tile.column),
+                                               slice * Shared::DEPTH, int(tile.batch));
     }
     UNROLL for (int plane = 0; !Knobs::PANELS && plane < Shared::PLANES; ++plane) {
       load_lines<Knobs::COLUMNS, Knobs::DOWN>(shared.right(at) + plane * Shared::PLANE_BYTES, Knobs::right_map(p), shared.filled(at),

@@ -57,11 +57,12 @@ fn operands_of_any_layout_and_unaligned_results() {
 }
 
 #[test]
-fn a_row_major_right_operand_needs_no_packing() {
+fn operands_with_contiguous_lines_need_no_packing() {
     everywhere(NVIDIA, || {
         let c = Case::new();
         let y = c.b.matmul(c.input(F16, [3, 260, 88]), c.input(F16, [3, 88, 200]));
-        c.check(&["128x128 paired down", "x192"], vec![y]);
+        let z = c.b.matmul(c.b.transpose(c.input(F16, [3, 88, 264])), c.input(F16, [3, 88, 200]));
+        c.check(&["128x128 paired down", "x192", "256x64 paired across"], vec![y, z]);
     });
 }
 

@@ -80,9 +80,7 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Vec<Candidate<'a
             / (batches * rows * columns) as f64,
         operand_bytes,
         is_split_finely: left.is_split_finely(),
-        has_panels: !packs_right
-            && right.as_matrices().is_none()
-            && right.as_transposed().is_some(),
+        has_panels: !packs_right && right.lies_as_panels(),
         shares_weights: region.extent(Role::Row).constant().is_none(),
         is_unaligned: lanes.count < 4
             && columns > 64
@@ -95,7 +93,7 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Vec<Candidate<'a
             .iter()
             .any(|store| problem.buffers[store.access.buffer].moment_parts.is_some()),
     });
-    let packs_left = left.as_matrices().is_none() && !work.gathers;
+    let packs_left = left.as_it_lies().is_none() && !work.gathers;
     let packed =
         if packs_left { (batches * rows * dtype.size()) as f64 * depth as f64 } else { 0.0 };
     // Packing overlapping windows multiplies their size. Moments leave no other family to turn to.
@@ -129,10 +127,7 @@ fn build(
 ) -> Result<()> {
     let region = left.region;
     let planes = if work.is_f32 { 2 } else { 1 };
-    let unpacked = right
-        .as_matrices()
-        .or_else(|| right.as_transposed())
-        .filter(|_| !must_pack(&solution.problem, &right));
+    let unpacked = right.as_it_lies().filter(|_| !must_pack(&solution.problem, &right));
     // A run fills 16 bytes of what is stored, where the tile's width and the packing allow it.
     let stored = region
         .stores
@@ -151,10 +146,12 @@ fn build(
     let run = lanes.max(LEAST_RUN);
     let trades = unpacked.is_some() && run > LEAST_RUN;
     let right_matrices = unpacked.map_or_else(|| right.pack(solution, run, planes), Ok)?;
-    let left_matrices = match left.as_matrices() {
-        None if !work.gathers => Some(left.pack(solution, LEAST_RUN, 1)?),
+    let left_matrices = match left.as_it_lies() {
+        _ if work.gathers => None,
+        None => Some(left.pack(solution, LEAST_RUN, 1)?),
         direct => direct,
     };
+    let has_left_panels = !work.gathers && left.lies_as_panels();
 
     let problem = &solution.problem;
     let headers: &[_] = if left.dtype.size() == 1 { &[HEADER, BYTE_PRODUCTS] } else { &[HEADER] };
@@ -165,15 +162,14 @@ fn build(
     let right_lines = if work.has_panels { depth } else { tiling.columns };
     let (rows, columns) = (region.extent(Role::Row), region.extent(Role::Column));
     // The copy engine is slow to fill lines with zeros, and no result depends on those past the end.
-    let left_lines = match tiling.across {
-        1 => rows.least(tiling.rows()),
-        across => (tiling.rows() / across).into(),
-    };
-    let left_bytes = source.size(&(&left_lines * (tiling.across * ROW_BYTES)));
+    let is_whole = has_left_panels || tiling.across > 1;
+    let loaded_rows = if is_whole { tiling.rows().into() } else { rows.least(tiling.rows()) };
+    let left_lines = if has_left_panels { depth.into() } else { loaded_rows.clone() };
+    let left_bytes = source.size(&(loaded_rows * ROW_BYTES));
     members += &function("u32", "left_bytes", "", &format!("return u32({left_bytes});"));
     let maps = [
         ("right_map", Some(right_matrices), (right_lines / tiling.down).into()),
-        ("left_map", left_matrices, left_lines),
+        ("left_map", left_matrices, left_lines.floor_div(tiling.across)),
     ];
     for (name, matrices, lines) in maps {
         if let Some(matrices) = matrices {
@@ -219,6 +215,7 @@ fn build(
             ("UNALIGNED", &tiling.turns_patches(work)),
             ("TRADES", &trades),
             ("PANELS", &work.has_panels),
+            ("LEFT_PANELS", &has_left_panels),
             ("FINELY", &work.is_split_finely),
             ("ONE_TILE", &one_tile),
             ("RIGHT_IS_CONSTANT", &right_is_constant),

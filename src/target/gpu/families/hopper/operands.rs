@@ -101,8 +101,16 @@ impl Operand<'_> {
 
     /// The same if its lines are contiguous. They then take the place of the depth, which the matrix
     /// cores allow for 16-bit types.
-    pub fn as_transposed(&self) -> Option<Matrices> {
+    fn as_transposed(&self) -> Option<Matrices> {
         self.lying([self.lines, Role::Reduced]).filter(|_| self.dtype.size() == 2)
+    }
+
+    pub fn as_it_lies(&self) -> Option<Matrices> {
+        self.as_matrices().or_else(|| self.as_transposed())
+    }
+
+    pub fn lies_as_panels(&self) -> bool {
+        self.as_matrices().is_none() && self.as_transposed().is_some()
     }
 
     fn lying(&self, [inner, outer]: [Role; 2]) -> Option<Matrices> {
