@@ -82,7 +82,8 @@ impl Program {
         for Pass { instructions, repeats } in &self.passes {
             for user in instructions.clone() {
                 for operand in self.instructions[user].action.operands() {
-                    let is_read_again = *repeats && operand < instructions.start;
+                    let is_running = matches!(self.instructions[operand].action, Action::Fold(..));
+                    let is_read_again = *repeats && (operand < instructions.start || is_running);
                     last_use[operand] = if is_read_again { instructions.end - 1 } else { user };
                 }
             }
