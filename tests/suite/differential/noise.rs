@@ -58,7 +58,7 @@ impl Oracle<'_> {
         }
         match doubts.first() {
             None => Ok(()),
-            Some(_) if self.overflows_half() => Ok(()),
+            Some(_) if self.nears_overflow() => Ok(()),
             Some(&(output, None)) => {
                 Err(format!("output {output} is {:?}, not {:?}", found[output], expected[output]))
             }
@@ -72,24 +72,25 @@ impl Oracle<'_> {
         }
     }
 
-    /// Whether an f16 comes near overflow. Fused kernels hold those in f32, where they go on.
-    fn overflows_half(&self) -> bool {
-        let widen = |x: &Tensor| match x.dtype() {
-            DType::F16 => evaluate(
-                &Op::Pointwise(ScalarOp::Cast(DType::F32)),
-                std::slice::from_ref(x),
-                self.sizes,
-            ),
-            _ => Ok(vec![x.clone()]),
+    /// Whether a float comes near overflow. Fused kernels hold an f16 in f32, where it goes on, and
+    /// their partial sums in f32 overflow where the reference's in f64 do not.
+    fn nears_overflow(&self) -> bool {
+        let to_f64 = Op::Pointwise(ScalarOp::Cast(DType::F64));
+        let widen = |x: &Tensor| match x.dtype().is_float() {
+            true => evaluate(&to_f64, std::slice::from_ref(x), self.sizes),
+            false => Ok(vec![x.clone()]),
         };
         let mut overflows = false;
         self.rerun(&mut |step, operands, made| {
-            if made.dtype() == DType::F16 && is_computed(&step.op) {
-                let wide: Vec<_> = operands.iter().flat_map(widen).flatten().collect();
-                let is_large = |x: Scalar| (3e4..f64::INFINITY).contains(&x.to_f64().abs());
-                overflows |= evaluate(&step.op, &wide, self.sizes)
-                    .is_ok_and(|exact| exact[0].scalars().any(is_large));
-            }
+            let large = match made.dtype() {
+                DType::F16 if is_computed(&step.op) => 3e4,
+                DType::F32 | DType::BF16 if is_computed(&step.op) => 1e37,
+                _ => return,
+            };
+            let wide: Vec<_> = operands.iter().flat_map(widen).flatten().collect();
+            let is_large = |x: Scalar| (large..f64::INFINITY).contains(&x.to_f64().abs());
+            overflows |= evaluate(&step.op, &wide, self.sizes)
+                .is_ok_and(|exact| exact[0].scalars().any(is_large));
         });
         overflows
     }
@@ -177,6 +178,7 @@ fn shake(step: &Instruction, operands: &[Tensor], made: &mut Tensor, rng: &mut R
     for slot in made.bytes_mut().chunks_mut(dtype.size()) {
         let [a, b] = [(); 2].map(|()| rng.f64() * 2.0 - 1.0);
         let value = Scalar::from_bytes(dtype, slot).to_f64() * (1.0 + a * relative) + b * absolute;
+        let value = if value.abs() < absolute / 2.0 { 0.0 } else { value };
         slot.copy_from_slice(Scalar::from_f64(dtype, value).bytes());
     }
 }

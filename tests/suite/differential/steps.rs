@@ -63,7 +63,8 @@ fn unary(g: &mut Graph) -> Result<Value> {
     let op = if g.one_in(6) { g.pick(&rare) } else { g.pick(&common) };
     // NaN spreads, and would hide the rest of the graph.
     let x = match op {
-        _ if g.one_in(8) => Ok(x),
+        // No noise comes as near to a pole as a fused kernel's unrounded operand may.
+        _ if g.one_in(8) && op != Tan => Ok(x),
         Sqrt | Log | Log1p | Acosh => b.add(b.abs(x), 1.0),
         Exp | Expm1 | Sinh | Cosh | Asin | Acos | Atanh | Tan => b.mul(b.sin(x), 0.9),
         _ => Ok(x),
