@@ -85,8 +85,11 @@ impl Model {
         let nodes = survey.count(&self.graph.node, 0)?;
         if !survey.missing.is_empty() {
             let names = Vec::from_iter(survey.missing).join(", ");
-            return Err(Error::unsupported(format!("unsupported operators: {names}"))
-                .help("`hipwright onnx --list` prints the supported ones"));
+            let help = match names.contains("com.microsoft.nchwc.") {
+                true => "ONNX Runtime laid this model out for one CPU: use the original file",
+                false => "`hipwright onnx --list` prints the supported ones",
+            };
+            return Err(Error::unsupported(format!("unsupported operators: {names}")).help(help));
         }
         if nodes > NODE_LIMIT { Err(too_many_nodes()) } else { Ok(()) }
     }

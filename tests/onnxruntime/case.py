@@ -18,6 +18,8 @@ random = np.random.default_rng(0)
 class Case:
     model: onnx.ModelProto
     data_sets: list[Inputs]
+    # What ONNX Runtime runs in place of a model for which it has no CPU kernel.
+    equivalent: onnx.ModelProto | None = None
 
 
 @dataclass

@@ -115,4 +115,53 @@ def packed() -> Iterator[Case]:
         yield contrib("GatherBlockQuantized", *table, block_size=16)
 
 
-FAMILIES = fused, attention, quantized, packed
+def quantized_layers() -> Iterator[Case]:
+    picture = coded(2, 6, 5, 4)
+    yield contrib("NhwcMaxPool", picture[0], kernel_shape=[3, 2], strides=[2, 2], ceil_mode=1)
+    yield contrib("NhwcMaxPool", whole(np.int8, -99, 0, 1, 7, 3), kernel_shape=[3], pads=[1, 1])
+    kernel = (
+        Constant(whole(np.int8, -64, 64, 6, 2, 3, 3)),
+        fixed(0.003, np.float32),
+        fixed(0, np.int8),
+    )
+    bias = Constant(whole(np.int32, -999, 999, 6))
+    options: dict[str, Attribute] = {"channels_last": 1, "group": 2, "pads": [1, 1, 1, 1]}
+    yield contrib("QLinearConv", *picture, *kernel, *parameters(0.0171), bias, **options)
+    for dtype in np.uint8, np.int16:
+        scales, zeros = Constant(abs(normal(8)) / 50), Constant(whole(dtype, 0, 99, 8))
+        yield contrib("QuantizeLinear", tokens(8), scales, zeros, axis=2)
+        yield contrib("DequantizeLinear", whole(dtype, 0, 256, 3, 8), scales, zeros, axis=1)
+
+    ids, mask = whole(np.int32, 0, 9, 2, 4), np.array([[1, 1, 1, 0], [1, 1, 0, 0]], np.int32)
+    shapes = (9, 8), (6, 8), (2, 8), (8,), (8,)
+    tables = (Constant(whole(np.uint8, 0, 256, *shape)) for shape in shapes)
+    steps, offsets = zip(*(parameters(0.01 + at / 500) for at in range(5)), strict=True)
+    yield contrib(
+        "QEmbedLayerNormalization", ids, ids % 2, *tables, mask, *steps, *offsets, outputs=2
+    )
+
+    for sides, per_gate in (1, ()), (2, (12,)):
+        w, r = (Constant(whole(np.int8, -64, 64, sides, rows, 12)) for rows in (5, 3))
+        scale, zero = (
+            Constant(abs(normal(sides, *per_gate)) / 50),
+            fixed(np.zeros((sides, *per_gate)), np.int8),
+        )
+        x = [normal(4, 2, 5), normal(2, 1, 5)]
+        operands = x, w, r, weights(sides, 24), None, None, None, None, scale, zero, scale, zero
+        direction = "bidirectional" if sides == 2 else "forward"
+        yield contrib(
+            "DynamicQuantizeLSTM", *operands, hidden_size=3, direction=direction, outputs=3
+        )
+
+
+def early_forms() -> Iterator[Case]:
+    """Operators that were here before the standard had them."""
+    yield contrib("TransposeMatMul", normal(4, 3), normal(4, 5), transA=1, alpha=2.0)
+    yield contrib("GatherND", tokens(8), fixed([[0, 2], [0, 1]], np.int32))
+    yield contrib("GridSample", normal(1, 2, 4, 5), normal(1, 3, 3, 2), mode="bilinear")
+    yield contrib("Range", np.array(2, np.float32), fixed(5, np.float32), fixed(0.5, np.float32))
+    yield contrib("Range", np.array(2), fixed(6))
+    yield contrib("Trilu", tokens(8), fixed(1), upper=0)
+
+
+FAMILIES = fused, attention, quantized, packed, quantized_layers, early_forms

@@ -4,7 +4,7 @@ use std::f64::consts::FRAC_2_PI;
 
 use super::{Lowering::One, Node, Table};
 use crate::Result;
-use crate::ir::{Builder, Instruction, IntoValue, Op, Operand, ReduceKind, ScalarOp, Value};
+use crate::ir::{Builder, Dim, Instruction, IntoValue, Op, Operand, ReduceKind, ScalarOp, Value};
 
 pub const OPERATORS: Table = &[
     ("Celu", One(celu)),
@@ -44,6 +44,7 @@ pub const OPERATORS: Table = &[
         One(|b, node| thresholded_relu(b, node.input(0)?, node.float("alpha", 1.0))),
     ),
     ("com.microsoft.BiasGelu", One(|b, node| b.gelu(biased(b, node)))),
+    ("com.microsoft.BiasSoftmax", One(bias_softmax)),
     ("com.microsoft.BiasSplitGelu", One(bias_split_gelu)),
     ("com.microsoft.FastGelu", One(|b, node| tanh_gelu(b, biased(b, node)?))),
     ("com.microsoft.Gelu", One(gelu)),
@@ -104,6 +105,23 @@ fn bias_split_gelu(b: &Builder, node: &Node) -> Result<Value> {
     let x = biased(b, node)?;
     let [value, gate] = b.chunks(x, node.axis(-1, x)?)?;
     b.mul(value, b.gelu(gate))
+}
+
+/// Each row of the bias serves neighbouring rows if `is_inner_broadcast`, or else the whole repeats.
+fn bias_softmax(b: &Builder, node: &Node) -> Result<Value> {
+    let [x, bias] = node.first()?;
+    let shape = b.shape(x);
+    let row = Dim::product(&shape[node.axis(1, x)?..]);
+    let (rows, copies) = (
+        b.ty(bias).elements().floor_div(&row),
+        b.ty(x).elements().floor_div(b.ty(bias).elements()),
+    );
+    let grouped = |copies: Dim| match node.flag("is_inner_broadcast") {
+        true => [rows.clone(), copies, row.clone()],
+        false => [copies, rows.clone(), row.clone()],
+    };
+    let sum = b.add(b.reshape(x, &grouped(copies)), b.reshape(bias, &grouped(Dim::ONE)));
+    b.reshape(b.softmax(sum, &[2]), &shape)
 }
 
 pub fn hard_sigmoid(b: &Builder, x: Value, alpha: f64, beta: f64) -> Result<Value> {

@@ -1,10 +1,11 @@
 //! The attention operators that ONNX Runtime's optimiser and model builders write.
 
+use super::Lowering::{Many, One};
 use super::activation::plus;
 use super::attention::{Heads, angles, appended, capped, join_heads, places, rotate, split_heads};
 use super::quantized_products::{codes, real_product};
 use super::slice::split_into;
-use super::{Lowering::Many, Node, Table};
+use super::{Node, Table};
 use crate::ir::{Builder, Dim, ReduceKind, Value, shape};
 use crate::{DType, Error, Result};
 
@@ -13,6 +14,7 @@ pub const OPERATORS: Table = &[
     ("com.microsoft.GroupQueryAttention", Many(group_query_attention)),
     ("com.microsoft.MultiHeadAttention", Many(multi_head_attention)),
     ("com.microsoft.QAttention", Many(quantized_attention)),
+    ("com.microsoft.RelativePositionBias", One(relative_position_bias)),
 ];
 
 /// Refuses the flags and inputs that are not implemented, so that none is silently ignored.
@@ -206,4 +208,25 @@ fn with_sinks(b: &Builder, node: &Node, heads: &Heads) -> Result<Value> {
             b.add(b.reduce(ReduceKind::Sum, powers, &[3]), b.exp(b.sub(sink, greatest))),
         )?,
     )
+}
+
+/// T5's bias: near distances have a bucket each, and far ones share buckets of growing width.
+fn relative_position_bias(b: &Builder, node: &Node) -> Result<Value> {
+    let [table, queries, keys] = node.first()?;
+    let lengths = [node.scope.size(queries)?, node.scope.size(keys)?];
+    // The data is `[heads, buckets]`, whatever its shape says.
+    let [buckets, heads] = node.dims(table)?;
+    let table = b.reshape(table, &[Dim::ONE, heads, buckets.clone()])?;
+    let both_ways = node.flag("is_bidirectional");
+    let own = node.scope.demand_size(&buckets)? as i64 / if both_ways { 2 } else { 1 };
+    let exact = own / 2;
+    let ahead = b.sub(b.iota(&lengths, 1), b.iota(&lengths, 0))?;
+    let distance = if both_ways { b.abs(ahead) } else { b.max(b.neg(ahead), 0) }?;
+    let span = (node.count("max_distance", None)? as f64 / exact as f64).ln();
+    // Powers of two lie on the buckets' edges, where the logarithm must not round down.
+    let share = b.div(b.log(b.div(b.cast(distance, DType::F32), exact)), span);
+    let far = b.add(b.cast(b.add(b.mul(share, own - exact), 1e-5), DType::I64), exact);
+    let bucket = b.select(b.less(distance, exact), distance, b.min(far, own - 1))?;
+    let side = b.mul(b.cast(b.less(0, ahead), DType::I64), if both_ways { own } else { 0 });
+    b.gather(table, 2, &[b.add(bucket, side)?])
 }

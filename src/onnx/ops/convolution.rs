@@ -9,9 +9,13 @@ use crate::ir::{Builder, Op, Sliding, Value};
 
 pub const OPERATORS: Table = &[
     ("Conv", One(conv)),
-    ("com.microsoft.FusedConv", One(fused_conv)),
+    ("com.microsoft.FusedConv", One(|b, node| fused(b, node, conv(b, node)?))),
     ("com.microsoft.FusedGemm", One(fused_gemm)),
-    ("com.microsoft.NhwcConv", One(channels_last_conv)),
+    ("com.microsoft.NhwcConv", One(nhwc_conv)),
+    (
+        "com.microsoft.NhwcFusedConv",
+        One(|b, node| fused(b, node, channels_last_conv(b, node, node.input(1)?)?)),
+    ),
 ];
 
 fn conv(b: &Builder, node: &Node) -> Result<Value> {
@@ -55,17 +59,24 @@ pub fn with_channel_bias(b: &Builder, x: Value, bias: Option<Value>) -> Result<V
     plus(b, x, bias.transpose()?)
 }
 
-fn channels_last_conv(b: &Builder, node: &Node) -> Result<Value> {
-    let [x, w] = node.first()?;
+/// Unlike `NhwcFusedConv`'s, its weights have their channels last too.
+fn nhwc_conv(b: &Builder, node: &Node) -> Result<Value> {
+    let w = node.input(1)?;
+    channels_last_conv(b, node, b.move_axis(w, node.axis(-1, w)?, 1)?)
+}
+
+fn channels_last_conv(b: &Builder, node: &Node, w: Value) -> Result<Value> {
+    let x = node.input(0)?;
     let last = node.axis(-1, x)?;
-    let y = convolve(b, node, b.move_axis(x, last, 1)?, b.move_axis(w, last, 1)?)?;
+    let y = convolve(b, node, b.move_axis(x, last, 1)?, w)?;
     plus(b, b.move_axis(y, 1, last), node.optional(2))
 }
 
-fn fused_conv(b: &Builder, node: &Node) -> Result<Value> {
+/// Adds the residual to a convolution, and applies the activation.
+fn fused(b: &Builder, node: &Node, y: Value) -> Result<Value> {
     let listed = node.attribute("activation_params").map_or(&[][..], |found| &found.floats);
     let parameter = |position: usize| listed.get(position).map_or(0.0, |&value| value.into());
-    let y = plus(b, conv(b, node), node.optional(3))?;
+    let y = plus(b, y, node.optional(3))?;
     fused_activation(b, node, y, parameter(0), parameter(1))
 }
 

@@ -3,6 +3,7 @@
 use super::Lowering::{Many, One};
 use super::activation::{plus, swish};
 use super::pooling::image_axes;
+use super::quantize::{Quantization, zero_point};
 use super::reduction::sum_of_squares;
 use super::{Node, Table};
 use crate::ir::{Builder, IntoValue, Op, ReduceKind, Sliding, Value};
@@ -25,8 +26,10 @@ pub const OPERATORS: Table = &[
         One(|b, node| b.add(b.add(node.input(0), node.input(1)), node.input(2))),
     ),
     ("com.microsoft.EmbedLayerNormalization", Many(embed_layer_norm)),
-    ("com.microsoft.GroupNorm", One(contrib_group_norm)),
+    ("com.microsoft.GroupNorm", One(|b, node| contrib_group_norm(b, node, node.input(0)?))),
+    ("com.microsoft.QEmbedLayerNormalization", Many(quantized_embed_layer_norm)),
     ("com.microsoft.SimplifiedLayerNormalization", Many(rms_norm)),
+    ("com.microsoft.SkipGroupNorm", Many(skip_group_norm)),
     ("com.microsoft.SkipLayerNormalization", Many(|b, node| skip_norm(b, node, true))),
     ("com.microsoft.SkipSimplifiedLayerNormalization", Many(|b, node| skip_norm(b, node, false))),
 ];
@@ -100,14 +103,30 @@ fn skip_norm(b: &Builder, node: &Node, centred: bool) -> Result<Vec<Value>> {
 }
 
 fn embed_layer_norm(b: &Builder, node: &Node) -> Result<Vec<Value>> {
+    embed_and_normalize(b, node, node.optional(8), &|_, stored| Ok(stored))
+}
+
+/// Inputs 2 to 6 are codes. Their scales start at input 8, and their zero points at 13.
+fn quantized_embed_layer_norm(b: &Builder, node: &Node) -> Result<Vec<Value>> {
+    embed_and_normalize(b, node, None, &|position, codes| {
+        let (scale, zero) = (node.input(position + 6)?, zero_point(b, node, position + 11)?);
+        Quantization { scale, zero }.dequantize(b, &codes.into())
+    })
+}
+
+/// `real` gives the numbers that elements of the input at a position stand for.
+fn embed_and_normalize(
+    b: &Builder,
+    node: &Node,
+    positions: Option<Value>,
+    real: &dyn Fn(usize, Value) -> Result<Value>,
+) -> Result<Vec<Value>> {
     let ids = node.input(0)?;
     let [batch, length] = node.dims(ids)?;
-    let positions = node.optional(8).map_or_else(|| b.iota(&[length], 0), Ok)?;
-    let mut sum =
-        b.add(b.gather(node.input(2), 0, &[ids]), b.gather(node.input(3), 0, &[positions]))?;
-    if let Some(segments) = node.optional(1) {
-        sum = b.add(sum, b.gather(node.input(4), 0, &[segments]))?;
-    }
+    let positions = positions.map_or_else(|| b.iota(&[length], 0), Ok)?;
+    let rows = |table: usize, ids: Value| real(table, b.gather(node.input(table), 0, &[ids])?);
+    let segments = node.optional(1).map(|segments| rows(4, segments)).transpose()?;
+    let sum = plus(b, b.add(rows(2, ids), rows(3, positions)), segments)?;
     let norm = normalize(b, sum, &[2], node.float("epsilon", 1e-12), true)?;
     let valid = match node.optional(7) {
         Some(mask) => {
@@ -115,7 +134,8 @@ fn embed_layer_norm(b: &Builder, node: &Node) -> Result<Vec<Value>> {
         }
         None => b.zeros(DType::I32, &[batch])?,
     };
-    Ok(vec![affine(b, norm.value, node.input(5), node.optional(6), b.dtype(sum))?, valid, sum])
+    let (scale, bias) = (real(5, node.input(5)?), node.optional(6).map(|bias| real(6, bias)));
+    Ok(vec![affine(b, norm.value, scale, bias.transpose()?, b.dtype(sum))?, valid, sum])
 }
 
 /// An input with a value for each channel, laid out to broadcast against `x`.
@@ -178,9 +198,22 @@ fn group_norm(b: &Builder, node: &Node) -> Result<Value> {
     }
 }
 
-fn contrib_group_norm(b: &Builder, node: &Node) -> Result<Value> {
-    let channels = if node.int("channels_last", 1) != 0 { 3 } else { 1 };
-    let x = b.move_axis(node.input(0), channels, 1)?;
+fn channel_axis(node: &Node) -> usize {
+    if node.int("channels_last", 1) != 0 { 3 } else { 1 }
+}
+
+fn skip_group_norm(b: &Builder, node: &Node) -> Result<Vec<Value>> {
+    let (x, skip) = (node.input(0)?, node.input(3)?);
+    // A skip of two axes, and the bias, are the same for all pixels.
+    let spread = |x: Value| b.move_axis(b.along(x, 2 - b.rank(x).min(2), 4), 1, channel_axis(node));
+    let skip = if b.rank(skip) == 2 { spread(skip)? } else { skip };
+    let sum = plus(b, b.add(x, skip), node.optional(4).map(spread).transpose()?)?;
+    Ok(vec![contrib_group_norm(b, node, sum)?, sum])
+}
+
+fn contrib_group_norm(b: &Builder, node: &Node, x: Value) -> Result<Value> {
+    let channels = channel_axis(node);
+    let x = b.move_axis(x, channels, 1)?;
     let grouped = normalize_groups(b, node, x, node.count("groups", None)?);
     let y = channel_affine(b, node, b.reshape(grouped, &b.shape(x))?)?;
     b.move_axis(if node.flag("activation") { swish(b, y, 1.0)? } else { y }, 1, channels)

@@ -26,6 +26,7 @@ pub const OPERATORS: Table = &[
     ),
     ("MaxPool", Many(max_pool)),
     ("MaxUnpool", One(max_unpool)),
+    ("com.microsoft.NhwcMaxPool", One(channels_last_max_pool)),
 ];
 
 pub fn image_axes(b: &Builder, x: Value) -> Vec<usize> {
@@ -149,6 +150,12 @@ fn max_pool(b: &Builder, node: &Node) -> Result<Vec<Value>> {
     let images = &b.shape(x)[..2];
     let image = b.along(b.reshape(b.iota(&[Dim::product(images)], 0), images), 0, rank + 2);
     Ok(vec![greatest, b.add(first, b.mul(image, b.size(&strides[1])))?])
+}
+
+fn channels_last_max_pool(b: &Builder, node: &Node) -> Result<Value> {
+    let last = node.axis(-1, node.input(0)?)?;
+    let x = b.move_axis(node.input(0), last, 1)?;
+    b.move_axis(Pool::new(b, node, x)?.reduce(b, ReduceKind::Max, x), 1, last)
 }
 
 fn max_unpool(b: &Builder, node: &Node) -> Result<Value> {

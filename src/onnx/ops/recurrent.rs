@@ -2,7 +2,7 @@
 
 use super::activation::{named, plus};
 use super::indexing::reverse_prefixes;
-use super::quantize::Quantization;
+use super::quantize::{Quantization, dynamic_quantize};
 use super::{Lowering::Many, Node, Table};
 use crate::error::require;
 use crate::ir::{Builder, IntoValue, Value};
@@ -10,9 +10,9 @@ use crate::onnx::scope::Scope;
 use crate::{DType, Result};
 
 pub const OPERATORS: Table = &[
-    ("GRU", Many(|b, node| layer(b, node, Kind::Gru, node.input(1)?, node.input(2)?))),
-    ("LSTM", Many(|b, node| layer(b, node, Kind::Lstm, node.input(1)?, node.input(2)?))),
-    ("RNN", Many(|b, node| layer(b, node, Kind::Rnn, node.input(1)?, node.input(2)?))),
+    ("GRU", Many(|b, node| plain_layer(b, node, Kind::Gru))),
+    ("LSTM", Many(|b, node| plain_layer(b, node, Kind::Lstm))),
+    ("RNN", Many(|b, node| plain_layer(b, node, Kind::Rnn))),
     ("com.microsoft.DynamicQuantizeLSTM", Many(quantized_lstm)),
 ];
 
@@ -26,8 +26,14 @@ enum Kind {
 /// A function's name, alpha and beta.
 type Activation = (String, f64, f64);
 
-/// Only the weights are quantised here, so the result is closer to the float model's than
-/// ONNX Runtime's, which also rounds the activations.
+/// What becomes of the input and the state before they meet the weights.
+type Rounding = fn(&Builder, Value) -> Result<Value>;
+
+fn plain_layer(b: &Builder, node: &Node, kind: Kind) -> Result<Vec<Value>> {
+    layer(b, node, kind, [node.input(1)?, node.input(2)?], |_, x| Ok(x))
+}
+
+/// The whole input, and the state at each step, are rounded to 8 bits over their own ranges.
 fn quantized_lstm(b: &Builder, node: &Node) -> Result<Vec<Value>> {
     let weights = |position: usize, scale: usize| {
         let spread = |x| b.unsqueeze(x, 1);
@@ -37,10 +43,19 @@ fn quantized_lstm(b: &Builder, node: &Node) -> Result<Vec<Value>> {
                 .dequantize(b, node.item(position)),
         )
     };
-    layer(b, node, Kind::Lstm, weights(1, 8)?, weights(2, 10)?)
+    layer(b, node, Kind::Lstm, [weights(1, 8)?, weights(2, 10)?], |b, x| {
+        let [codes, scale, zero] = dynamic_quantize(b, x)?;
+        Quantization { scale, zero: Some(zero) }.dequantize(b, &codes.into())
+    })
 }
 
-fn layer(b: &Builder, node: &Node, kind: Kind, w: Value, r: Value) -> Result<Vec<Value>> {
+fn layer(
+    b: &Builder,
+    node: &Node,
+    kind: Kind,
+    [w, r]: [Value; 2],
+    round: Rounding,
+) -> Result<Vec<Value>> {
     let backwards: &[bool] = match node.text("direction", "forward") {
         "forward" => &[false],
         "reverse" => &[true],
@@ -71,7 +86,8 @@ fn layer(b: &Builder, node: &Node, kind: Kind, w: Value, r: Value) -> Result<Vec
         let r = b.transpose(b.index(r, 0, direction))?;
         let biases = own(3)?.map_or_else(|| b.zeros(b.dtype(x), &[b.length(r, 1)? * 2]), Ok);
         let [input_bias, state_bias] = b.chunks(biases, 0)?;
-        let inputs = b.add(b.matmul(x, b.transpose(b.index(w, 0, direction))), input_bias)?;
+        let inputs =
+            b.add(b.matmul(round(b, x), b.transpose(b.index(w, 0, direction))), input_bias)?;
         let peepholes = own(7)?;
         let captured =
             [oriented(inputs)?, r, state_bias].into_iter().chain(peepholes).chain(lengths);
@@ -82,8 +98,15 @@ fn layer(b: &Builder, node: &Node, kind: Kind, w: Value, r: Value) -> Result<Vec
         let step = |scope: &Scope, index, state: &[Value], captured: &[Value]| {
             let b = &scope.builder;
             let peepholes = peepholes.map(|_| captured[3]);
-            let cell =
-                Cell { b, node, activations, weights: captured[1], bias: captured[2], peepholes };
+            let cell = Cell {
+                b,
+                node,
+                activations,
+                round,
+                weights: captured[1],
+                bias: captured[2],
+                peepholes,
+            };
             let mut next = cell.advance(kind, scope.pick(captured[0], 0, index)?, state)?;
             next.push(next[0]);
             let Some(&lengths) = lengths.and(captured.last()) else { return Ok(next) };
@@ -142,6 +165,7 @@ struct Cell<'a, 'm> {
     b: &'a Builder,
     node: &'a Node<'a, 'm>,
     activations: &'a [Activation],
+    round: Rounding,
     /// `[hidden, gates * hidden]`
     weights: Value,
     bias: Value,
@@ -164,7 +188,7 @@ impl Cell<'_, '_> {
     /// The next state, given the input's share of each gate.
     fn advance(&self, kind: Kind, x: Value, state: &[Value]) -> Result<Vec<Value>> {
         let (b, h) = (self.b, state[0]);
-        let recurrent = b.add(b.matmul(h, self.weights), self.bias)?;
+        let recurrent = b.add(b.matmul((self.round)(b, h), self.weights), self.bias)?;
         match kind {
             Kind::Rnn => Ok(vec![self.activate(0, b.add(x, recurrent))?]),
             Kind::Gru => Ok(vec![self.gru(x, h, recurrent)?]),
