@@ -19,6 +19,15 @@ pub fn list(out: &mut dyn Write) -> Result<()> {
     for (number, device) in devices.unwrap_or_default().iter().enumerate() {
         describe(out, number, device)?;
     }
+    #[cfg(feature = "wgpu")]
+    match crate::target::wgpu::describe_adapters() {
+        Err(error) => writeln!(out, "wgpu: unavailable: {error}")?,
+        Ok(adapters) => {
+            for (number, adapter) in adapters.iter().enumerate() {
+                writeln!(out, "wgpu {number}: {adapter}")?;
+            }
+        }
+    }
     for target in [Target::Cpu, Target::Ref] {
         writeln!(out, "{target}: {}", target.open(&CompileOptions::default())?.description())?;
     }

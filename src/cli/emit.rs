@@ -103,7 +103,7 @@ pub struct Compile {
     #[arg(long, group = "format", requires = "output")]
     binary: bool,
     /// Compile for this GPU architecture, such as gfx942 or sm_90a, with no GPU present
-    #[arg(long, conflicts_with_all = ["cpu", "reference"])]
+    #[arg(long, conflicts_with_all = ["wgpu", "cpu", "reference"])]
     arch: Option<String>,
     #[command(flatten)]
     model: ModelFlags,

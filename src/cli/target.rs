@@ -18,6 +18,9 @@ pub struct TargetFlags {
     /// Run on an AMD or NVIDIA GPU
     #[arg(long, group = "target")]
     pub gpu: bool,
+    /// Run on any GPU, through Vulkan, Metal or DirectX 12
+    #[arg(long, group = "target")]
+    wgpu: bool,
     /// Run on the CPU, with SIMD and threads
     #[arg(long, group = "target")]
     cpu: bool,
@@ -67,6 +70,7 @@ impl TargetFlags {
 
     fn requested(&self) -> Option<Target> {
         let flags = [
+            (self.wgpu, Target::Wgpu),
             (self.gpu || self.device.is_some(), Target::Gpu),
             (self.cpu, Target::Cpu),
             (self.reference, Target::Ref),

@@ -18,6 +18,16 @@ pub trait DeviceMemory: Any + Send + Sync {
     fn write(&self, from: &[u8]) -> Result<()>;
 }
 
+/// Refuses a copy that is longer than the memory.
+pub(super) fn require_room(memory: &dyn DeviceMemory, bytes: usize) -> Result<()> {
+    match memory.capacity() {
+        capacity if bytes <= capacity => Ok(()),
+        capacity => Err(Error::invalid_input(format!(
+            "cannot copy {bytes} bytes of a buffer of {capacity}"
+        ))),
+    }
+}
+
 /// A dense row-major tensor at the start of a device allocation. Clones share the memory.
 #[derive(Clone)]
 pub struct DeviceTensor {

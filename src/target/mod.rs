@@ -7,6 +7,8 @@ pub mod cpu;
 pub mod gpu;
 mod quantization;
 pub mod reference;
+#[cfg(feature = "wgpu")]
+pub mod wgpu;
 
 use std::fmt;
 use std::path::PathBuf;
@@ -26,15 +28,19 @@ pub enum Target {
     Ref,
     Cpu,
     Gpu,
+    /// Any GPU, through Vulkan, Metal or DirectX 12. It needs the `wgpu` feature.
+    Wgpu,
 }
 
 impl Target {
-    pub const ALL: [Self; 3] = [Self::Gpu, Self::Cpu, Self::Ref];
+    pub const ALL: [Self; 4] = [Self::Gpu, Self::Wgpu, Self::Cpu, Self::Ref];
 
-    /// The fastest target that works on this machine.
+    /// The fastest target that works on this machine. A software adapter of `wgpu` is never that.
     pub fn best() -> Self {
         match Self::Gpu.open(&CompileOptions::default()) {
             Ok(_) => Self::Gpu,
+            #[cfg(feature = "wgpu")]
+            Err(_) if wgpu::has_hardware() => Self::Wgpu,
             Err(_) => Self::Cpu,
         }
     }
@@ -45,6 +51,14 @@ impl Target {
             Self::Ref => Ok(Arc::new(reference::Reference)),
             Self::Cpu => cpu::open(options),
             Self::Gpu => gpu::open(options),
+            #[cfg(feature = "wgpu")]
+            Self::Wgpu => wgpu::open(options),
+            #[cfg(not(feature = "wgpu"))]
+            Self::Wgpu => Err(crate::Error::new(
+                crate::ErrorKind::Unavailable,
+                "this build has no wgpu target",
+            )
+            .help("build hipwright with `--features wgpu`")),
         }
     }
 }
@@ -60,6 +74,7 @@ impl fmt::Display for Target {
             Self::Ref => "ref",
             Self::Cpu => "cpu",
             Self::Gpu => "gpu",
+            Self::Wgpu => "wgpu",
         })
     }
 }
@@ -120,7 +135,7 @@ pub struct CompileOptions {
     pub offload_copy: bool,
     /// CPU threads; by default, the cores that the process may use.
     pub threads: Option<usize>,
-    /// Which GPU to use, in the order of [`gpu::driver::Device::all`].
+    /// Which GPU to use, in the order in which `hipwright devices` lists the target's.
     pub device: usize,
     /// Time many more GPU kernels than the cost model's best few.
     pub exhaustive_tune: bool,

@@ -10,6 +10,7 @@ use hipwright::tensor::Scalar;
 use hipwright::{DType, Result, Tensor};
 
 use crate::emulator::on_each;
+use crate::gpu_case::{compile_by_rank, is_on_wgpu};
 
 const HOPPER: &[&str] = &["sm_90a"];
 const BOTH_KERNELS: &[&str] = &["sm_90a", "gfx942"];
@@ -171,12 +172,20 @@ impl Case {
             kernel_filter: Some(Arc::new(filter)),
             ..Default::default()
         };
+        if is_on_wgpu() {
+            let executables = compile_by_rank(&program, &options, 2);
+            return executables.iter().for_each(|it| self.compare(&program, it, all_lengths));
+        }
         let executable = Executable::compile(&program, Target::Gpu, &options).unwrap();
         assert!(executable.steps().iter().any(|step| step.name == "attention"), "{executable}");
         assert!(
             self.kernel == PLAIN.kernel || executable.to_string().contains(self.kernel),
             "{executable}"
         );
+        self.compare(&program, &executable, all_lengths);
+    }
+
+    fn compare(self, program: &Program, executable: &Executable, all_lengths: &[[usize; 2]]) {
         // Values are at most 1, and weights and results are each rounded once.
         let atol = match self.dtype {
             DType::F16 => 1e-3,
@@ -187,7 +196,7 @@ impl Case {
         for &lengths in all_lengths {
             let mut inputs = self.inputs(lengths);
             inputs.truncate(executable.parameters().len());
-            let expected = run_once(&program, Target::Ref, &inputs).unwrap();
+            let expected = run_once(program, Target::Ref, &inputs).unwrap();
             let names = executable.parameters().iter().map(|(name, _)| name.clone());
             let arguments = names.zip(inputs.into_iter().map(Argument::from)).collect();
             let found = context.run(&arguments).unwrap()[0].to_host().unwrap();
@@ -198,7 +207,7 @@ impl Case {
 }
 
 #[test]
-fn heads_of_many_widths_and_types() {
+pub fn heads_of_many_widths_and_types() {
     on_each(BOTH_KERNELS, || {
         PLAIN.check();
         Case { dtype: DType::BF16, widths: [40, 136], ..PLAIN }.check();
@@ -279,7 +288,7 @@ fn small_windows_with_a_bias_for_each_head() {
 }
 
 #[test]
-fn one_compile_serves_all_lengths() {
+pub fn one_compile_serves_all_lengths() {
     let symbolic = Case { is_symbolic: true, widths: [16, 16], bias: CAUSAL, ..PLAIN };
     let lengths = [[1, 1], [3, 0], [64, 64], [65, 129], [130, 577]];
     on_each(BOTH_KERNELS, || {
@@ -289,7 +298,7 @@ fn one_compile_serves_all_lengths() {
 }
 
 #[test]
-fn rows_masked_throughout_or_not_a_number() {
+pub fn rows_masked_throughout_or_not_a_number() {
     let case = Case { heads: 1, lengths: [140, 300], widths: [16, 16], bias: ODD_ROWS, ..PLAIN };
     on_each(BOTH_KERNELS, || {
         Case { dtype: DType::BF16, zero_empty_rows: true, ..case }.check();
@@ -298,7 +307,7 @@ fn rows_masked_throughout_or_not_a_number() {
 }
 
 #[test]
-fn huge_scores_and_negative_scales() {
+pub fn huge_scores_and_negative_scales() {
     on_each(BOTH_KERNELS, || {
         Case { magnitude: 60000.0, scale: 0.3, ..PLAIN }.check();
         Case { scale: -0.2, ..PLAIN }.check();

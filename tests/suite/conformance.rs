@@ -93,9 +93,13 @@ fn node_cases_on_ref() {
     check(NODE, Target::Ref, as_declared, 1);
 }
 
+pub fn check_node_cases(target: Target) {
+    check(NODE, target, as_declared, 1);
+}
+
 #[test]
 fn node_cases_on_cpu() {
-    check(NODE, Target::Cpu, as_declared, 1);
+    check_node_cases(Target::Cpu);
 }
 
 #[test]

@@ -1,6 +1,8 @@
 //! Small programs that check one kind of GPU kernel at a time against the reference.
 
+use std::cell::Cell;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use hipwright::DType::{self, *};
 use hipwright::check::{Tolerance, require_close};
@@ -21,10 +23,44 @@ pub const NVIDIA: &[&str] = &["sm_90a"];
 pub const SPECIALS: [f64; 8] =
     [f64::NAN, f64::INFINITY, f64::NEG_INFINITY, 3e9, -3e9, -0.0, 0.0, -1.0];
 
+thread_local! {
+    /// Where this thread's cases run. On `wgpu` they run once, with no emulator.
+    pub static TARGET: Cell<Target> = const { Cell::new(Target::Gpu) };
+}
+
+pub fn is_on_wgpu() -> bool {
+    TARGET.get() == Target::Wgpu
+}
+
+/// Compiles with kernels from all over the ranking: at most this many times, from best to worst.
+pub fn compile_by_rank(
+    program: &Program,
+    options: &CompileOptions,
+    ranks: usize,
+) -> Vec<Executable> {
+    let offered = Arc::new(AtomicUsize::new(1));
+    let compile = |rank: usize| {
+        let offered = offered.clone();
+        let filter = move |names: &mut Vec<String>| {
+            offered.fetch_max(names.len(), Ordering::Relaxed);
+            let last = names.len() - 1;
+            *names = vec![names.swap_remove((rank * last / last.min(ranks - 1).max(1)).min(last))];
+        };
+        let options = CompileOptions {
+            offload_copy: true,
+            kernel_filter: Some(Arc::new(filter)),
+            ..options.clone()
+        };
+        Executable::compile(program, TARGET.get(), &options)
+            .unwrap_or_else(|error| panic!("{error}"))
+    };
+    (0..ranks).take_while(|&rank| rank < offered.load(Ordering::Relaxed)).map(compile).collect()
+}
+
 /// Runs cases on emulated GPUs. Outside the emulator, the vendors' own compilers then build them.
 pub fn everywhere(architectures: &[&str], cases: impl Fn()) {
     on_each(architectures, &cases);
-    if !is_emulated() {
+    if !is_emulated() && !is_on_wgpu() {
         cases();
     }
 }
@@ -78,6 +114,8 @@ pub struct Case {
     pub roundings: f64,
     /// The names of the steps, where they matter.
     pub steps: Option<&'static [&'static str]>,
+    /// On `wgpu`, how many kernels of each step to try by rank, in place of the kinds that are named.
+    pub ranks: usize,
 }
 
 impl Case {
@@ -90,6 +128,7 @@ impl Case {
             expected: Some(70),
             roundings: 1.0,
             steps: None,
+            ranks: 3,
         }
     }
 
@@ -113,7 +152,7 @@ impl Case {
     pub fn check(self, kinds: &[&str], outputs: Vec<Result<Value>>) {
         let program =
             Program::from(self.b.finish(outputs.into_iter().map(Result::unwrap).collect()));
-        if !is_emulated() {
+        if !is_emulated() && !is_on_wgpu() {
             compile_for_real(&program, kinds[0]);
             // A machine with a GPU runs the case too.
             if Device::all().is_err() {
@@ -144,16 +183,19 @@ impl Case {
             (run(&mut oracle, &inputs).unwrap(), inputs)
         });
         let runs: Vec<_> = runs.collect();
-        for kind in kinds {
-            let expected_sizes =
-                self.expected.iter().map(|&length| (Symbol::new("n"), length)).collect();
-            let executable = compile_with(
-                &program,
-                Target::Gpu,
-                kind,
-                CompileOptions { expected_sizes, ..Default::default() },
-            );
+        let expected_sizes =
+            self.expected.iter().map(|&length| (Symbol::new("n"), length)).collect();
+        let options = CompileOptions { expected_sizes, ..Default::default() };
+        let of_kind = |kind: &&str| {
+            let executable = compile_with(&program, TARGET.get(), kind, options.clone());
             assert!(executable.to_string().contains(kind), "no `{kind}` in\n{executable}");
+            executable
+        };
+        let executables = match is_on_wgpu() && self.ranks > 0 {
+            true => compile_by_rank(&program, &options, self.ranks),
+            false => kinds.iter().map(of_kind).collect(),
+        };
+        for executable in executables {
             if let Some(names) = self.steps {
                 let steps = executable.steps();
                 let kernels =

@@ -12,7 +12,7 @@ use crate::emulator::on_each;
 use crate::gpu_case::*;
 
 #[test]
-fn scalar_operations_on_special_values() {
+pub fn scalar_operations_on_special_values() {
     use ScalarOp::*;
     let unary =
         [Neg, Abs, Not, Floor, Ceil, Round, Sqrt, Exp, Expm1, Log, Log1p, Sin, Cos, Tan, Asin];
@@ -44,7 +44,7 @@ fn scalar_operations_on_special_values() {
 }
 
 #[test]
-fn fast_functions_are_within_one_step_for_every_f16() {
+pub fn fast_functions_are_within_one_step_for_every_f16() {
     on_each(BOTH, || {
         let b = Builder::new();
         let x = b.parameter("x", Type::new(F16, [1 << 16])).unwrap();
@@ -54,7 +54,7 @@ fn fast_functions_are_within_one_step_for_every_f16() {
         let program = Program::from(b.finish(outputs.to_vec()));
         let inputs =
             [("x", Tensor::from_fn(&[1 << 16], |bits| f16::from_bits(bits as u16)).unwrap())];
-        let [expected, found] = [Target::Ref, Target::Gpu].map(|target| {
+        let [expected, found] = [Target::Ref, TARGET.get()].map(|target| {
             run(&mut compile(&program, target, "").context().unwrap(), &inputs).unwrap()
         });
         let one_step = Tolerance { rtol: 2f64.powi(-10), atol: 2f64.powi(-24) };
@@ -66,7 +66,7 @@ fn fast_functions_are_within_one_step_for_every_f16() {
 }
 
 #[test]
-fn approximations_do_not_reach_a_floor() {
+pub fn approximations_do_not_reach_a_floor() {
     everywhere(NVIDIA, || {
         let case = Case::new();
         let (b, x, y) = (&case.b, case.input(F16, [4096]), case.input(F16, [4096]));
@@ -76,7 +76,7 @@ fn approximations_do_not_reach_a_floor() {
 }
 
 #[test]
-fn views_pads_and_lookups_at_symbolic_sizes() {
+pub fn views_pads_and_lookups_at_symbolic_sizes() {
     everywhere(BOTH, || {
         let case = Case { lengths: &[3, 0, 1, 70], integer_limit: 5, ..Case::new() };
         let (b, n) = (&case.b, Dim::symbol("n"));
@@ -114,7 +114,7 @@ fn transposes_through_a_tile() {
 }
 
 #[test]
-fn rows_of_several_passes() {
+pub fn rows_of_several_passes() {
     everywhere(BOTH, || {
         let case = Case::new();
         let (b, x) = (&case.b, case.input(F16, [9, 520]));
@@ -135,7 +135,7 @@ fn rows_of_several_passes() {
 }
 
 #[test]
-fn a_constant_row_normalises_to_zeros() {
+pub fn a_constant_row_normalises_to_zeros() {
     everywhere(NVIDIA, || {
         let case = Case::new();
         let b = &case.b;
@@ -147,7 +147,7 @@ fn a_constant_row_normalises_to_zeros() {
 }
 
 #[test]
-fn columns_and_long_rows_are_split() {
+pub fn columns_and_long_rows_are_split() {
     everywhere(BOTH, || {
         let case = Case::new();
         let (b, x) = (&case.b, case.input(F16, [3, 49, 40]));
@@ -170,7 +170,7 @@ fn columns_and_long_rows_are_split() {
 }
 
 #[test]
-fn depthwise_convolutions_and_pooling() {
+pub fn depthwise_convolutions_and_pooling() {
     everywhere(NVIDIA, || {
         for (side, stride, dilation) in [(3, 1, 1), (5, 2, 1), (3, 1, 2)] {
             let case = Case::new();
@@ -195,7 +195,7 @@ fn depthwise_convolutions_and_pooling() {
 }
 
 #[test]
-fn contractions_on_multiply_adds() {
+pub fn contractions_on_multiply_adds() {
     everywhere(&["gfx1030"], || {
         for dtype in [F32, F16, I8, F64] {
             let case = Case { lengths: &[70, 0, 5], ..Case::new() };
@@ -222,7 +222,7 @@ fn contractions_on_multiply_adds() {
 }
 
 #[test]
-fn primitives() {
+pub fn primitives() {
     everywhere(BOTH, || {
         let case = Case { lengths: &[5, 0, 2049, 9000], integer_limit: 3, ..Case::new() };
         let (b, n) = (&case.b, Dim::symbol("n"));
@@ -306,7 +306,7 @@ fn a_dense_block_grows_in_one_buffer() {
 }
 
 #[test]
-fn a_bad_index_names_its_node_and_spoils_no_later_run() {
+pub fn a_bad_index_names_its_node_and_spoils_no_later_run() {
     on_each(BOTH, || {
         let case = Case::new();
         let (b, table) = (&case.b, case.weight(F32, &[4, 8]));
@@ -314,7 +314,7 @@ fn a_bad_index_names_its_node_and_spoils_no_later_run() {
         b.set_origins(["embedding".into()].into());
         let rows = b.gather(table, 0, &[ids]).unwrap();
         let program = Program::from(case.b.finish(vec![rows]));
-        let mut context = compile(&program, Target::Gpu, "").context().unwrap();
+        let mut context = compile(&program, TARGET.get(), "").context().unwrap();
         let mut look_up =
             |id: i64| run(&mut context, &[("ids", Tensor::from_slice(&[2], &[0, id]).unwrap())]);
         for id in [4, -5, 1 << 32, i64::MIN] {

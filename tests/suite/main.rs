@@ -15,3 +15,5 @@ mod planning;
 mod quantization;
 mod real_models;
 mod support;
+#[cfg(feature = "wgpu")]
+mod wgpu;

@@ -10,6 +10,7 @@ use super::program::Program;
 use super::trial;
 use super::tuning::Tuning;
 use crate::ir::Module;
+use crate::target::argument::require_room;
 use crate::target::{Backend, CompileOptions, Compiled, DeviceMemory, Precision, Quantization};
 use crate::{DType, Error, ErrorKind, Result};
 
@@ -114,18 +115,6 @@ struct Allocation {
     stream: Arc<Stream>,
 }
 
-impl Allocation {
-    fn require(&self, bytes: usize) -> Result<()> {
-        let capacity = self.buffer.bytes();
-        if bytes > capacity {
-            return Err(Error::invalid_input(format!(
-                "cannot copy {bytes} bytes of a buffer of {capacity}"
-            )));
-        }
-        Ok(())
-    }
-}
-
 impl DeviceMemory for Allocation {
     fn address(&self) -> u64 {
         self.buffer.address()
@@ -136,12 +125,12 @@ impl DeviceMemory for Allocation {
     }
 
     fn read(&self, to: &mut [u8]) -> Result<()> {
-        self.require(to.len())?;
+        require_room(self, to.len())?;
         self.stream.download(to, self.address())
     }
 
     fn write(&self, from: &[u8]) -> Result<()> {
-        self.require(from.len())?;
+        require_room(self, from.len())?;
         self.stream.upload(self.address(), from)
     }
 }

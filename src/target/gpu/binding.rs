@@ -4,7 +4,7 @@ use super::backend::no_device;
 use super::branches::{self, Job, MOST_STREAMS, Section};
 use super::codegen::{Addresses, Kernel};
 use super::driver::{Device, DeviceAddress, Function, Graph, Stream};
-use super::program::{ALIGNMENT, Call, Linked, Place, Program};
+use super::program::{ALIGNMENT, Call, Due, Linked, Place, Program, due};
 use crate::ir::{Origins, Sizes};
 use crate::plan::{Arena, BufferId};
 use crate::{Error, Result};
@@ -35,26 +35,13 @@ pub struct Schedule<'a> {
 impl<'a> Schedule<'a> {
     pub fn new(program: &'a Program, sizes: &Sizes, may_fork: bool) -> Result<Self> {
         let (mut jobs, mut kernels) = (Vec::new(), Vec::new());
-        let mut is_written = vec![false; program.buffers.len()];
-        for (number, step) in program.steps.iter().enumerate() {
-            let Some((variant, scale)) = step.variant(sizes)? else { continue };
-            let in_program =
-                |ids: &[BufferId]| ids.iter().map(|&id| variant.buffers[id]).collect::<Vec<_>>();
+        for Due { step, variant, linked, scale } in due(&program.steps, sizes)? {
+            let Linked { kernel, function, .. } = linked;
+            let (reads, writes) =
+                (variant.in_program(&kernel.reads), variant.in_program(&kernel.writes));
             let microseconds = variant.microseconds * scale.max(1.0) / variant.kernels.len() as f64;
-            for Linked { kernel, function, is_shared } in &variant.kernels {
-                let (reads, writes) = (in_program(&kernel.reads), in_program(&kernel.writes));
-                let is_repeat = *is_shared && writes.iter().all(|&id| is_written[id]);
-                if is_repeat || kernel.launch(sizes)?.grid.contains(&0) {
-                    continue;
-                }
-                writes.iter().for_each(|&id| is_written[id] = true);
-                jobs.push(Job { step: number, reads, writes, microseconds });
-                kernels.push((
-                    kernel,
-                    function.as_ref().ok_or_else(no_device)?,
-                    &variant.buffers[..],
-                ));
-            }
+            jobs.push(Job { step, reads, writes, microseconds });
+            kernels.push((kernel, function.as_ref().ok_or_else(no_device)?, &variant.buffers[..]));
         }
         let sections = match may_fork {
             true => branches::sections(&jobs),

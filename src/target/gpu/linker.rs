@@ -19,6 +19,13 @@ pub struct Preparation {
     pub buffers: Vec<BufferId>,
 }
 
+impl Preparation {
+    /// The program's buffers that it reads and writes.
+    pub fn touched(&self) -> Vec<BufferId> {
+        self.kernel.reads.iter().chain(&self.kernel.writes).map(|&id| self.buffers[id]).collect()
+    }
+}
+
 /// A kernel's identity, and the buffers that it reads.
 type Job = ((Arc<str>, Vec<Dim>), Vec<BufferId>);
 

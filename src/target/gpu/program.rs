@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use rustc_hash::FxHashSet;
+
 use super::backend::{Gpu, no_device};
 use super::codegen::{Addresses, INDEX_LIMIT, Kernel};
 use super::driver::{Arguments, Device, DeviceAddress, DeviceBuffer, Function, Launch, Stream};
@@ -95,6 +97,39 @@ impl Step {
                     .help("fix the sizes with `--input-dim`, which allows 64-bit indices")
             })
     }
+}
+
+impl Variant {
+    /// The program's buffers for some of the solution's.
+    pub fn in_program(&self, buffers: &[BufferId]) -> Vec<BufferId> {
+        buffers.iter().map(|&id| self.buffers[id]).collect()
+    }
+}
+
+/// A kernel that a run launches.
+pub struct Due<'a> {
+    pub step: usize,
+    pub variant: &'a Variant,
+    pub linked: &'a Linked,
+    /// As [`Step::variant`] gives it.
+    pub scale: f64,
+}
+
+/// The kernels that have something to do at these sizes, in order.
+pub fn due<'a>(steps: &'a [Step], sizes: &Sizes) -> Result<Vec<Due<'a>>> {
+    let (mut all, mut written) = (Vec::new(), FxHashSet::default());
+    for (number, step) in steps.iter().enumerate() {
+        let Some((variant, scale)) = step.variant(sizes)? else { continue };
+        for linked in &variant.kernels {
+            let writes = variant.in_program(&linked.kernel.writes);
+            let is_repeat = linked.is_shared && writes.iter().all(|id| written.contains(id));
+            if !is_repeat && !linked.kernel.launch(sizes)?.grid.contains(&0) {
+                written.extend(writes);
+                all.push(Due { step: number, variant, linked, scale });
+            }
+        }
+    }
+    Ok(all)
 }
 
 /// A kernel with everything that one launch needs.

@@ -31,11 +31,7 @@ pub fn load(
         };
         buffers.iter().zip(&is_kept).map(length).collect::<Result<Vec<_>>>()
     };
-    let touched: Vec<Vec<BufferId>> = (preparations.iter())
-        .map(|Preparation { kernel, buffers }| {
-            kernel.reads.iter().chain(&kernel.writes).map(|&id| buffers[id]).collect()
-        })
-        .collect();
+    let touched: Vec<_> = preparations.iter().map(Preparation::touched).collect();
     let everything: Vec<_> = (0..buffers.len()).filter(|&id| is_kept[id]).collect();
     let kept = Arena::from_uses(&lengths(true)?, std::slice::from_ref(&everything), ALIGNMENT)?;
     let passing = Arena::from_uses(&lengths(false)?, &touched, ALIGNMENT)?;

@@ -44,7 +44,7 @@ fn setting(variable: &str, default: u64) -> u64 {
     std::env::var(variable).map_or(default, |text| text.parse().expect(variable))
 }
 
-fn agree(target: Target, default_count: u64) {
+pub fn agree(target: Target, default_count: u64) {
     let (first, count) = (setting("HIPWRIGHT_SEED", 0), setting("HIPWRIGHT_GRAPHS", default_count));
     let (mut compared, mut failed, mut reported) = (0, Vec::new(), Instant::now());
     for seed in first..first + count {

@@ -39,7 +39,9 @@ pub fn hipwright(architecture: &str, words: &str) -> Invocation {
 /// Runs `test` once with each emulated GPU. A process has one set of devices, so the calling test
 /// starts itself again for each, and must do nothing outside this call.
 pub fn on_each(architectures: &[&str], test: impl FnOnce()) {
-    if let Ok(emulated) = env::var("HIPWRIGHT_EMULATOR_ARCH") {
+    if crate::gpu_case::is_on_wgpu() {
+        test();
+    } else if let Ok(emulated) = env::var("HIPWRIGHT_EMULATOR_ARCH") {
         if architectures.contains(&emulated.as_str()) {
             test();
         }

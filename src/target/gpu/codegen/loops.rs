@@ -27,6 +27,11 @@ impl Lanes {
         })
     }
 
+    /// For each expression of a region, whether it may differ between lanes.
+    pub fn varying(self, region: &Region) -> Vec<bool> {
+        region.varies_along(self.position.filter(|_| self.count > 1).map_or(0..0, |at| at..at + 1))
+    }
+
     /// How far an index moves from one lane to the next.
     pub fn stride(self, affine: &Affine) -> Dim {
         let position = self.position.filter(|_| self.count > 1);

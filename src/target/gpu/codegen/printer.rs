@@ -34,14 +34,13 @@ pub struct Printer<'s, 'a> {
 
 impl<'s, 'a> Printer<'s, 'a> {
     pub fn new(source: &'s mut Source<'a>, region: &'s Region, loops: Loops, lanes: Lanes) -> Self {
-        let lane_loops = lanes.position.filter(|_| lanes.count > 1).map_or(0..0, |at| at..at + 1);
         Self {
             source,
             region,
             indexer: Indexer::new(region, loops),
             lanes,
             arithmetic: Arithmetic::new(region),
-            varies_by_lane: region.varies_along(lane_loops),
+            varies_by_lane: lanes.varying(region),
             held: BTreeMap::new(),
         }
     }

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::sync::Arc;
 
-use super::{Field, Kernel, PrintSizes, Problem, stored_type};
+use super::{Field, Fields, Kernel, PrintSizes, Problem, stored_type};
 use crate::Result;
 use crate::ir::{Dim, Origins, Sizes};
 use crate::plan::BufferId;
@@ -21,10 +21,8 @@ const STAMPS: &str = include_str!("../../../../kernels/stamps.hip");
 pub struct Source<'a> {
     pub problem: &'a Problem<'a>,
     files: Vec<&'static str>,
-    fields: Vec<Field>,
+    fields: Fields,
     text: String,
-    reads: Vec<BufferId>,
-    writes: Vec<BufferId>,
 }
 
 /// A kernel's entry point and the shape of its launch.
@@ -59,24 +57,17 @@ impl Entry {
 impl<'a> Source<'a> {
     /// `files` follow the common ones and `Params`, and come before the generated text.
     pub fn new(problem: &'a Problem<'a>, files: &[&'static str]) -> Self {
-        Self {
-            problem,
-            files: files.to_vec(),
-            fields: Vec::new(),
-            text: String::new(),
-            reads: Vec::new(),
-            writes: Vec::new(),
-        }
+        Self { problem, files: files.to_vec(), fields: Fields::default(), text: String::new() }
     }
 
     /// A typed pointer to a buffer that the kernel reads.
     pub fn read(&mut self, buffer: BufferId) -> String {
-        note(&mut self.reads, buffer);
+        self.fields.note_read(buffer);
         self.field(Field::Pointer(buffer))
     }
 
     pub fn write(&mut self, buffer: BufferId) -> String {
-        note(&mut self.writes, buffer);
+        self.fields.note_write(buffer);
         self.field(Field::Pointer(buffer))
     }
 
@@ -86,7 +77,7 @@ impl<'a> Source<'a> {
         buffer: BufferId,
         layout: impl Fn(DeviceAddress, &Sizes) -> Result<TensorMapLayout> + Send + Sync + 'static,
     ) -> String {
-        note(&mut self.reads, buffer);
+        self.fields.note_read(buffer);
         self.field(Field::TensorMap(buffer, Arc::new(layout)))
     }
 
@@ -95,7 +86,7 @@ impl<'a> Source<'a> {
         buffer: BufferId,
         layout: impl Fn(DeviceAddress, &Sizes) -> Result<TensorMapLayout> + Send + Sync + 'static,
     ) -> String {
-        note(&mut self.writes, buffer);
+        self.fields.note_write(buffer);
         self.field(Field::TensorMap(buffer, Arc::new(layout)))
     }
 
@@ -134,13 +125,7 @@ impl<'a> Source<'a> {
 
     /// Adds generated definitions. They are indented here.
     pub fn define(&mut self, text: &str) {
-        let mut depth = 0usize;
-        for line in text.lines().map(str::trim).filter(|line| !line.is_empty()) {
-            depth -= usize::from(line.starts_with('}'));
-            self.text += &format!("{:1$}{line}\n", "", 2 * depth);
-            depth += usize::from(line.ends_with('{'));
-        }
-        self.text.push('\n');
+        self.text += &indent(text);
     }
 
     /// Defines a struct of named `int` constants, by which a skeleton takes its knobs.
@@ -169,7 +154,7 @@ impl<'a> Source<'a> {
             Vendor::Amd => AMD,
             Vendor::Nvidia => NVIDIA,
         };
-        let mut fields: Vec<_> = self.fields.iter().enumerate().collect();
+        let mut fields: Vec<_> = self.fields.all.iter().enumerate().collect();
         // Tensor maps go first, as they are the most strictly aligned.
         fields.sort_by_key(|(_, field)| !matches!(field, Field::TensorMap(..)));
         let members: String = (fields.iter())
@@ -188,40 +173,20 @@ impl<'a> Source<'a> {
              {name}(KERNEL_PARAMETER hipwright::Params p) {{\n  \
              using namespace hipwright;\n  stamp_start({stamps});\n  {call};\n  stamp_end({stamps});\n}}\n"
         );
-        Kernel {
-            entry: name,
-            source: source.into(),
-            fields: fields.into_iter().map(|(_, field)| field.clone()).collect(),
-            grid,
-            threads,
-            shared_bytes,
-            cluster,
-            reads: self.reads,
-            writes: self.writes,
-            runs_at_load: false,
-            is_summary: false,
-        }
+        self.fields.all = fields.into_iter().map(|(_, field)| field.clone()).collect();
+        Kernel { shared_bytes, cluster, ..self.fields.into_kernel(name, source, grid, threads) }
     }
 
     fn field(&mut self, field: Field) -> String {
-        let known = self.fields.iter().position(|other| match (other, &field) {
-            (Field::Pointer(a), Field::Pointer(b)) => a == b,
-            (Field::Fault(a), Field::Fault(b)) => a == b,
-            (Field::I64(a), Field::I64(b))
-            | (Field::I32(a), Field::I32(b))
-            | (Field::Divisor(a), Field::Divisor(b)) => a == b,
-            _ => false,
-        });
-        let name = name_of(&field, known.unwrap_or(self.fields.len()));
-        self.fields.extend(known.is_none().then_some(field));
-        format!("p.{name}")
+        let number = self.fields.number(field);
+        format!("p.{}", name_of(&self.fields.all[number], number))
     }
 
     fn type_of(&self, field: &Field) -> String {
         match field {
             Field::TensorMap(..) => "TensorMap".into(),
             Field::Pointer(buffer) | Field::Words(buffer, _) => {
-                let access = if self.writes.contains(buffer) { "" } else { "const " };
+                let access = if self.fields.writes.contains(buffer) { "" } else { "const " };
                 format!("{access}{}*", stored_type(self.problem.buffers[*buffer].dtype))
             }
             Field::Fault(_) => "Fault".into(),
@@ -263,8 +228,13 @@ fn name_of(field: &Field, number: usize) -> String {
     format!("{kind}{number}")
 }
 
-fn note(buffers: &mut Vec<BufferId>, buffer: BufferId) {
-    if !buffers.contains(&buffer) {
-        buffers.push(buffer);
+/// Indents lines by the braces around them.
+pub fn indent(text: &str) -> String {
+    let (mut indented, mut depth) = (String::new(), 0usize);
+    for line in text.lines().map(str::trim).filter(|line| !line.is_empty()) {
+        depth -= usize::from(line.starts_with('}'));
+        indented += &format!("{:1$}{line}\n", "", 2 * depth);
+        depth += usize::from(line.ends_with('{'));
     }
+    indented + "\n"
 }

@@ -5,7 +5,7 @@ use crate::plan::{
     Access, Affine, BufferId, Expr, Load, Loop, Primitive, Region, Role, Store, Strided, Typed,
 };
 use crate::target::gpu::codegen::{
-    Candidate, Entry, Solution, Source, combiner, function, literal,
+    Candidate, Entry, Machine, Problem, Solution, Source, combiner, function, literal,
 };
 use crate::tensor::Scalar;
 use crate::{DType, Result};
@@ -53,6 +53,17 @@ impl Axis {
         self.lines() * &self.length
     }
 
+    /// How many threads of a block scan each line. A line is split if it is contiguous, or if lines
+    /// are too few to fill the device.
+    pub fn scanning_threads(&self, problem: &Problem<impl Machine>, threads: usize) -> usize {
+        let spare = (problem.device.multiprocessors() * 1024) as f64
+            / problem.likely(&self.lines()).max(1.0);
+        let wanted = if self.inner == 1 { spare.max(32.0) } else { spare };
+        (wanted.min(problem.likely(&self.length) / 4.0) as usize)
+            .clamp(1, threads)
+            .next_power_of_two()
+    }
+
     /// As the device's `Axis`.
     fn print(&self, source: &mut Source) -> String {
         let sizes = [&self.outer, &self.length, &self.inner].map(|size| source.size(size));
@@ -68,13 +79,7 @@ fn scan(
     axis: usize,
 ) -> Result<()> {
     let (problem, axis) = (&solution.problem, Axis::new(&input.shape, axis..axis + 1));
-    // A line is split between threads if it is contiguous, or if lines are too few to fill the device.
-    let spare =
-        (problem.device.multiprocessors * 1024) as f64 / problem.likely(&axis.lines()).max(1.0);
-    let wanted = if axis.inner == 1 { spare.max(32.0) } else { spare };
-    let parts = (wanted.min(problem.likely(&axis.length) / 4.0) as usize)
-        .clamp(1, THREADS)
-        .next_power_of_two();
+    let parts = axis.scanning_threads(problem, THREADS);
     let mut source = Source::new(problem, &[SKELETON]);
     let call = format!(
         "scan<{}, {THREADS}, {parts}>({}, {}, {}, {})",

@@ -15,13 +15,12 @@ const PATTERN_BYTES: usize = 1 << 20;
 const REPLAY_MICROSECONDS: f64 = 100.0;
 const MOST_REPEATS: f64 = 24.0;
 pub const REPLAYS: usize = 3;
-const SAMPLE_ELEMENTS: usize = 1 << 14;
+pub const SAMPLE_ELEMENTS: usize = 1 << 14;
 
 pub struct Bench<'a> {
     code: &'a Code,
     stream: Stream,
     events: [Event; 2],
-    /// Numbers of about one, whichever float type reads them. Zeros would draw less power.
     pattern: DeviceBuffer,
     status: DeviceBuffer,
     memory: DeviceBuffer,
@@ -30,10 +29,7 @@ pub struct Bench<'a> {
 impl<'a> Bench<'a> {
     pub fn new(device: &Device, code: &'a Code) -> Result<Self> {
         let (stream, pattern) = (device.stream()?, device.allocate(PATTERN_BYTES)?);
-        let mut rng = fastrand::Rng::with_seed(0);
-        let halves: Vec<_> =
-            (0..PATTERN_BYTES / 2).map(|_| rng.u16(..) & 0x83f7 | 0x3c00).collect();
-        stream.upload(pattern.address(), bytemuck::cast_slice(&halves))?;
+        stream.upload(pattern.address(), &made_up_floats())?;
         let events = [device.timed_event()?, device.timed_event()?];
         Ok(Self {
             code,
@@ -61,7 +57,7 @@ impl<'a> Bench<'a> {
         };
         let (Some(setup), Some(calls)) = (bind(true)?, bind(false)?) else { return Ok(None) };
         self.enqueue(&setup)?;
-        let repeats = (REPLAY_MICROSECONDS / estimate).clamp(2.0, MOST_REPEATS) as usize;
+        let repeats = repeats(estimate);
         let time = self.time(std::iter::repeat_n(&calls, repeats).flatten())? / repeats as f64;
         Ok(Some((time, self.samples(&solution.problem, &starts)?)))
     }
@@ -216,6 +212,17 @@ impl<'a> Bench<'a> {
         }
         Ok(())
     }
+}
+
+/// How often a replay repeats a solution that takes about this long.
+pub fn repeats(microseconds: f64) -> usize {
+    (REPLAY_MICROSECONDS / microseconds).clamp(2.0, MOST_REPEATS) as usize
+}
+
+/// Numbers of about one, whichever float type reads them. Zeros would draw less power.
+pub fn made_up_floats() -> Vec<u8> {
+    let mut rng = fastrand::Rng::with_seed(0);
+    (0..PATTERN_BYTES / 2).flat_map(|_| (rng.u16(..) & 0x83f7 | 0x3c00).to_le_bytes()).collect()
 }
 
 /// Whether two solutions' samples differ by no more than another order of summing explains.

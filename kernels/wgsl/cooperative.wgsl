@@ -1,0 +1,64 @@
+// The main loop on cooperative matrices. A team sums DOWN by ACROSS of them.
+
+const TEAMS_ACROSS = COLUMNS / (ACROSS * SIDE);
+// The extra pack spreads the lines over the banks.
+const PITCH = 2 * (PACKS + 1);
+const SPILL_PITCH = COLUMNS / 4 + 1;
+
+var<workgroup> left_slab: array<Halves, ROWS * PITCH>;
+var<workgroup> right_slab: array<Halves, COLUMNS * PITCH>;
+// One row of each team's matrices, on its way to the epilogue.
+var<workgroup> spill: array<vec4<f32>, ROWS / DOWN * SPILL_PITCH>;
+var<private> sums: array<SumMatrix, DOWN * ACROSS>;
+
+fn put_left(line: i32, pack: i32, terms: Pack) {
+  left_slab[line * PITCH + 2 * pack] = bitcast<Halves>(terms.xy);
+  left_slab[line * PITCH + 2 * pack + 1] = bitcast<Halves>(terms.zw);
+}
+
+fn put_right(line: i32, pack: i32, terms: Pack) {
+  right_slab[line * PITCH + 2 * pack] = bitcast<Halves>(terms.xy);
+  right_slab[line * PITCH + 2 * pack + 1] = bitcast<Halves>(terms.zw);
+}
+
+// Teams take turns down the rows, so that each spill is a run of them.
+fn team_row() -> i32 { return quotient(team(), TEAMS_ACROSS) * SIDE; }
+fn team_column() -> i32 { return remainder(team(), TEAMS_ACROSS) * (ACROSS * SIDE); }
+
+fn multiply() {
+  let left_at = team_row() * PITCH;
+  let right_at = team_column() * PITCH;
+  for (var step = 0; step < STEPS; step++) { // unrolled
+    var right: array<RightMatrix, ACROSS>;
+    for (var j = 0; j < ACROSS; j++) { // unrolled
+      right[j] = coopLoad<RightMatrix>(&right_slab[right_at + j * SIDE * PITCH + step * SIDE_QUADS], u32(PITCH));
+    }
+    for (var i = 0; i < DOWN; i++) { // unrolled
+      let left = coopLoadT<LeftMatrix>(&left_slab[left_at + i * (ROWS / DOWN) * PITCH + step * SIDE_QUADS], u32(PITCH));
+      for (var j = 0; j < ACROSS; j++) { // unrolled
+        sums[i * ACROSS + j] = coopMultiplyAdd(left, right[j], sums[i * ACROSS + j]);
+      }
+    }
+  }
+}
+
+fn drain(batch: i32, first_row: i32, first_column: i32) {
+  const PACKS_ACROSS = COLUMNS / PACK;
+  let spill_at = team_row() * SPILL_PITCH + team_column() / 4;
+  let pack = remainder(thread, PACKS_ACROSS);
+  for (var i = 0; i < DOWN; i++) { // unrolled
+    workgroupBarrier();
+    for (var j = 0; j < ACROSS; j++) { // unrolled
+      coopStoreT(sums[i * ACROSS + j], &spill[spill_at + j * SIDE_QUADS], u32(SPILL_PITCH));
+    }
+    workgroupBarrier();
+    for (var turn = 0; turn < TURNS; turn++) { // unrolled
+      let line = quotient(thread, PACKS_ACROSS) + turn * (THREADS / PACKS_ACROSS);
+      let number = first_row + i * (ROWS / DOWN) + line;
+      if line < ROWS / DOWN && number < rows() {
+        let at = line * SPILL_PITCH + 2 * pack;
+        finish(locate_result(batch, number), first_column + pack * PACK, array(spill[at], spill[at + 1]));
+      }
+    }
+  }
+}

@@ -1,0 +1,240 @@
+//! Contractions: `kernels/wgsl/contraction.wgsl` with either main loop, or a reduction for thin ones.
+
+use super::operands::{Pack, define_epilogue, define_operand, matrices};
+use super::{Candidate, Problem, Solution, reduce, split};
+use crate::ir::Dim;
+use crate::plan::{Contraction, Expr, Load, Region, Role};
+use crate::target::gpu::codegen::{Lanes, accumulator};
+use crate::target::gpu::families::cost::{self, Effort};
+use crate::target::gpu::families::reduce::rewrite::repackings;
+use crate::target::wgpu::adapter::{Facts, Matrices};
+use crate::target::wgpu::wgsl::{Source, value_type};
+use crate::{DType, Result};
+
+const SKELETON: &str = include_str!("../../../../kernels/wgsl/contraction.wgsl");
+const FMA: &str = include_str!("../../../../kernels/wgsl/fma.wgsl");
+const COOPERATIVE: &str = include_str!("../../../../kernels/wgsl/cooperative.wgsl");
+
+/// A tiling: the workers down and across, the pieces of each down and across, and a slab's depth.
+type Tiling = ([usize; 2], [usize; 2], usize);
+
+/// A worker is a thread, and a piece is four columns of one row.
+const FMA_TILINGS: [Tiling; 8] = [
+    ([16, 16], [8, 2], 16),
+    ([16, 8], [8, 2], 16),
+    ([16, 16], [8, 1], 16),
+    ([8, 16], [8, 1], 32),
+    ([16, 16], [4, 1], 16),
+    ([16, 8], [8, 1], 16),
+    ([8, 16], [4, 1], 32),
+    ([16, 8], [2, 1], 32),
+];
+
+/// A worker is a subgroup, and a piece is a matrix.
+const COOPERATIVE_TILINGS: [Tiling; 11] = [
+    ([1, 8], [8, 2], 32),
+    ([1, 4], [8, 2], 64),
+    ([2, 2], [4, 4], 32),
+    ([2, 4], [4, 2], 32),
+    ([2, 2], [4, 2], 64),
+    ([2, 2], [4, 2], 32),
+    ([2, 2], [2, 2], 64),
+    ([2, 2], [2, 2], 128),
+    ([4, 1], [2, 2], 32),
+    ([2, 2], [1, 2], 128),
+    ([2, 2], [1, 1], 128),
+];
+
+#[derive(Clone, Copy)]
+struct Tile {
+    workers: [usize; 2],
+    pieces: [usize; 2],
+    depth: usize,
+    matrices: Option<Matrices>,
+}
+
+impl Tile {
+    /// The rows and columns of a workgroup's results.
+    fn size(self) -> [usize; 2] {
+        let piece = self.matrices.map_or([1, 4], |it| [it.side; 2]);
+        [0, 1].map(|axis| self.workers[axis] * self.pieces[axis] * piece[axis])
+    }
+
+    fn threads(self) -> usize {
+        self.workers[0] * self.workers[1] * self.matrices.map_or(1, |it| it.threads)
+    }
+
+    fn pack(self, sum: DType) -> Pack {
+        if self.matrices.is_some() { Pack::Halves } else { Pack::Quad(sum) }
+    }
+
+    fn packs_in_line(self) -> usize {
+        self.depth / self.pack(DType::F32).elements()
+    }
+
+    /// How many packs of a slab of each operand a thread fetches.
+    fn fetches(self) -> [usize; 2] {
+        self.size().map(|lines| lines * self.packs_in_line() / self.threads())
+    }
+
+    fn is_legal(self, device: &Facts) -> bool {
+        let ([rows, columns], packs, threads) = (self.size(), self.packs_in_line(), self.threads());
+        let held_packs = match self.matrices {
+            Some(_) => (rows + columns) * (packs + 1) + rows / self.pieces[0] * (columns / 4 + 1),
+            None => (rows + columns + 2) * packs,
+        };
+        16 * held_packs <= device.workgroup_bytes
+            && threads <= device.threads
+            && threads.is_multiple_of(packs)
+            && [rows, columns].iter().all(|lines| (lines * packs).is_multiple_of(threads))
+    }
+
+    fn blocks(self, region: &Region) -> Dim {
+        let [rows, columns] = self.size();
+        region.extent(Role::Batch)
+            * region.extent(Role::Row).ceil_div(rows)
+            * region.extent(Role::Column).ceil_div(columns)
+    }
+
+    fn name(self) -> String {
+        let ([rows, columns], family) =
+            (self.size(), if self.matrices.is_some() { "cooperative" } else { "fma" });
+        format!("{family} {rows}x{columns}x{} threads={}", self.depth, self.threads())
+    }
+
+    /// For a region whose sum is cut into `slices`.
+    fn estimate(self, problem: &Problem, region: &Region, slices: usize) -> f64 {
+        let ([rows, columns], [down, across]) = (self.size(), self.pieces);
+        let depth = problem.likely(&region.extent(Role::Reduced)) / slices as f64;
+        let (slabs, fetches) =
+            ((depth / self.depth as f64).ceil(), self.fetches().iter().sum::<usize>());
+        let multiplying = match self.matrices {
+            Some(it) => self.depth / it.side * (6 * down * across + 8 * (down + across)),
+            None => self.depth * (4 * down * across + down + 4 * across),
+        };
+        let finishing = (rows * columns / self.threads()) as f64
+            * cost::instructions(problem, region, Lanes::ONE, |_| true);
+        let effort = Effort {
+            blocks: problem.likely(&self.blocks(region)) * slices as f64,
+            threads: self.threads(),
+            instructions: 100.0 + slabs * (multiplying + 20 * fetches) as f64 + finishing / 2.0,
+            round_trips: 2.0 + slabs * 0.8,
+            requested_bytes: slabs * (16 * fetches) as f64,
+            bytes: cost::accesses(region)
+                .map(|access| cost::footprint(problem, region, access))
+                .sum(),
+        };
+        effort.microseconds(problem) + split::microseconds(problem, region, slices)
+    }
+}
+
+pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Result<Vec<Candidate<'a>>> {
+    let Some(Contraction { left, .. }) = &region.contraction else { return Ok(Vec::new()) };
+    let dtype = problem.buffers[left.access.buffer].dtype;
+    let (sum, mut all) = (accumulator(dtype), Vec::new());
+
+    // This shares no loads between results, but wastes no part of a tile either.
+    let thin = reduce::candidates(problem, &repacked(problem, region, None)?.as_reduction())?;
+    let estimate = thin.iter().map(|it| it.microseconds).fold(f64::INFINITY, f64::min);
+    all.push(Candidate::new("thin", estimate, |solution| {
+        let region = repacked(&solution.problem.clone(), region, Some(solution))?;
+        solution.run(region.as_reduction())
+    }));
+
+    let tile = |matrices| move |(workers, pieces, depth)| Tile { workers, pieces, depth, matrices };
+    let mut tiles = Vec::new();
+    if matches!(sum, DType::F32 | DType::I32 | DType::U32) {
+        tiles.extend(FMA_TILINGS.map(tile(None)));
+    }
+    if dtype == DType::F16 && problem.device.matrices.is_some() {
+        tiles.extend(COOPERATIVE_TILINGS.map(tile(problem.device.matrices)));
+    }
+    for tile in tiles.into_iter().filter(|tile| tile.is_legal(problem.device)) {
+        for slices in split::choices(problem, region, &tile.blocks(region)) {
+            let name =
+                if slices == 1 { tile.name() } else { format!("{} slices={slices}", tile.name()) };
+            all.push(Candidate::new(
+                name,
+                tile.estimate(problem, region, slices),
+                move |solution| {
+                    let region = repacked(&solution.problem.clone(), region, Some(solution))?;
+                    split::build(solution, region, sum, slices, |solution, region| {
+                        build(solution, region, sum, tile)
+                    })
+                },
+            ));
+        }
+    }
+    Ok(all)
+}
+
+/// The region with the operands that are weights made contiguous along the sum.
+fn repacked(
+    problem: &Problem,
+    region: &Region,
+    mut solution: Option<&mut Solution>,
+) -> Result<Region> {
+    let mut region = region.clone();
+    let (Some(inner), Some(Contraction { left, right })) =
+        (region.loops_of(Role::Reduced).last(), &mut region.contraction)
+    else {
+        return Ok(region);
+    };
+    for operand in [left, right] {
+        let mut alone = Region { loops: region.loops.clone(), ..Region::default() };
+        alone.push(Expr::Load(operand.clone()), problem.buffers[operand.access.buffer].dtype);
+        for repacking in repackings(problem, &alone, inner) {
+            repacking.apply(&mut alone, solution.as_deref_mut())?;
+        }
+        alone.loads().for_each(|load| operand.clone_from(load));
+    }
+    Ok(region)
+}
+
+fn build(solution: &mut Solution, region: &Region, sum: DType, tile: Tile) -> Result<()> {
+    let Some(Contraction { left, right }) = &region.contraction else { return Ok(()) };
+    let (problem, pack) = (&solution.problem, tile.pack(sum));
+    let ([rows, columns], [down, across], fetches) = (tile.size(), tile.pieces, tile.fetches());
+    let mut source;
+    if let Some(Matrices { side, .. }) = tile.matrices {
+        source = Source::new(problem, &[SKELETON, COOPERATIVE, &matrices(side)]);
+        source.define_constants(&[
+            ("TEAMS", tile.workers[0] * tile.workers[1]),
+            ("DOWN", down),
+            ("ACROSS", across),
+            ("STEPS", tile.depth / side),
+            ("TURNS", (rows / down * columns / pack.elements()).div_ceil(tile.threads())),
+        ]);
+    } else {
+        source = Source::new(problem, &[SKELETON, FMA]);
+        source.define_constants(&[("THREAD_ROWS", down), ("QUADS", across)]);
+        source.define(&format!("alias Sum = {};", value_type(sum)));
+    }
+    source.has_long_loops();
+    source.define_constants(&[
+        ("ROWS", rows),
+        ("COLUMNS", columns),
+        ("DEPTH", tile.depth),
+        ("LEFT_FETCHES", fetches[0]),
+        ("RIGHT_FETCHES", fetches[1]),
+    ]);
+    let [rows, columns, depth] =
+        [Role::Row, Role::Column, Role::Reduced].map(|role| region.extent(role));
+    source.define_sizes(&[("rows", &rows), ("columns", &columns), ("depth", &depth)]);
+    for (name, role, load) in [("Left", Role::Row, left), ("Right", Role::Column, right)] {
+        let is_closer =
+            step(problem, region, load, Role::Reduced) <= step(problem, region, load, role);
+        source.define(&format!("const {}_DEPTH_IS_CLOSER = {is_closer};", name.to_uppercase()));
+        define_operand(&mut source, region, (name, role), load, pack, tile.depth);
+    }
+    define_epilogue(&mut source, region, sum, pack.elements());
+    let kernel = source.finish("contraction", "run", tile.blocks(region), tile.threads())?;
+    solution.kernels.push(kernel);
+    Ok(())
+}
+
+/// How far a load moves along the innermost loop of a role.
+fn step(problem: &Problem, region: &Region, load: &Load, role: Role) -> f64 {
+    let inner = region.loops_of(role).last();
+    inner.map_or(f64::INFINITY, |inner| problem.likely(&load.access.at.strides[inner]).abs())
+}

@@ -1,0 +1,173 @@
+//! A compiled module: the chosen kernels of each step, and its weights on the device.
+
+use std::sync::Arc;
+
+use rayon::prelude::*;
+use rustc_hash::FxHashMap;
+
+use super::adapter::Facts;
+use super::backend::Wgpu;
+use super::bench::Bench;
+use super::dispatch::Binder;
+use super::pipelines::Pipelines;
+use super::runner::WgpuRunner;
+use super::wgsl::{self, View};
+use crate::ir::{Module, Origins, Sizes};
+use crate::plan::{self, BufferId};
+use crate::target::gpu::buckets;
+use crate::target::gpu::code::dump_file;
+use crate::target::gpu::codegen::{INDEX_LIMIT, Kernel, Problem};
+use crate::target::gpu::linker::{Linker, Preparation};
+use crate::target::gpu::posing::Posed;
+use crate::target::gpu::program::{Buffer, Place, Step};
+use crate::target::gpu::tuning::{Choice, choose_by};
+use crate::target::{Compiled, Runner, StepInfo};
+use crate::{Error, ErrorKind, Result};
+
+/// How much of the weights may wait in staging memory.
+const STAGED_BYTES: usize = 64 << 20;
+
+pub struct Program {
+    pub pipelines: Arc<Pipelines>,
+    pub buffers: Vec<Buffer>,
+    /// The constants that steps read.
+    pub weights: FxHashMap<BufferId, wgpu::Buffer>,
+    pub steps: Vec<Step>,
+    pub faults: Vec<Origins>,
+    infos: Vec<StepInfo>,
+}
+
+impl Program {
+    pub fn compile(target: &Wgpu, module: &Module) -> Result<Self> {
+        let (plan, facts) = (plan::plan(module)?, target.device.facts);
+        let stand_ins = buckets::for_plan(module, &plan, &target.options.expected_sizes, facts);
+        let mut posed = Posed::new(&plan, &stand_ins, facts, |_| None);
+        posed.distinct.iter_mut().try_for_each(keep_indices_short)?;
+        let choices = choose(target, &posed.distinct)?;
+        let mut linker = Linker::new(&plan, None);
+        let (steps, infos) = posed.link(&choices, &mut linker)?;
+        let Linker { buffers, preparations, faults, .. } = linker;
+        let (pipelines, weights) = (target.pipelines.clone(), FxHashMap::default());
+        let mut program = Self { pipelines, buffers, weights, steps, faults, infos };
+        program.load_weights(&preparations)?;
+        Ok(program)
+    }
+
+    /// Uploads the constants and runs the kernels that repack them. One that no step reads is freed
+    /// after the last of those.
+    fn load_weights(&mut self, preparations: &[Preparation]) -> Result<()> {
+        let variants = self.steps.iter().flat_map(|step| &step.variants);
+        let read = variants.flat_map(|it| {
+            it.kernels.iter().flat_map(|linked| it.in_program(&linked.kernel.reads))
+        });
+        let kept: Vec<_> =
+            read.filter(|&id| matches!(self.buffers[id].place, Place::Pending(_))).collect();
+        let touched: Vec<Vec<_>> = preparations.iter().map(Preparation::touched).collect();
+        let uses = touched.iter().chain([&kept]).enumerate();
+        let last_use: FxHashMap<_, _> =
+            uses.flat_map(|(at, ids)| ids.iter().map(move |&id| (id, at))).collect();
+
+        let (pipelines, sizes, mut staged) = (self.pipelines.clone(), Sizes::new(), 0);
+        let status = pipelines.device.allocate(4)?;
+        let mut binder = Binder::new(&pipelines, &sizes, &status, &[]);
+        for (at, (Preparation { kernel, buffers }, touched)) in
+            preparations.iter().zip(&touched).enumerate()
+        {
+            self.upload(touched, &mut staged)?;
+            let locate =
+                |id| (&self.weights[&buffers[id]], self.weights[&buffers[id]].size() as usize);
+            pipelines.device.enqueue([&binder.bind(kernel, locate)?])?;
+            touched
+                .iter()
+                .filter(|id| last_use[id] == at)
+                .for_each(|id| drop(self.weights.remove(id)));
+        }
+        self.upload(&kept, &mut staged)?;
+        for buffer in &mut self.buffers {
+            if let Place::Pending(tensor) = &mut buffer.place {
+                *tensor = None;
+            }
+        }
+        pipelines.device.flush()
+    }
+
+    fn upload(&mut self, constants: &[BufferId], staged: &mut usize) -> Result<()> {
+        let device = self.pipelines.device;
+        for id in constants {
+            if self.weights.contains_key(id) {
+                continue;
+            }
+            let bytes = self.buffers[*id].bytes.evaluate_extent(&Sizes::new())?;
+            let buffer = device.allocate(bytes)?;
+            if let Place::Pending(Some(tensor)) = &self.buffers[*id].place {
+                device.write(&buffer, tensor.bytes())?;
+            }
+            self.weights.insert(*id, buffer);
+            *staged += bytes;
+            if *staged > STAGED_BYTES {
+                *staged = 0;
+                device.flush()?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// WGSL counts in 32 bits. A run checks the sizes that are symbolic.
+fn keep_indices_short(problem: &mut Problem<Facts>) -> Result<()> {
+    problem.is_wide = false;
+    match problem
+        .counts()
+        .iter()
+        .filter_map(|count| count.constant())
+        .find(|&count| count >= INDEX_LIMIT)
+    {
+        None => Ok(()),
+        Some(count) => {
+            let message = format!(
+                "a step has {count} elements, and the wgpu target's limit is {INDEX_LIMIT}"
+            );
+            Err(Error::new(ErrorKind::OutOfMemory, message).help("use the gpu or cpu target"))
+        }
+    }
+}
+
+/// One choice for each problem, with its kernels compiled.
+fn choose<'a>(target: &Wgpu, problems: &[Problem<'a, Facts>]) -> Result<Vec<Choice<'a, Facts>>> {
+    let Wgpu { device, pipelines, options, tuning } = target;
+    // Nearly all buffers take one page. A kernel is compiled again for those that take more.
+    let single_pages = |kernel: &Kernel| vec![1; View::all(&kernel.fields, &kernel.writes).len()];
+    let compile = |kernels: Vec<&Kernel>| {
+        let distinct: FxHashMap<_, _> =
+            kernels.into_iter().map(|kernel| (&kernel.source, kernel)).collect();
+        let done = std::sync::atomic::AtomicUsize::new(0);
+        distinct.par_iter().try_for_each(|(_, kernel)| {
+            let source = || wgsl::declare(kernel, &single_pages(kernel), device.facts.page_bytes);
+            if options.dump_kernels.is_some() {
+                dump_file(options, kernel, "wgsl", source().as_bytes())?;
+            }
+            pipelines.get(kernel, single_pages(kernel))?;
+            let done = done.fetch_add(1, std::sync::atomic::Ordering::Relaxed) + 1;
+            options.report("compiling kernels", done, distinct.len());
+            Ok(())
+        })
+    };
+    choose_by(*tuning, options, device.facts, problems, compile, |contests, open| {
+        let mut bench = Bench::new(pipelines)?;
+        for (done, &at) in open.iter().enumerate() {
+            contests[at].time_alone(|solution, estimate| bench.measure(solution, estimate))?;
+            options.report("timing kernels", done + 1, open.len());
+        }
+        Ok(())
+    })
+}
+
+impl Compiled for Program {
+    fn steps(&self) -> Vec<StepInfo> {
+        self.infos.clone()
+    }
+
+    fn runner(self: Arc<Self>) -> Result<Box<dyn Runner>> {
+        Ok(Box::new(WgpuRunner::new(self)?))
+    }
+}
