@@ -18,6 +18,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import resnet
+from anchors import anchor
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
@@ -130,7 +131,7 @@ MODELS: dict[str, Writer] = {
 
 
 # About twice what ONNX Runtime's own outputs move by when each weight moves by one unit in its
-# last place. The other models are held to the default of 1e-5.
+# last place. The other models are held to the default of 1e-5, and so is an anchored copy of these.
 ABSOLUTE_TOLERANCES = {
     "minilm_int8": 0.3,
     "piper": 7e-4,
@@ -156,16 +157,26 @@ def write_data_sets(
                 onnx.save_tensor(tensor, data / f"{side}_{position}.pb")
 
 
-def write_folder(destination: Path, write_model: Writer) -> None:
+def write_folder(destination: Path, write_model: Writer, atol: float | None = None) -> None:
     """The folder appears only once it is whole, so an interrupted fetch can be run again."""
+    if destination.exists():
+        return
     with tempfile.TemporaryDirectory(dir=destination.parent) as scratch:
         folder = Path(scratch) / destination.name
         folder.mkdir()
         write_data_sets(folder, write_model(folder / "model.onnx"))
-        name = destination.name.removesuffix("_dynamo").removesuffix("_torchscript")
-        if atol := ABSOLUTE_TOLERANCES.get(name):
+        if atol:
             (folder / "data.json").write_text(json.dumps({"atol": atol}))
         folder.rename(destination)
+    print(destination)
+
+
+def anchored(source: Path, model: Path) -> list[Inputs]:
+    """The model of a test-data folder, anchored at the values of one of its data sets."""
+    data = max(source.glob("test_data_set_*"))
+    tensors = map(onnx.load_tensor, data.glob("input_*.pb"))
+    inputs = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in tensors}
+    return anchor(source / "model.onnx", inputs, model)
 
 
 def main(models: dict[str, Writer], description: str | None) -> None:
@@ -178,9 +189,10 @@ def main(models: dict[str, Writer], description: str | None) -> None:
     onnxruntime.disable_telemetry_events()
     args.into.mkdir(parents=True, exist_ok=True)
     for name in args.models or models:
-        if not (args.into / name).exists():
-            write_folder(args.into / name, models[name])
-        print(args.into / name)
+        atol = ABSOLUTE_TOLERANCES.get(name.removesuffix("_dynamo").removesuffix("_torchscript"))
+        write_folder(args.into / name, models[name], atol)
+        if atol:
+            write_folder(args.into / f"{name}_anchored", partial(anchored, args.into / name))
 
 
 if __name__ == "__main__":

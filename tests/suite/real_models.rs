@@ -46,6 +46,13 @@ fn speech_models_match_onnx_runtime() {
 }
 
 #[test]
+fn models_that_amplify_rounding_match_closely_between_anchors() {
+    for model in ["minilm_int8", "piper", "kokoro"] {
+        matches_onnx_runtime_from_one_compile(&format!("{model}_anchored"), 1);
+    }
+}
+
+#[test]
 fn minilm_keeps_each_token_s_direction_in_16_bits() {
     let Some(folder) = or_skip(model_folder("minilm")) else { return };
     let data = folder.join("test_data_set_1");
