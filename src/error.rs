@@ -48,11 +48,12 @@ pub struct Error {
     kind: ErrorKind,
     message: String,
     help: Option<String>,
+    has_place: bool,
 }
 
 impl Error {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), help: None }
+        Self { kind, message: message.into(), help: None, has_place: false }
     }
 
     pub fn io(path: &Path, cause: impl fmt::Display) -> Self {
@@ -85,6 +86,7 @@ impl Error {
     /// Names the place (a file, a node, a parameter) in front of the cause.
     pub fn at(mut self, place: impl fmt::Display) -> Self {
         self.message = format!("{place}: {}", self.message);
+        self.has_place = true;
         self
     }
 
@@ -94,6 +96,10 @@ impl Error {
             [] => self,
             _ => self.at(origins.join(", ").escape_debug()),
         }
+    }
+
+    pub(crate) fn has_place(&self) -> bool {
+        self.has_place
     }
 
     /// The cause, without the fix.

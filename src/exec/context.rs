@@ -159,7 +159,9 @@ impl Run<'_> {
                     }
                     continue;
                 }
-                Action::Segment { results, .. } => self.segment(id, inputs, results, &sizes)?,
+                Action::Segment { results, .. } => self
+                    .segment(id, inputs, results, &sizes)
+                    .map_err(|error| self.shared.listing.locate_shortage(id, &sizes, error))?,
                 Action::Drive(driven) => self.drive(id, driven, inputs, &mut sizes)?,
             };
             stage.outputs.iter().zip(results).for_each(|(&slot, value)| slots[slot] = Some(value));
@@ -257,7 +259,7 @@ impl Run<'_> {
         };
         let count = |dim: &Dim| dim.evaluate_extent(sizes).unwrap_or(0) as u64;
         let origin = profile.elapsed;
-        for (step, &StepTime { start, duration }) in (listing.first_steps[id]..).zip(times) {
+        for (step, &StepTime { start, duration }) in listing.spans[id].clone().zip(times) {
             let (flops, bytes) =
                 (count(&listing.steps[step].flops), count(&listing.steps[step].bytes));
             profile.steps.push(StepProfile { step, start: origin + start, duration, flops, bytes });

@@ -1,5 +1,6 @@
 //! The command-line contract.
 
+mod broken;
 mod checking;
 mod loading;
 mod reports;
