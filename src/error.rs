@@ -1,6 +1,7 @@
 //! The library's error: a kind to match on, the cause, the place and the fix.
 
 use std::fmt;
+use std::panic::{self, AssertUnwindSafe};
 use std::path::Path;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -35,6 +36,10 @@ pub enum ErrorKind {
     Compile,
     /// The device or its driver failed.
     Device,
+    /// The device faulted, hung or went away. It fails every call until the process is restarted.
+    DeviceLost,
+    /// The deadline of a [`crate::interrupt::Limit`] passed, or its work was cancelled.
+    Interrupted,
     /// Host or device memory ran out, or a size is past a stated limit.
     OutOfMemory,
     /// A result differs from the one that a test case expects.
@@ -120,3 +125,9 @@ impl fmt::Display for Error {
 }
 
 impl std::error::Error for Error {}
+
+/// Turns a fault of ours into an error, at a boundary that no panic may cross.
+pub fn contain_panic<T, E: From<Error>>(work: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
+    panic::catch_unwind(AssertUnwindSafe(work))
+        .unwrap_or_else(|_| Err(Error::internal("stopped by an internal fault").into()))
+}

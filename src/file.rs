@@ -2,7 +2,10 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Read, Write};
-use std::path::Path;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
 
 use bytes::Bytes;
 
@@ -10,18 +13,85 @@ use crate::{Error, Result};
 
 /// Maps a regular file, and reads anything else (a pipe) up to protobuf's limit of 2 GiB.
 pub(crate) fn read(path: &Path) -> Result<Bytes> {
-    let read = || -> io::Result<Bytes> {
-        let file = File::open(path)?;
-        if file.metadata()?.is_file() {
-            // SAFETY: the map is only read, and is dropped when loading ends. As with any mapped
-            // file, another process must not truncate it meanwhile.
-            return Ok(Bytes::from_owner(unsafe { memmap2::Mmap::map(&file) }?));
+    File::open(path).and_then(|file| contents(&file)).map_err(|cause| Error::io(path, cause))
+}
+
+fn contents(file: &File) -> io::Result<Bytes> {
+    if file.metadata()?.is_file() {
+        // SAFETY: the map is only read, and is dropped when loading ends. As with any mapped
+        // file, another process must not truncate it meanwhile.
+        return Ok(Bytes::from_owner(unsafe { memmap2::Mmap::map(file) }?));
+    }
+    let mut bytes = Vec::new();
+    file.take(i32::MAX as u64).read_to_end(&mut bytes)?;
+    Ok(bytes.into())
+}
+
+/// Bytes that may be needed again long after loading. A large file is not kept in memory but open,
+/// so it may be deleted or replaced, though not rewritten in place.
+#[derive(Clone)]
+pub(crate) enum Held {
+    Kept(Bytes),
+    Open { file: Arc<File>, path: PathBuf, stamp: Stamp, range: Range<usize> },
+}
+
+/// A file's length and the time of its last change.
+type Stamp = (u64, Option<SystemTime>);
+
+fn stamp(file: &File) -> io::Result<Stamp> {
+    file.metadata().map(|facts| (facts.len(), facts.modified().ok()))
+}
+
+impl Held {
+    const MOST_KEPT_BYTES: u64 = 16 << 20;
+
+    pub fn open(path: &Path) -> Result<Self> {
+        let open = || {
+            let file = File::open(path)?;
+            let stamp = stamp(&file)?;
+            if stamp.0 <= Self::MOST_KEPT_BYTES {
+                return Ok(Self::Kept(Bytes::copy_from_slice(&contents(&file)?)));
+            }
+            Ok(Self::Open {
+                file: file.into(),
+                path: path.into(),
+                stamp,
+                range: 0..stamp.0 as usize,
+            })
+        };
+        open().map_err(|cause: io::Error| Error::io(path, cause))
+    }
+
+    pub fn read(&self) -> Result<Bytes> {
+        match self {
+            Self::Kept(bytes) => Ok(bytes.clone()),
+            Self::Open { file, path, stamp: known, range } => {
+                if stamp(file).ok().as_ref() != Some(known) {
+                    return Err(Error::io(path, "the file has changed since it was loaded")
+                        .help("load it again"));
+                }
+                Ok(contents(file).map_err(|cause| Error::io(path, cause))?.slice(range.clone()))
+            }
         }
-        let mut bytes = Vec::new();
-        file.take(i32::MAX as u64).read_to_end(&mut bytes)?;
-        Ok(bytes.into())
-    };
-    read().map_err(|cause| Error::io(path, cause))
+    }
+
+    /// Holds only `part`, which is a slice of `whole`, which [`Self::read`] gave.
+    pub fn part(mut self, whole: &Bytes, part: &Bytes) -> Self {
+        match &mut self {
+            Self::Open { range, .. } if !part.is_empty() => {
+                let start = range.start + (part.as_ptr().addr() - whole.as_ptr().addr());
+                *range = start..start + part.len();
+                self
+            }
+            _ => Self::Kept(part.clone()),
+        }
+    }
+}
+
+impl From<Bytes> for Held {
+    fn from(bytes: Bytes) -> Self {
+        Self::Kept(bytes)
+    }
 }
 
 /// Replaces the file at `path` with what `write` produces. A symbolic link is followed, and a

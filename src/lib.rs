@@ -5,12 +5,16 @@ pub mod cli;
 pub mod error;
 pub mod exec;
 pub mod file;
+mod fork;
 pub mod inputs;
+pub mod interrupt;
 pub mod ir;
+pub mod logging;
 pub mod onnx;
 pub mod passes;
 pub mod plan;
 pub mod saved;
+pub mod session;
 pub mod target;
 pub mod tensor;
 

@@ -1,7 +1,7 @@
 //! The terminal: results on stdout; log lines, errors and progress on stderr.
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
@@ -88,8 +88,12 @@ impl LogFlags {
 }
 
 /// A bar for one compile. It appears once the compile has proved long, and goes with each stage.
+/// Without a terminal, log lines take its place.
 pub fn progress() -> ProgressCallback {
     const QUIET: Duration = Duration::from_millis(400);
+    if !io::stderr().is_terminal() {
+        return crate::logging::progress();
+    }
     let style = ProgressStyle::with_template("{msg} {wide_bar} {pos}/{len} {elapsed}");
     let bar = ProgressBar::no_length().with_style(style.expect("the template is valid"));
     let bar = BARS.add(bar.with_finish(ProgressFinish::AndClear));

@@ -128,7 +128,7 @@ impl Compile {
                     "the model's structure depends on its inputs, so runs will need a compiler"
                 );
             }
-            return Ok(self.model.to_save(target, options)?.save(path)?);
+            return Ok(self.model.to_save(Some(target), options)?.save(path)?);
         }
         let text = match self.output.json {
             true => {

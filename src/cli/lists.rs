@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 
 use super::usage::Misuse;
-use crate::ir::SizeRange;
 use crate::onnx::Extent;
 
 /// Splits `@x 1 3 @y 8` at the names, and parses the words that follow each.
@@ -62,15 +61,8 @@ impl Written {
     fn checked(self) -> Result<Extent, String> {
         match self {
             Self::Size(size) => Ok(Extent::Fixed(size)),
-            Self::Range { min, max, .. } if min > max => {
-                Err(format!("min {min} exceeds max {max}"))
-            }
-            Self::Range { min, max, .. } if min == max => Ok(Extent::Fixed(min)),
             Self::Range { min, max, optimals } => {
-                match optimals.iter().find(|size| !(min..=max).contains(size)) {
-                    Some(size) => Err(format!("the optimal size {size} is not in {min} to {max}")),
-                    None => Ok(Extent::Range(SizeRange { min, max, optimals })),
-                }
+                Extent::between(min, max, optimals).map_err(|error| error.to_string())
             }
         }
     }

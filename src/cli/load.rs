@@ -37,7 +37,7 @@ pub struct Model {
     /// The values that the flags give to sizes that are still symbolic.
     pub sizes: Sizes,
     /// What a saved program was compiled for.
-    pub compiled: Option<(Target, CompileOptions)>,
+    pub compiled: Option<(Option<Target>, CompileOptions)>,
 }
 
 impl ModelFlags {
@@ -68,7 +68,7 @@ impl ModelFlags {
     }
 
     /// The model as a program to save, with the given settings.
-    pub fn to_save(&self, target: Target, options: CompileOptions) -> Result<SavedProgram> {
+    pub fn to_save(&self, target: Option<Target>, options: CompileOptions) -> Result<SavedProgram> {
         let (Some(path), None, None) = (&self.model, self.trim, self.trim_size) else {
             return Err(Misuse("only a whole model file can be saved: add --text".into()).into());
         };

@@ -20,11 +20,12 @@ mod verify;
 
 use std::ffi::OsString;
 use std::io::Write;
-use std::panic::{self, AssertUnwindSafe};
+use std::panic;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
+use crate::error::contain_panic;
 use console::Stdout;
 
 /// Compile ONNX models to fused GPU and CPU kernels, then run, time and check them.
@@ -111,10 +112,4 @@ pub fn main(arguments: Vec<OsString>) -> u8 {
     let Err(error) = outcome else { return 0 };
     console::report(&error);
     if error.is::<usage::Misuse>() { 2 } else { 1 }
-}
-
-/// Turns a fault of ours into an error, so that the exit status stays within the contract.
-fn contain_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    panic::catch_unwind(AssertUnwindSafe(work))
-        .unwrap_or_else(|_| Err(crate::Error::internal("stopped by an internal fault").into()))
 }

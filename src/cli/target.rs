@@ -110,14 +110,14 @@ impl TargetFlags {
         let flags = CompileOptions { expected_sizes: expected_sizes.clone(), ..self.options() };
         let Some((saved_target, saved)) = &model.compiled else { return (self.choose(), flags) };
         let is_present = |target: &Target| target.open(&flags).is_ok();
-        let target = self.requested().or_else(|| Some(*saved_target).filter(is_present));
+        let target = self.requested().or_else(|| saved_target.filter(is_present));
         let target = target.unwrap_or_else(|| self.choose());
         let precision = match flags.precision {
             Precision::Original => saved.precision,
             given => given,
         };
         let hint = |what: String| tracing::warn!("the program was saved {what}");
-        if target != *saved_target {
+        if let Some(saved_target) = saved_target.filter(|saved| *saved != target) {
             hint(format!("for the {saved_target} target; compiling it again for {target}"));
         }
         if precision != saved.precision {

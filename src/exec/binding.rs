@@ -7,11 +7,12 @@ use crate::ir::{Dim, SYMBOL_LIMIT, SizeRange, Sizes, Symbol, Type};
 use crate::target::Argument;
 use crate::{Error, ErrorKind, Result};
 
-/// A run's arguments in the order of the parameters, each in the memory where it is due.
+/// A run's arguments in the order of the parameters, each in the memory where it is due, if
+/// it matters.
 pub(super) fn arguments(
     parameters: &[(String, Type)],
     given: &ParameterMap,
-    on_device: bool,
+    on_device: Option<bool>,
 ) -> Result<Vec<Argument>> {
     let is_parameter = |name: &&String| parameters.iter().any(|(known, _)| known == *name);
     let complete = parameters.iter().all(|(name, _)| given.contains_key(name));
@@ -30,10 +31,11 @@ pub(super) fn arguments(
     let located = |(name, _): &(String, Type)| {
         let argument = &given[name];
         match on_device {
-            true => argument.as_device().map(drop).map_err(|error| {
+            None => Ok(()),
+            Some(true) => argument.as_device().map(drop).map_err(|error| {
                 error.at(place(name)).help("upload it first, or compile with offload copy")
             }),
-            false => argument.as_host().map(drop).map_err(|error| {
+            Some(false) => argument.as_host().map(drop).map_err(|error| {
                 error
                     .at(place(name))
                     .help("download it first, or compile for the GPU without offload copy")

@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 
 use super::pool::Pool;
 use super::schedule::{Action, Routine, StageId};
-use super::{ParameterMap, Shared, binding};
+use super::{Call, ParameterMap, Shared, binding};
 use crate::ir::{Dim, Sizes, Type};
-use crate::target::{Argument, Runner, StepTime};
-use crate::{Error, Result, Tensor};
+use crate::target::{Argument, NativeStream, Runner, StepTime};
+use crate::{Error, ErrorKind, Result, Tensor, fork, interrupt};
 
 /// One caller's memory, stream and replays for one compiled variant of a program.
 pub(super) struct Instance {
@@ -47,16 +47,23 @@ impl Instance {
         Ok(Self { shared, state })
     }
 
-    pub fn enqueue(&mut self, arguments: &ParameterMap) -> Result<Vec<Argument>> {
+    pub fn enqueue(&mut self, arguments: &ParameterMap, request: Call) -> Result<Vec<Argument>> {
+        fork::revive_thread_pool();
         let (shared, state) = (&*self.shared, &mut self.state);
         let (main, on_device) = (&shared.schedule.main, shared.takes_device_buffers());
-        let arguments = binding::arguments(&main.parameters, arguments, on_device)?;
-        let mut run = Run { shared, state };
+        let due = (on_device || request.gate.is_none()).then_some(on_device);
+        let arguments = binding::arguments(&main.parameters, arguments, due)?;
+        if let Some(gate) = request.gate {
+            // All else that touches the arguments waits for this runner first.
+            let first = main.stages.iter().copied().find(|&id| state.runners[id].is_some());
+            gate(first.map(|id| state.runner(id)).transpose()?.and_then(|runner| runner.stream()))?;
+        }
+        let mut run = Run { shared, state, request };
         let mut results = run.call(main, arguments, Sizes::new()).map_err(|error| {
             // A failure in work that was queued earlier is the likelier cause.
             run.state.wait().err().unwrap_or(error)
         })?;
-        if on_device {
+        if on_device || request.results_on_device {
             results.iter_mut().try_for_each(|result| run.upload(result))?;
         }
         Ok(results)
@@ -66,10 +73,15 @@ impl Instance {
         self.state.wait()
     }
 
+    /// The stream that has work in flight.
+    pub fn stream(&self) -> Option<NativeStream> {
+        self.state.runners[self.state.busy?].as_ref()?.stream()
+    }
+
     pub fn profile(&mut self, arguments: &ParameterMap) -> Result<Vec<StepProfile>> {
         self.wait()?;
         self.state.profile = Some(Profile::default());
-        let outcome = self.enqueue(arguments).and_then(|_| self.wait());
+        let outcome = self.enqueue(arguments, Call::default()).and_then(|_| self.wait());
         let profile = self.state.profile.take().unwrap_or_default();
         outcome.map(|()| profile.steps)
     }
@@ -103,10 +115,12 @@ struct Profile {
 
 impl State {
     pub(super) fn wait(&mut self) -> Result<()> {
-        match self.busy.take().and_then(|id| self.runners[id].as_mut()) {
-            Some(runner) => runner.wait(),
-            None => Ok(()),
+        let runner = self.busy.and_then(|id| self.runners[id].as_mut());
+        let outcome = runner.map_or(Ok(()), |runner| runner.wait());
+        if !outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Interrupted) {
+            self.busy = None;
         }
+        outcome
     }
 
     fn runner(&mut self, id: StageId) -> Result<&mut dyn Runner> {
@@ -125,6 +139,7 @@ impl State {
 pub(super) struct Run<'a> {
     pub shared: &'a Shared,
     pub state: &'a mut State,
+    pub request: Call<'a>,
 }
 
 impl Run<'_> {
@@ -135,6 +150,7 @@ impl Run<'_> {
         arguments: Vec<Argument>,
         mut sizes: Sizes,
     ) -> Result<Vec<Argument>> {
+        interrupt::check()?;
         binding::bind(routine.parameters.iter().map(|(_, ty)| ty), &arguments, &mut sizes)
             .map_err(|(at, error)| error.at(binding::place(&routine.parameters[at].0)))?;
         let mut slots = Vec::with_capacity(routine.slots);
@@ -189,10 +205,15 @@ impl Run<'_> {
             stage.sizes = Some(sizes.clone());
         }
         let mut results = Vec::with_capacity(types.len());
+        let mut borrowed = Vec::new();
         for ((pool, ty), shape) in stage.results.iter_mut().zip(types).zip(&stage.shapes) {
-            results.push(match on_device {
-                true => pool.device(backend, ty.dtype, shape)?.into(),
-                false => pool.host(ty.dtype, shape)?.into(),
+            let place = (id, results.len());
+            let offered = self.request.destination(&self.shared.schedule, place, (ty.dtype, shape));
+            borrowed.extend(offered.is_some().then_some(results.len()));
+            results.push(match offered {
+                Some(buffer) => buffer,
+                None if on_device => pool.device(backend, ty.dtype, shape)?.into(),
+                None => pool.host(ty.dtype, shape)?.into(),
             });
         }
         if self.state.profile.is_some() {
@@ -202,7 +223,11 @@ impl Run<'_> {
             self.state.runner(id)?.enqueue(sizes, &inputs, &mut results)?;
         }
         let pools = &mut self.state.stages[id].results;
-        Ok(results.into_iter().zip(pools).map(|(result, pool)| pool.lend(result)).collect())
+        let lend = |(position, result)| match borrowed.contains(&position) {
+            true => result,
+            false => pools[position].lend(result),
+        };
+        Ok(results.into_iter().enumerate().map(lend).collect())
     }
 
     /// Copies one input of a stage to the device, on the stream of `segment`.
@@ -231,6 +256,10 @@ impl Run<'_> {
         let (Argument::Device(from), Some(busy)) = (argument, self.state.busy) else {
             return Ok(argument.to_host()?.into());
         };
+        if interrupt::is_limited() {
+            // A copy cannot be abandoned, but this wait can.
+            self.state.wait()?;
+        }
         let mut to = self.state.stages[id].results[0].host(from.dtype(), from.shape())?;
         self.state.runner(busy)?.copy_to_host(from, &mut to)?;
         Ok(self.state.stages[id].results[0].lend(to.into()))

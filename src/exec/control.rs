@@ -28,6 +28,7 @@ impl Run<'_> {
                 }
                 return Ok(inputs);
             }
+            Op::CopyToHost if self.request.results_on_device => return Ok(inputs),
             Op::CopyToHost => {
                 return Ok(vec![self.timed(id, sizes, |run| run.download(id, &inputs[0]))?]);
             }

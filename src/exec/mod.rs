@@ -5,6 +5,7 @@
 
 mod binding;
 mod calibrate;
+mod call;
 mod context;
 mod control;
 mod listing;
@@ -22,8 +23,10 @@ use std::fmt;
 use std::sync::Arc;
 
 pub use calibrate::calibrate;
+pub(crate) use call::Call;
 pub use context::StepProfile;
 use listing::Listing;
+pub(crate) use params::fill_param_map_at;
 pub use params::{create_param_map, fill_param_map};
 use schedule::Schedule;
 pub use variants::Context;
@@ -95,6 +98,7 @@ impl Executable {
         backend: Arc<dyn Backend>,
         offload_copy: bool,
     ) -> Result<Self> {
+        crate::fork::revive_thread_pool();
         let generators = Generator::for_program(&program);
         let mut main = passes::optimize(&program.main, &*backend, &mut |_, _| {})?;
         drop(program.main);
@@ -145,6 +149,11 @@ impl Executable {
     /// Each parameter's name and type, in the model's order.
     pub fn parameters(&self) -> &[(String, Type)] {
         &self.0.schedule.main.parameters
+    }
+
+    /// The ranges that were declared for symbolic sizes.
+    pub fn ranges(&self) -> &BTreeMap<Symbol, SizeRange> {
+        &self.0.ranges
     }
 
     pub fn output_names(&self) -> &[String] {

@@ -3,7 +3,7 @@
 use super::{Executable, ParameterMap};
 use crate::Result;
 use crate::inputs::{sizes_from_shapes, unknown_sizes};
-use crate::ir::SizeRange;
+use crate::ir::{SizeRange, Sizes};
 use crate::target::Argument;
 
 /// Generated arguments for every parameter, in the memory where the program expects them.
@@ -28,8 +28,17 @@ pub fn create_param_map(executable: &Executable) -> Result<ParameterMap> {
 ///
 /// A symbolic size takes its value from the given arguments, or else from its range, or is 1.
 pub fn fill_param_map(map: &mut ParameterMap, executable: &Executable) -> Result<()> {
-    let generators = &executable.0.generators;
-    let mut sizes = sizes_from_shapes(generators, |name| Some(map.get(name)?.shape()));
+    fill_param_map_at(map, executable, &Sizes::new())
+}
+
+/// As [`fill_param_map`], with values for sizes that the arguments do not give.
+pub(crate) fn fill_param_map_at(
+    map: &mut ParameterMap,
+    executable: &Executable,
+    sizes: &Sizes,
+) -> Result<()> {
+    let (generators, mut sizes) = (&executable.0.generators, sizes.clone());
+    sizes.extend(sizes_from_shapes(generators, |name| Some(map.get(name)?.shape())));
     for symbol in unknown_sizes(generators, &sizes) {
         let size = executable.0.ranges.get(&symbol).map_or(1, SizeRange::default_size);
         sizes.insert(symbol, size.try_into().unwrap_or(i64::MAX));

@@ -5,12 +5,13 @@
 //! variant, which is compiled once and kept in a bounded cache.
 
 use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use super::context::{Instance, StepProfile};
-use super::{Executable, ParameterMap, binding};
+use super::{Call, Executable, ParameterMap, binding};
 use crate::ir::{Findings, Pending, Source};
-use crate::target::Argument;
+use crate::target::{Argument, NativeStream};
 use crate::{Error, ErrorKind, Result};
 
 /// How many whole variants are kept. Each has its own packed weights and working memory.
@@ -52,20 +53,33 @@ impl<T> Recent<T> {
 pub(super) struct Variants {
     source: Arc<dyn Source>,
     compiled: Mutex<Recent<()>>,
+    may_compile: AtomicBool,
 }
 
 impl Variants {
     pub fn new(source: Arc<dyn Source>) -> Self {
-        Self { source, compiled: Mutex::new(Recent(VecDeque::new())) }
+        Self { source, compiled: Mutex::new(Recent(VecDeque::new())), may_compile: true.into() }
     }
 }
 
 impl Executable {
+    /// Says whether runs may compile variants, and tells whether any has.
+    pub(crate) fn allow_compiles(&self, allowed: bool) -> bool {
+        self.0.variants.as_ref().is_some_and(|variants| {
+            variants.may_compile.store(allowed, Ordering::Relaxed);
+            !variants.compiled.lock().unwrap_or_else(PoisonError::into_inner).0.is_empty()
+        })
+    }
+
     fn variant(&self, findings: &Findings) -> Result<Self> {
         let variants = self.0.variants.as_ref();
         let variants =
             variants.ok_or_else(|| Error::internal("an unfinished program has no source"))?;
         let compile = || {
+            if !variants.may_compile.load(Ordering::Relaxed) {
+                return Err(Error::invalid_input("these inputs need a compile, after the warm-up")
+                    .help("if they suit the model, give the warm-up a sample like them"));
+            }
             tracing::debug!("compiling a variant for {findings:?}");
             Ok((self.compile_alike(variants.source.import(findings)?)?, ()))
         };
@@ -100,20 +114,30 @@ impl Context {
     /// Queues a run behind this context's earlier ones. Results on a device may be passed to this
     /// context again at once, but hold their values for anyone else only after [`Self::wait`].
     pub fn enqueue(&mut self, arguments: &ParameterMap) -> Result<Vec<Argument>> {
+        self.enqueue_call(arguments, Call::default())
+    }
+
+    pub(crate) fn enqueue_call(
+        &mut self,
+        arguments: &ParameterMap,
+        call: Call,
+    ) -> Result<Vec<Argument>> {
         self.check_ranges(arguments)?;
         let with_shapes = |is_exact| {
             let shapes = arguments.iter().map(|(name, given)| (name.clone(), given.shape().into()));
             Findings { shapes: Some(shapes.collect()), is_exact, answers: Vec::new() }
         };
         let is_open = self.executable.0.pending == Some(Pending::Inputs);
-        let first = match self
-            .follow(if is_open { with_shapes(false) } else { Findings::default() }, arguments)
-        {
+        let first = match self.follow(
+            if is_open { with_shapes(false) } else { Findings::default() },
+            arguments,
+            call,
+        ) {
             Err(error) if is_mismatch(&error) && self.executable.0.variants.is_some() => error,
             outcome => return outcome,
         };
-        let outcome = match self.follow(with_shapes(false), arguments) {
-            Err(error) if is_mismatch(&error) => self.follow(with_shapes(true), arguments),
+        let outcome = match self.follow(with_shapes(false), arguments, call) {
+            Err(error) if is_mismatch(&error) => self.follow(with_shapes(true), arguments, call),
             outcome => outcome,
         };
         outcome.map_err(|last| match last.kind() {
@@ -154,6 +178,11 @@ impl Context {
         binding::check_ranges(self.executable.parameters(), &self.executable.0.ranges, arguments)
     }
 
+    /// The stream that has work in flight.
+    pub(crate) fn stream(&mut self) -> Option<NativeStream> {
+        self.current().stream()
+    }
+
     fn current(&mut self) -> &mut Instance {
         if self.is_in_variant { &mut self.variants.0[0].2 } else { &mut self.own }
     }
@@ -163,10 +192,11 @@ impl Context {
         &mut self,
         mut findings: Findings,
         arguments: &ParameterMap,
+        call: Call,
     ) -> Result<Vec<Argument>> {
         loop {
             self.switch_to(&findings)?;
-            let results = self.current().enqueue(arguments)?;
+            let results = self.current().enqueue(arguments, call)?;
             let (Some(Pending::Answer), [answer]) = (self.executable().0.pending, &results[..])
             else {
                 return Ok(results);

@@ -82,6 +82,17 @@ impl Generator {
     }
 }
 
+/// Values for a parameter whose use is unknown: floats from -1 to 1, or zeros and ones, which suit
+/// ids and masks alike.
+pub fn random(dtype: DType, shape: &[usize], seed: u64) -> Result<Tensor> {
+    let mut random = fastrand::Rng::with_seed(seed);
+    let ty = Type::new(dtype, shape.iter().copied());
+    Generator { name: "generated".into(), ty, demand: Demand::Free }.fill(&Sizes::new(), || {
+        let value = if dtype.is_float() { random.f64() * 2.0 - 1.0 } else { random.f64().round() };
+        Scalar::from_f64(dtype, value)
+    })
+}
+
 /// The sizes that the given parameters' shapes imply. Whether they agree is checked by the run.
 pub fn sizes_from_shapes<'a>(
     parameters: &[Generator],

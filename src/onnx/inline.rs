@@ -11,8 +11,11 @@ use crate::Result;
 
 /// A model file as bytes that [`super::parse`] takes: the file itself, unless it has external data.
 pub fn self_contained(path: &Path) -> Result<Bytes> {
-    let bytes = file::read(path)?;
-    let mut model = file::decode_model(bytes.clone()).map_err(|error| error.at(path.display()))?;
+    with_data_inside(file::read(path)?, Some(path)).map_err(|error| error.at(path.display()))
+}
+
+pub(crate) fn with_data_inside(bytes: Bytes, path: Option<&Path>) -> Result<Bytes> {
+    let mut model = file::decode_model(bytes.clone())?;
     let mut tensors = Vec::new();
     model.graph.iter_mut().for_each(|graph| in_graph(graph, &mut tensors));
     for function in &mut model.functions {
@@ -24,7 +27,7 @@ pub fn self_contained(path: &Path) -> Result<Bytes> {
         return Ok(bytes);
     }
     for proto in tensors {
-        *proto = tensor::encode(&proto.name, &tensor::decode(proto, Some(path))?);
+        *proto = tensor::encode(&proto.name, &tensor::decode(proto, path)?);
     }
     Ok(model.encode_to_vec().into())
 }

@@ -1,5 +1,6 @@
 //! Imports ONNX models: every operator is lowered, once, onto the primitives of [`crate::ir`].
 
+mod build;
 mod element;
 mod external;
 mod facts;
@@ -15,7 +16,7 @@ mod ops;
 mod options;
 mod order;
 mod ports;
-mod proto;
+pub mod proto;
 mod scope;
 mod size_arithmetic;
 mod source;
@@ -26,23 +27,25 @@ mod tests;
 use std::path::Path;
 
 pub use bytes::Bytes;
+pub use element::ElementType;
 pub use inline::self_contained;
+pub(crate) use inline::with_data_inside;
 pub use ops::operators;
 pub use options::{Extent, ImportOptions};
 pub use ports::{read_port, write_port};
+pub(crate) use source::import;
 pub use tensor::{read_tensor, write_tensor};
 
 use crate::Result;
+use crate::file::Held;
 use crate::ir::Program;
-use source::ModelSource;
 
 /// Imports a model file, with any external data beside it.
 pub fn load(path: &Path, options: &ImportOptions) -> Result<Program> {
-    let program = ModelSource::first_import(file::read(path)?, Some(path), options);
-    program.map_err(|error| error.at(path.display()))
+    import(Held::open(path)?, Some(path), options).map_err(|error| error.at(path.display()))
 }
 
 /// Imports a model in memory, which cannot have external data.
 pub fn parse(bytes: impl Into<Bytes>, options: &ImportOptions) -> Result<Program> {
-    ModelSource::first_import(bytes.into(), None, options)
+    import(Held::Kept(bytes.into()), None, options)
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::ir::SizeRange;
+use crate::{Error, Result};
 
 /// Sizes that no option mentions stay symbolic, and one compiled program serves all of their values.
 #[derive(Clone, Debug, Default)]
@@ -20,4 +21,17 @@ pub struct ImportOptions {
 pub enum Extent {
     Fixed(usize),
     Range(SizeRange),
+}
+
+impl Extent {
+    /// A range that has been checked, or the one size in it.
+    pub fn between(min: usize, max: usize, optimals: Vec<usize>) -> Result<Self> {
+        let message = match optimals.iter().find(|size| !(min..=max).contains(size)) {
+            _ if min == max => return Ok(Self::Fixed(min)),
+            _ if min > max => format!("min {min} exceeds max {max}"),
+            Some(size) => format!("the optimal size {size} is not in {min} to {max}"),
+            None => return Ok(Self::Range(SizeRange { min, max, optimals })),
+        };
+        Err(Error::invalid_input(message))
+    }
 }

@@ -87,6 +87,7 @@ fn run(
     // The passes that have run since the last change, and so have nothing to do.
     let mut settled = Vec::new();
     for (name, pass) in passes {
+        crate::interrupt::check()?;
         if !settled.contains(name)
             && let Some(changed) = pass(&module, backend)?
         {

@@ -13,7 +13,7 @@ use crate::{Error, Result};
 #[derive(Serialize, Deserialize)]
 pub struct Manifest {
     release: String,
-    target: String,
+    target: Option<String>,
     precision: String,
     #[serde(default)]
     eight_bit: Option<String>,
@@ -36,11 +36,11 @@ enum Size {
 }
 
 impl Manifest {
-    pub fn new(import: &ImportOptions, target: Target, options: &CompileOptions) -> Self {
+    pub fn new(import: &ImportOptions, target: Option<Target>, options: &CompileOptions) -> Self {
         let sizes = options.expected_sizes.iter();
         Self {
             release: env!("CARGO_PKG_VERSION").into(),
-            target: target.to_string(),
+            target: target.map(|target| target.to_string()),
             precision: options.precision.to_string(),
             eight_bit: options.quantization.layers.map(|format| format.to_string()),
             int4_weights: options.quantization.int4_weights,
@@ -61,8 +61,8 @@ impl Manifest {
         }
     }
 
-    pub fn target(&self) -> Result<Target> {
-        self.named(&self.target, Target::ALL)
+    pub fn target(&self) -> Result<Option<Target>> {
+        self.target.as_ref().map(|name| self.named(name, Target::ALL)).transpose()
     }
 
     pub fn compile_options(&self) -> Result<CompileOptions> {

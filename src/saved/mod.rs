@@ -26,7 +26,7 @@ use crate::{Result, file};
 /// let saved = SavedProgram {
 ///     model: hipwright::onnx::self_contained("models/example.onnx".as_ref())?,
 ///     import: Default::default(),
-///     target: Target::Cpu,
+///     target: Some(Target::Cpu),
 ///     options: Default::default(),
 /// };
 /// saved.compile()?; // collects the kernels in `options.artifacts`
@@ -42,7 +42,8 @@ pub struct SavedProgram {
     /// An ONNX model without external data.
     pub model: Bytes,
     pub import: ImportOptions,
-    pub target: Target,
+    /// Absent if the program was saved without being compiled.
+    pub target: Option<Target>,
     /// Of these, the precision, offload copy, expected sizes and artifacts are saved.
     pub options: CompileOptions,
 }
@@ -103,6 +104,7 @@ impl SavedProgram {
 
     /// Compiles only the kernels that are not among the artifacts, and adds them.
     pub fn compile(&self) -> Result<Executable> {
-        Executable::compile_owned(self.program()?, self.target, &self.options)
+        let target = self.target.unwrap_or_else(Target::best);
+        Executable::compile_owned(self.program()?, target, &self.options)
     }
 }

@@ -28,6 +28,22 @@ pub(super) fn require_room(memory: &dyn DeviceMemory, bytes: usize) -> Result<()
     }
 }
 
+/// A `hipStream_t` or a `CUstream`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NativeStream(usize);
+
+impl NativeStream {
+    /// # Safety
+    /// `handle` is a stream of the GPU that it is used with, and is not destroyed while in use.
+    pub unsafe fn new(handle: usize) -> Self {
+        Self(handle)
+    }
+
+    pub fn handle(self) -> usize {
+        self.0
+    }
+}
+
 /// A dense row-major tensor at the start of a device allocation. Clones share the memory.
 #[derive(Clone)]
 pub struct DeviceTensor {
@@ -57,6 +73,11 @@ impl DeviceTensor {
 
     pub fn address(&self) -> u64 {
         self.memory.address()
+    }
+
+    /// The size of the elements, which may be less than the allocation's.
+    pub fn bytes(&self) -> usize {
+        self.shape.iter().product::<usize>() * self.dtype.size()
     }
 
     pub fn memory(&self) -> &Arc<dyn DeviceMemory> {

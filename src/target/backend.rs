@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Argument, DeviceMemory, DeviceTensor, Precision, Quantization};
+use super::{Argument, DeviceMemory, DeviceTensor, NativeStream, Precision, Quantization};
 use crate::ir::{Dim, Module, Origins, Sizes};
 use crate::{DType, Error, Result, Tensor};
 
@@ -106,6 +106,11 @@ pub trait Runner: Send {
     /// Waits for all queued work, and reports an index that was out of range.
     fn wait(&mut self) -> Result<()> {
         Ok(())
+    }
+
+    /// The stream that it queues its work on, if others can be ordered with it.
+    fn stream(&self) -> Option<NativeStream> {
+        None
     }
 
     /// Runs once, waits, and gives a time for each of [`Compiled::steps`].

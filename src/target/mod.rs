@@ -14,7 +14,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-pub use argument::{Argument, DeviceMemory, DeviceTensor};
+pub use argument::{Argument, DeviceMemory, DeviceTensor, NativeStream};
 pub use artifacts::Artifacts;
 pub use backend::{Backend, Compiled, Runner, StepInfo, StepTime, index_error};
 pub use quantization::{EightBit, Quantization, Ranges};
@@ -66,6 +66,17 @@ impl Target {
 /// MIGraphX's choice between two targets: the GPU, or else the CPU.
 pub fn get_target(gpu: bool) -> Target {
     if gpu { Target::Gpu } else { Target::Cpu }
+}
+
+impl std::str::FromStr for Target {
+    type Err = crate::Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        Self::ALL.into_iter().find(|target| target.to_string() == name).ok_or_else(|| {
+            let names = Self::ALL.map(|target| target.to_string()).join(", ");
+            crate::Error::invalid_input(format!("{name:?} is none of the targets {names}"))
+        })
+    }
 }
 
 impl fmt::Display for Target {
@@ -139,6 +150,8 @@ pub struct CompileOptions {
     pub device: usize,
     /// Time many more GPU kernels than the cost model's best few.
     pub exhaustive_tune: bool,
+    /// Take the cost model's best GPU kernels without timing any.
+    pub skip_tuning: bool,
     pub kernel_filter: Option<KernelFilter>,
     /// Compile for this GPU architecture, such as `gfx942`, without opening a device.
     pub arch: Option<String>,

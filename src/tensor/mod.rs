@@ -2,9 +2,11 @@
 
 mod dtype;
 mod float8;
+pub mod msgpack;
 mod narrow;
 pub mod npy;
 mod scalar;
+mod strided;
 
 use std::fmt;
 use std::sync::Arc;
@@ -15,6 +17,7 @@ pub use half::{bf16, f16};
 pub use narrow::{Minifloat, Narrow};
 use ndarray::{ArrayBase, ArrayViewD, Data, Dimension};
 pub use scalar::Scalar;
+pub use strided::{dense_strides, strided_bytes, strided_offset};
 
 use crate::{Error, ErrorKind, Result};
 

@@ -2,26 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from os import PathLike
 from typing import Any
 
-import numpy as np
-from numpy.typing import ArrayLike
-
 from . import _native
-from ._types import ONNX_NAMES
-
-CPU = "CPUExecutionProvider"
-GPU = [f"{name}ExecutionProvider" for name in ("MIGraphX", "ROCM", "CUDA", "Tensorrt")]
-
-ProviderOptions = Mapping[str, object]
-
-
-@dataclass
-class SessionOptions:
-    """Any of ONNX Runtime's options may be set, but only the thread count has an effect."""
-
-    intra_op_num_threads: int = 0
+from ._binding import IOBinding, OrtValue
+from ._options import (
+    CPU,
+    ProviderOptions,
+    Providers,
+    SessionOptions,
+    choose_provider,
+    get_available_providers,
+)
+from ._types import Path, onnx_name
 
 
 @dataclass(frozen=True)
@@ -43,30 +36,8 @@ class ModelMetadata:
     custom_metadata_map: dict[str, str]
 
 
-def get_available_providers() -> list[str]:
-    """Each name for a GPU stands for whichever GPU is present."""
-    return [*GPU, CPU] if _native.best_target() == "gpu" else [CPU]
-
-
-def _choose(
-    providers: Sequence[str | tuple[str, ProviderOptions]], options: Sequence[ProviderOptions]
-) -> tuple[str, ProviderOptions]:
-    """The first provider that is available, or else the last, whose compile then says why not."""
-    given = [
-        (entry, options[position] if position < len(options) else {})
-        if isinstance(entry, str)
-        else entry
-        for position, entry in enumerate(providers)
-    ]
-    known = [entry for entry in given if entry[0] in (*GPU, CPU)]
-    if not known:
-        raise ValueError(f"none of the providers is one of {[*GPU, CPU]}")
-    usable = (entry for entry in known if entry[0] == CPU or entry[0] in get_available_providers())
-    return next(usable, known[-1])
-
-
-def _node_arg(name: str, ty: tuple[np.dtype, list[int | str]] | None) -> NodeArg:
-    return NodeArg(name, f"tensor({ONNX_NAMES[ty[0]]})", ty[1]) if ty else NodeArg(name, None, None)
+def _node_arg(name: str, ty: "_native._Described | None") -> NodeArg:
+    return NodeArg(name, onnx_name(ty[0]), ty[1]) if ty else NodeArg(name, None, None)
 
 
 class InferenceSession:
@@ -74,46 +45,117 @@ class InferenceSession:
 
     def __init__(
         self,
-        path_or_bytes: str | PathLike[str] | bytes,
+        path_or_bytes: Path | bytes,
         sess_options: SessionOptions | None = None,
-        providers: Sequence[str | tuple[str, ProviderOptions]] | None = None,
+        providers: Providers | None = None,
         provider_options: Sequence[ProviderOptions] | None = None,
+        **kwargs: object,
     ) -> None:
-        providers = providers or get_available_providers()
-        self._provider, options = _choose(providers, provider_options or [])
-        model = _native.Model(path_or_bytes)
-        self._compiled = model.compile(
-            "cpu" if self._provider == CPU else "gpu",
-            threads=(sess_options or SessionOptions()).intra_op_num_threads or None,
-            device=int(str(options.get("device_id", 0))),
+        """`sess_options` may also be ONNX Runtime's own. `kwargs` have no effect."""
+        self._options = sess_options or SessionOptions()
+        self._open(path_or_bytes, providers, provider_options)
+
+    def _open(
+        self,
+        source: Path | bytes,
+        providers: Providers | None,
+        provider_options: Sequence[ProviderOptions] | None,
+    ) -> None:
+        provider, given = choose_provider(
+            providers or get_available_providers(), provider_options or []
         )
-        self._inputs = [_node_arg(*signature) for signature in model.inputs]
-        self._outputs = [_node_arg(*signature) for signature in model.outputs]
-        self._positions = {output.name: at for at, output in enumerate(self._outputs)}
-        self._metadata = ModelMetadata(*model.metadata)
+        options = {key: str(value) for key, value in given.items()}
+        self._model, self._compiled = _native.open_session(
+            source,
+            "cpu" if provider == CPU else _native.best_target(),
+            [("threads", str(self._options.intra_op_num_threads)), *options.items()],
+            getattr(self._options, "dim_params", {}),
+        )
+        self._providers = {provider: options}
+        self._positions = {name: at for at, (name, _) in enumerate(self._model.outputs)}
 
     def run(
         self,
         output_names: Sequence[str] | None,
-        input_feed: Mapping[str, ArrayLike | None],
+        input_feed: Mapping[str, Any],
         run_options: object = None,
     ) -> list[Any]:
-        """The named outputs, or all of them. `run_options` has no effect."""
+        """The named outputs, or all of them. They are on the GPU if any input is."""
+        feed = input_feed if type(input_feed) is dict else dict(input_feed)
+        timeout = run_options and getattr(run_options, "timeout", None)
         if not output_names:
-            return self._compiled.run(dict(input_feed))
-        if unknown := [name for name in output_names if name not in self._positions]:
-            raise ValueError(f"the model has no outputs {unknown}: it has {list(self._positions)}")
-        results = self._compiled.run(dict(input_feed))
-        return [results[self._positions[name]] for name in output_names]
+            return self._compiled.run(feed, timeout)
+        positions = self._find(output_names)
+        results = self._compiled.run(feed, timeout)
+        return [results[position] for position in positions]
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: object = None,
+    ) -> list[OrtValue]:
+        feed = {name: value.array for name, value in input_dict_ort_values.items()}
+        return [OrtValue(result) for result in self.run(output_names, feed, run_options)]
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: object = None) -> None:
+        positions, places = self._find(list(iobinding._outputs)), iobinding._outputs.values()
+        feed = dict(iobinding._inputs)
+        on_gpu = self._compiled.device is not None
+        for position, place in zip(positions, places, strict=True):
+            if on_gpu and isinstance(place, _native.DeviceArray):
+                feed[f"main:#output_{position}"] = place
+        stay = on_gpu and any(isinstance(place, int | _native.DeviceArray) for place in places)
+        results = self._compiled.run(feed, getattr(run_options, "timeout", None), stay)
+        iobinding._receive([results[position] for position in positions])
+
+    def warm_up(self, samples: Sequence[Mapping[str, Any]] = ()) -> None:
+        """Runs each sample, with the inputs that it lacks generated. Afterwards no run compiles."""
+        self._compiled.warm_up([dict(sample) for sample in samples])
+
+    def _find(self, names: Sequence[str]) -> list[int]:
+        try:
+            return [self._positions[name] for name in names]
+        except KeyError as name:
+            raise ValueError(
+                f"the model has no output {name}: it has {list(self._positions)}"
+            ) from None
 
     def get_inputs(self) -> list[NodeArg]:
-        return list(self._inputs)
+        return [_node_arg(*signature) for signature in self._model.parameters]
 
     def get_outputs(self) -> list[NodeArg]:
-        return list(self._outputs)
+        return [_node_arg(*signature) for signature in self._model.outputs]
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """None: an input that has an initializer is compiled as a constant."""
+        return []
 
     def get_modelmeta(self) -> ModelMetadata:
-        return self._metadata
+        return ModelMetadata(*self._model.metadata)
+
+    def get_session_options(self) -> SessionOptions:
+        return self._options
 
     def get_providers(self) -> list[str]:
-        return [self._provider]
+        return list(self._providers)
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return dict(self._providers)
+
+    def set_providers(
+        self,
+        providers: Providers | None = None,
+        provider_options: Sequence[ProviderOptions] | None = None,
+    ) -> None:
+        self._open(self._model.to_bytes(), providers, provider_options)
+
+    def disable_fallback(self) -> None:
+        """A session never changes its provider by itself."""
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        options = SessionOptions(self._options.intra_op_num_threads)
+        return InferenceSession, (self._model.to_bytes(), options, list(self._providers.items()))

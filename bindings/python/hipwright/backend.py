@@ -7,7 +7,8 @@ from numpy.typing import ArrayLike
 from onnx import ModelProto
 from onnx.backend.base import Backend, BackendRep
 
-from ._session import CPU, GPU, InferenceSession, get_available_providers
+from ._options import CPU, GPU, get_available_providers
+from ._session import InferenceSession
 
 Inputs = Sequence[ArrayLike] | Mapping[str, ArrayLike] | np.ndarray
 

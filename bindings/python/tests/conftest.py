@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import numpy as np
@@ -18,3 +19,13 @@ def images() -> np.ndarray:
 @pytest.fixture
 def expected(example: Path, images: np.ndarray) -> np.ndarray:
     return onnxruntime.InferenceSession(example).run(None, {"image": images})[0]
+
+
+@pytest.fixture
+def models(pytestconfig: pytest.Config) -> Path:
+    """The folder that `models/fetch.py` fills."""
+    folder = Path(os.environ.get("HIPWRIGHT_MODELS", pytestconfig.rootpath / "models"))
+    if not (folder / "minilm").is_dir():
+        assert os.environ.get("HIPWRIGHT_REQUIRE_ALL") != "1", f"{folder} lacks the models"
+        pytest.skip(f"{folder} lacks the models; scripts/test sets them up")
+    return folder

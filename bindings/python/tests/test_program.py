@@ -1,6 +1,7 @@
 """MIGraphX's interface."""
 
 import pickle
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -20,18 +21,38 @@ def test_the_usual_script_runs(example: Path) -> None:
     assert sum(result.tolist()) == pytest.approx(2)
 
 
-def test_sizes_can_be_fixed_bounded_or_left(example: Path) -> None:
-    def image(model: migraphx.program) -> tuple[int, bool]:
-        shape = model.get_parameter_shapes()["image"]
-        return shape.lens()[0], shape.dynamic()
-
+def test_sizes_can_be_fixed_bounded_or_left(example: Path, images: np.ndarray) -> None:
     some = migraphx.shape.dynamic_dimension(1, 8, {4})
-    assert image(migraphx.parse_onnx(example)) == (1, True)
-    assert image(migraphx.parse_onnx(example, dim_params={"batch": some})) == (1, True)
-    assert image(migraphx.parse_onnx_buffer(example.read_bytes(), default_dim_value=5)) == (
-        5,
-        False,
-    )
+    bounded = migraphx.parse_onnx(example, dim_params={"batch": some})
+    assert bounded.get_parameter_shapes()["image"].dyn_dims()[0] == some
+    assert bounded.get_output_shapes()[0].dynamic()
+    fixed = migraphx.parse_onnx_buffer(example.read_bytes(), default_dim_value=5)
+    assert fixed.get_output_shapes() == [migraphx.shape(lens=[5, 10])]
+
+    left = migraphx.parse_onnx(example, skip_unknown_operators=True, max_loop_iterations=3)
+    assert left.get_output_shapes() == [migraphx.shape(lens=[1, 10])]
+    left.compile(migraphx.get_target("cpu"))
+    assert left.run({"image": images})[0].shape == (3, 10)
+
+
+def test_a_buffer_s_external_data_is_found(pytestconfig: pytest.Config) -> None:
+    folder = pytestconfig.rootpath / "tests/cases/external_data"
+    model = (folder / "model.onnx").read_bytes()
+    found = migraphx.parse_onnx_buffer(model, external_data_path=folder)
+    assert str(pickle.loads(pickle.dumps(found))) == str(migraphx.parse_onnx(folder / "model.onnx"))
+
+
+@pytest.mark.parametrize("quantize", [migraphx.quantize_int8, migraphx.quantize_fp8])
+def test_a_loaded_program_is_calibrated(
+    quantize: Callable[..., None], example: Path, images: np.ndarray, expected: np.ndarray
+) -> None:
+    def result(calibration: np.ndarray) -> np.ndarray:
+        model = migraphx.load_buffer(migraphx.save_buffer(migraphx.parse_onnx(example)))
+        quantize(model, cpu := migraphx.get_target("cpu"), [{"image": calibration}])
+        model.compile(cpu)
+        return pickle.loads(pickle.dumps(model)).run({"image": images})[0]
+
+    assert 1e-6 < abs(result(images) - expected).max() < abs(result(images / 100) - expected).max()
 
 
 def test_precision_survives_saving_and_pickling(

@@ -74,7 +74,7 @@ def test_mistakes_are_named(example: Path, images: np.ndarray) -> None:
             session.run(None, {"image": wrong})
     with pytest.raises(ValueError, match="image"):
         session.run(None, {})
-    with pytest.raises(ValueError, match="no outputs.*logits"):
+    with pytest.raises(ValueError, match="no output.*logits"):
         session.run(["logits"], {"image": images})
     with pytest.raises(OSError, match="absent.onnx"):
         hipwright.InferenceSession("absent.onnx")

@@ -14,6 +14,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use super::memory::Workspace;
+use crate::fork;
 
 /// How long a worker looks for the next job before it sleeps.
 const PATIENCE: Duration = Duration::from_micros(500);
@@ -50,6 +51,8 @@ pub struct Pool {
     shared: Arc<Shared>,
     /// Started by the first job that can use them. The lock gives them to one caller at a time.
     workers: Mutex<Vec<JoinHandle<()>>>,
+    /// The [`fork::generation`] that the workers belong to.
+    generation: AtomicUsize,
 }
 
 impl Pool {
@@ -61,7 +64,11 @@ impl Pool {
             panicked: AtomicBool::new(false),
             stopping: AtomicBool::new(false),
         };
-        Self { shared: Arc::new(shared), workers: Mutex::default() }
+        Self {
+            shared: Arc::new(shared),
+            workers: Mutex::default(),
+            generation: fork::generation().into(),
+        }
     }
 
     /// The number of threads, the caller's included.
@@ -105,6 +112,7 @@ impl Pool {
 
     /// Where the system refuses a thread, the others take its share.
     fn start(&self, workers: &mut Vec<JoinHandle<()>>) {
+        self.forget_inherited(workers);
         while workers.len() + 1 < self.threads() {
             let (shared, number) = (self.shared.clone(), workers.len() + 1);
             let builder = thread::Builder::new().name(format!("hipwright-{number}"));
@@ -112,12 +120,23 @@ impl Pool {
             workers.push(worker);
         }
     }
+
+    /// A fork copies the workers' handles, but not their threads.
+    fn forget_inherited(&self, workers: &mut Vec<JoinHandle<()>>) {
+        let generation = fork::generation();
+        if self.generation.load(Relaxed) != generation {
+            self.generation.store(generation, Relaxed);
+            std::mem::forget(std::mem::take(workers));
+        }
+    }
 }
 
 impl Drop for Pool {
     fn drop(&mut self) {
         self.shared.stopping.store(true, SeqCst);
-        for worker in self.workers.get_mut().into_iter().flat_map(|workers| workers.drain(..)) {
+        let mut workers = self.workers.get_mut().map(std::mem::take).unwrap_or_default();
+        self.forget_inherited(&mut workers);
+        for worker in workers {
             worker.thread().unpark();
             // A worker's panic was reported by the job in which it happened.
             let _ = worker.join();

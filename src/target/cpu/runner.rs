@@ -99,6 +99,7 @@ impl CpuRunner {
         };
         observe();
         for (kernel, step) in kernels.iter().zip(&plan.steps) {
+            crate::interrupt::check()?;
             // SAFETY: the buffers have the sizes that the kernels were bound for. The arena and the
             // outputs are borrowed exclusively, and a plan writes nothing else.
             unsafe { kernel.run(&frame, &mut self.workspace) }

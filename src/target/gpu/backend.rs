@@ -1,10 +1,11 @@
 //! The opened target, and its device memory.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use super::code::Code;
 use super::compiler::Compiler;
-use super::driver::{Device, DeviceBuffer, DeviceFacts, Stream};
+use super::driver::{Device, DeviceAddress, DeviceFacts, Stream};
 use super::families;
 use super::program::Program;
 use super::trial;
@@ -106,22 +107,32 @@ impl Backend for Gpu {
 
     fn allocate(&self, bytes: usize) -> Result<Arc<dyn DeviceMemory>> {
         let stream = self.transfers.clone().ok_or_else(no_device)?;
-        Ok(Arc::new(Allocation { buffer: stream.device().allocate(bytes)?, stream }))
+        Ok(Arc::new(Allocation::new(stream, bytes)?))
     }
 }
 
-struct Allocation {
-    buffer: DeviceBuffer,
-    stream: Arc<Stream>,
+/// Device memory that `_owner` frees.
+pub(super) struct Allocation {
+    pub address: DeviceAddress,
+    pub bytes: usize,
+    pub stream: Arc<Stream>,
+    pub _owner: Box<dyn Any + Send + Sync>,
+}
+
+impl Allocation {
+    pub fn new(stream: Arc<Stream>, bytes: usize) -> Result<Self> {
+        let buffer = stream.device().allocate(bytes)?;
+        Ok(Self { address: buffer.address(), bytes, stream, _owner: Box::new(buffer) })
+    }
 }
 
 impl DeviceMemory for Allocation {
     fn address(&self) -> u64 {
-        self.buffer.address()
+        self.address
     }
 
     fn capacity(&self) -> usize {
-        self.buffer.bytes()
+        self.bytes
     }
 
     fn read(&self, to: &mut [u8]) -> Result<()> {

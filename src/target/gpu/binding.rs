@@ -76,8 +76,11 @@ impl<'a> Schedule<'a> {
         status: DeviceAddress,
     ) -> Result<Binding> {
         let Self { program, jobs, kernels, sections, arena: layout } = self;
-        if let Some(address) =
-            setting.inputs.iter().chain(&setting.outputs).find(|&address| address % 16 != 0)
+        if let Some(address) = setting
+            .inputs
+            .iter()
+            .chain(&setting.outputs)
+            .find(|&address| address % super::interop::ALIGNMENT != 0)
         {
             return Err(Error::invalid_input(format!(
                 "the device buffer at {address:#x} is not aligned to 16 bytes"

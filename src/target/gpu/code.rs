@@ -70,6 +70,7 @@ impl Code {
 
     /// A compiled kernel, loaded on the device.
     pub fn function(&self, kernel: &Kernel) -> Result<Function> {
+        crate::interrupt::check()?;
         let mut built = self.built();
         let built = built.get_mut(&kernel.source).ok_or_else(not_compiled)?;
         let function = match built.function.take() {

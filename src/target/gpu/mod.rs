@@ -12,6 +12,7 @@ pub mod codegen;
 pub mod compiler;
 pub mod driver;
 pub mod families;
+pub mod interop;
 pub(super) mod linker;
 mod moments;
 pub(super) mod posing;

@@ -8,7 +8,7 @@ use super::driver::{Device, DeviceAddress, DeviceBuffer, Graph, PinnedBuffer, St
 use super::program::Program;
 use super::staging::Staging;
 use crate::ir::Sizes;
-use crate::target::{Argument, DeviceTensor, Runner, StepTime, index_error};
+use crate::target::{Argument, DeviceTensor, NativeStream, Runner, StepTime, index_error};
 use crate::{Result, Tensor};
 
 /// How many sets of sizes and addresses keep their launches and graph.
@@ -158,8 +158,12 @@ impl Runner for GpuRunner {
         self.launch(sizes, inputs, outputs, None)
     }
 
+    fn stream(&self) -> Option<NativeStream> {
+        Some(self.stream.native())
+    }
+
     fn wait(&mut self) -> Result<()> {
-        self.stream.synchronize()?;
+        self.stream.synchronize_unless(crate::interrupt::check)?;
         self.staging.reset();
         let Some(status) = &mut self.status else { return Ok(()) };
         let code: u32 = bytemuck::pod_read_unaligned(status);

@@ -94,6 +94,7 @@ impl Runner for Arc<Interpreter> {
         };
         let (clock, mut times) = (Instant::now(), Vec::new());
         for (node, instruction) in self.instructions() {
+            crate::interrupt::check()?;
             let start = clock.elapsed();
             let operands: Vec<_> = instruction.inputs.iter().map(|at| read(&results, at)).collect();
             results[node.index()] = evaluate(&instruction.op, &operands, sizes)

@@ -48,6 +48,12 @@ template <class Object> Object& checked(Object* handle) {
   return *handle;
 }
 
+// A null stream, or CUDA's name for it, is the default one.
+inline Stream& checked(Stream* handle) {
+  static Stream default_stream;
+  return uintptr_t(handle) <= 1 ? default_stream : checked<Stream>(handle);
+}
+
 template <class Object> void destroy(Object* handle) {
   checked(handle) = {};
   live<Object>.erase(handle);

@@ -1,5 +1,8 @@
 // The calls on memory, streams, events and graphs, which HIP and CUDA share.
 
+#include <chrono>
+#include <optional>
+
 #include "library/call.h"
 #include "machine/memory.h"
 
@@ -38,6 +41,19 @@ int free_call(Memory kind, void* start) {
     forbid_while_thread_captures("freeing");
     drain();
     release(kind, start);
+  });
+}
+
+// Work runs when the host waits for it. With HIPWRIGHT_EMULATOR_BUSY_MS it first seems to take
+// that long to those who poll.
+int query_call(const std::function<const Nodes&()>& awaited) {
+  using Clock = std::chrono::steady_clock;
+  static std::optional<Clock::time_point> end;
+  return call([&] {
+    if (std::ranges::all_of(awaited(), [](const auto& node) { return node->done; })) return;
+    if (!end) end = Clock::now() + std::chrono::milliseconds(setting("HIPWRIGHT_EMULATOR_BUSY_MS", 0));
+    REQUIRE(Clock::now() >= *end, NOT_READY, "the work is still running");
+    end.reset();
   });
 }
 
@@ -83,7 +99,7 @@ BOTH(hipMemcpyHtoDAsync, cuMemcpyHtoDAsync_v2,
       return enqueue_copy(checked(stream), to, from, bytes);
     // Pageable memory is staged before the call returns.
     forbid_during(checked(stream).capture, "copying from pageable memory");
-    enqueue(*stream,
+    enqueue(checked(stream),
             {nullptr,
              [to, staged = std::vector(from, from + bytes)] { std::ranges::copy(staged, to); },
              {}});
@@ -97,7 +113,7 @@ BOTH(hipMemcpyDtoHAsync, cuMemcpyDtoHAsync_v2,
     if (is_inside(Memory::PINNED, to, bytes)) return enqueue_copy(checked(stream), to, from, bytes);
     // A copy to pageable memory ends before the call returns.
     forbid_during(checked(stream).capture, "copying to pageable memory");
-    run(stream->tail);
+    run(checked(stream).tail);
     memcpy(to, from, bytes);
   });
 }
@@ -139,8 +155,16 @@ BOTH(hipStreamSynchronize, cuStreamSynchronize, (Stream * stream)) {
   return call([&] {
     forbid_during(checked(stream).capture, "synchronising");
     forbid_while_thread_captures("synchronising");
-    run(stream->tail);
+    run(checked(stream).tail);
   });
+}
+
+BOTH(hipStreamQuery, cuStreamQuery, (Stream * stream)) {
+  return query_call([&]() -> const Nodes& { return checked(stream).tail; });
+}
+
+BOTH(hipEventQuery, cuEventQuery, (Event * event)) {
+  return query_call([&]() -> const Nodes& { return checked(event).marked; });
 }
 
 BOTH(hipStreamWaitEvent, cuStreamWaitEvent, (Stream * stream, Event* event, unsigned)) {

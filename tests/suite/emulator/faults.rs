@@ -28,7 +28,7 @@ fn assert_wrong_result(kernel: &str, expected: impl Fn(u32) -> u32) {
 
 fn assert_fault(kernel: &str, expected: impl Fn(u32) -> u32, parts: &[&str]) {
     let error = with_mistake(kernel, expected).unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::Device);
+    assert_eq!(error.kind(), ErrorKind::DeviceLost);
     assert_holds(&error.to_string(), &[&[kernel], parts].concat());
 }
 

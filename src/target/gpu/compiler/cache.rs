@@ -2,6 +2,7 @@
 //! checksum or cannot be written is a miss.
 
 use std::path::PathBuf;
+use std::sync::{Mutex, PoisonError};
 use std::{env, fs};
 
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
@@ -9,10 +10,19 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 use super::CodeObject;
 use crate::{Error, file};
 
-/// The folder of hipwright's caches: `HIPWRIGHT_CACHE_DIR`, or one in the user's cache folder.
+static CHOSEN_FOLDER: Mutex<Option<PathBuf>> = Mutex::new(None);
+
+/// Moves the caches, for all later compiles of this process.
+pub fn set_cache_folder(folder: PathBuf) {
+    *CHOSEN_FOLDER.lock().unwrap_or_else(PoisonError::into_inner) = Some(folder);
+}
+
+/// The folder of hipwright's caches: the one that was set, `HIPWRIGHT_CACHE_DIR`, or one in the
+/// user's cache folder.
 pub fn cache_folder() -> Option<PathBuf> {
     let named = env::var_os("HIPWRIGHT_CACHE_DIR").filter(|folder| !folder.is_empty());
-    named.map(PathBuf::from).or_else(|| Some(dirs::cache_dir()?.join("hipwright")))
+    let chosen = CHOSEN_FOLDER.lock().unwrap_or_else(PoisonError::into_inner).clone();
+    chosen.or(named.map(PathBuf::from)).or_else(|| Some(dirs::cache_dir()?.join("hipwright")))
 }
 
 /// An entry is a checksum of the rest, the log's length, the log and the image.

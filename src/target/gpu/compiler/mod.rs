@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::sync::{Mutex, OnceLock, mpsc};
 use std::thread;
 
-pub use cache::cache_folder;
+pub use cache::{cache_folder, set_cache_folder};
 pub use worker::serve_if_worker;
 
 use self::cache::Cache;
@@ -130,6 +130,9 @@ impl Compiler {
             for (done, (i, result)) in finished.iter().enumerate() {
                 results[i] = Some(result);
                 progress(done + 1, total);
+                if let (Err(error), Ok(mut queue)) = (crate::interrupt::check(), queue.lock()) {
+                    queue.by_ref().for_each(|i| results[i] = Some(Err(error.clone())));
+                }
             }
         });
         let no_thread =

@@ -32,6 +32,9 @@ pub(super) const CUDA_NAMES: usize = 1;
 pub(super) const SUCCESS: c_int = 0;
 const OUT_OF_MEMORY: c_int = 2;
 pub(super) const NO_DEVICE: c_int = 100;
+pub(super) const NOT_READY: c_int = 600;
+/// After these the context is unusable: memory errors, a watchdog's timeout and kernels' faults.
+const FATAL: [c_int; 12] = [214, 220, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719];
 
 entry_points! {
     /// The calls that the two runtimes share.
@@ -54,11 +57,13 @@ entry_points! {
         stream_create(*mut Handle, c_uint) = ["hipStreamCreateWithFlags", "cuStreamCreate"];
         stream_destroy(Handle) = ["hipStreamDestroy", "cuStreamDestroy_v2"];
         stream_synchronize(Handle) = ["hipStreamSynchronize", "cuStreamSynchronize"];
+        stream_query(Handle) = ["hipStreamQuery", "cuStreamQuery"];
         stream_wait(Handle, Handle, c_uint) = ["hipStreamWaitEvent", "cuStreamWaitEvent"];
         event_create(*mut Handle, c_uint) = ["hipEventCreateWithFlags", "cuEventCreate"];
         event_destroy(Handle) = ["hipEventDestroy", "cuEventDestroy_v2"];
         event_record(Handle, Handle) = ["hipEventRecord", "cuEventRecord"];
         event_synchronize(Handle) = ["hipEventSynchronize", "cuEventSynchronize"];
+        event_query(Handle) = ["hipEventQuery", "cuEventQuery"];
         // CUDA's `_v2` of this call is missing before 12.8.
         event_elapsed(*mut f32, Handle, Handle) = ["hipEventElapsedTime", "cuEventElapsedTime"];
         module_load(*mut Handle, *const u8) = ["hipModuleLoadData", "cuModuleLoadData"];
@@ -122,6 +127,8 @@ pub(super) trait Runtime: Send + Sync {
         let kind = match status {
             SUCCESS => return Ok(()),
             OUT_OF_MEMORY => ErrorKind::OutOfMemory,
+            NO_DEVICE => ErrorKind::DeviceLost,
+            _ if FATAL.contains(&status) => ErrorKind::DeviceLost,
             _ => ErrorKind::Device,
         };
         let cause = self.describe(status);

@@ -1,14 +1,16 @@
 //! Finding GPUs, and the handle from which everything else on one is made.
 
 use std::ffi::c_int;
-use std::fmt;
 use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+use std::{fmt, thread};
 
-use super::api::{Handle, NO_DEVICE, Runtime, SUCCESS, SharedCalls};
+use super::api::{Handle, NO_DEVICE, NOT_READY, Runtime, SUCCESS, SharedCalls};
 use super::cuda::{self, Cuda};
 use super::hip::{self, Hip};
+use super::memory::Budget;
 use super::{Architecture, TensorMap, TensorMapLayout, Vendor};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, fork};
 
 /// What choosing and launching kernels needs to know of a GPU.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -60,6 +62,9 @@ struct Inner {
     driver_version: c_int,
     /// Made on first use, so that listing devices stays quick.
     context: OnceLock<Handle>,
+    budget: Budget,
+    /// The [`fork::generation`] that started the runtime.
+    generation: usize,
 }
 
 impl Device {
@@ -86,6 +91,15 @@ impl Device {
         self.0.facts.architecture
     }
 
+    /// Its number in its vendor's runtime.
+    pub fn ordinal(&self) -> i32 {
+        self.0.ordinal
+    }
+
+    pub(super) fn budget(&self) -> &Budget {
+        &self.0.budget
+    }
+
     /// The major and minor version of HIP or CUDA that the driver implements.
     pub fn driver_version(&self) -> (u32, u32) {
         let version = self.0.driver_version as u32;
@@ -110,6 +124,10 @@ impl Device {
 
     /// The runtime, with this thread's calls directed to this device.
     pub(super) fn runtime(&self) -> Result<&dyn Runtime> {
+        if self.is_inherited() {
+            return Err(Error::new(ErrorKind::Unavailable, "the GPU cannot be used after a fork")
+                .help("start the process with `spawn`, or first use the GPU in the child"));
+        }
         let Inner { runtime, ordinal, context, .. } = &*self.0;
         let context = match context.get() {
             Some(context) => context,
@@ -128,9 +146,35 @@ impl Device {
         runtime.check(call(runtime.shared()), doing)
     }
 
+    fn is_inherited(&self) -> bool {
+        self.0.generation != fork::generation()
+    }
+
+    /// Waits while `query` says that work is running. The runtimes' own waits spin a core however
+    /// long they last. This one soon sleeps, in naps of a hundredth of the time so far.
+    pub(super) fn poll(
+        &self,
+        query: &dyn Fn(&SharedCalls) -> c_int,
+        give_up: fn() -> Result<()>,
+    ) -> Result<()> {
+        const SPIN: Duration = Duration::from_millis(5);
+        let (calls, began) = (self.runtime()?.shared(), Instant::now());
+        while query(calls) == NOT_READY {
+            give_up()?;
+            let waited = began.elapsed();
+            if waited > SPIN {
+                thread::sleep((waited / 100).min(SPIN));
+            }
+        }
+        Ok(())
+    }
+
     /// Makes a call that frees something or undoes a state, even if the device cannot be selected.
     /// A failure here follows one that has been reported, so it is only logged.
     pub(super) fn release(&self, call: impl FnOnce(&SharedCalls) -> c_int) {
+        if self.is_inherited() {
+            return;
+        }
         let selected = self.runtime().map(drop);
         let runtime = &self.0.runtime;
         if let Err(error) = selected.and(runtime.check(call(runtime.shared()), "cleaning up")) {
@@ -208,6 +252,8 @@ fn devices_of(vendor: Vendor) -> Result<Vec<Device>> {
                     facts,
                     driver_version,
                     context,
+                    budget: Budget::from_environment()?,
+                    generation: fork::generation(),
                 })));
             }
             Err(error) => failure = Some(error),

@@ -1,10 +1,11 @@
 //! Device memory, and host memory that the device can copy without the host's help.
 
 use std::ops::{Deref, DerefMut};
-use std::{ptr, slice};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::{env, ptr, slice};
 
 use super::Device;
-use crate::Result;
+use crate::{Error, ErrorKind, Result};
 
 /// An address in a device's memory.
 pub type DeviceAddress = u64;
@@ -17,13 +18,60 @@ pub struct DeviceBuffer {
     bytes: usize,
 }
 
+/// How much of one device's memory this process holds, and may hold.
+pub(super) struct Budget {
+    held: AtomicUsize,
+    limit: AtomicUsize,
+}
+
+impl Budget {
+    const VARIABLE: &str = "HIPWRIGHT_DEVICE_MEMORY_MB";
+
+    pub fn from_environment() -> Result<Self> {
+        let text = env::var(Self::VARIABLE).ok().filter(|text| !text.is_empty());
+        let megabytes = text.map_or(Ok(usize::MAX), |text| {
+            let message = format!("{} is `{text}`, not a number of MiB", Self::VARIABLE);
+            text.parse::<usize>().map_err(|_| Error::invalid_input(message))
+        })?;
+        Ok(Self { held: 0.into(), limit: megabytes.saturating_mul(1 << 20).into() })
+    }
+
+    fn take(&self, bytes: usize) -> Result<()> {
+        let limit = self.limit.load(Relaxed);
+        let within = |held: usize| held.checked_add(bytes).filter(|&total| total <= limit);
+        self.held.fetch_update(Relaxed, Relaxed, within).map(drop).map_err(|held| {
+            let message = format!(
+                "{bytes} more bytes of device memory, with {held} in use, pass the cap of {limit}"
+            );
+            Error::new(ErrorKind::OutOfMemory, message)
+                .help(format!("raise the cap ({}), or use smaller inputs", Self::VARIABLE))
+        })
+    }
+
+    fn give_back(&self, bytes: usize) {
+        self.held.fetch_sub(bytes, Relaxed);
+    }
+}
+
 impl Device {
+    /// Caps what all of this process's programs together may allocate on this device.
+    pub fn limit_memory(&self, bytes: usize) {
+        self.budget().limit.store(bytes, Relaxed);
+    }
+
+    /// The bytes that this process's programs and tensors hold on this device.
+    pub fn allocated_bytes(&self) -> usize {
+        self.budget().held.load(Relaxed)
+    }
+
     /// Allocates uninitialised memory. An empty buffer has an address too.
     pub fn allocate(&self, bytes: usize) -> Result<DeviceBuffer> {
         let mut address = 0;
         let doing = format!("allocating {bytes} bytes");
+        self.budget().take(bytes)?;
         // SAFETY: writes one address.
-        self.call(&doing, |c| unsafe { (c.allocate)(&mut address, bytes.max(1)) })?;
+        self.call(&doing, |c| unsafe { (c.allocate)(&mut address, bytes.max(1)) })
+            .inspect_err(|_| self.budget().give_back(bytes))?;
         Ok(DeviceBuffer { device: self.clone(), address, bytes })
     }
 
@@ -57,6 +105,7 @@ impl Drop for DeviceBuffer {
     fn drop(&mut self) {
         // SAFETY: we own the allocation.
         self.device.release(|c| unsafe { (c.free)(self.address) });
+        self.device.budget().give_back(self.bytes);
     }
 }
 

@@ -1,11 +1,14 @@
 //! Queues of device work, the events that order and time them, and graphs that replay them.
 
 use std::ffi::{c_int, c_uint};
+use std::mem::ManuallyDrop;
+use std::ptr;
 use std::time::Duration;
 
 use super::api::{Handle, SUCCESS};
 use super::{Architecture, Arguments, Device, DeviceAddress, Function, Launch};
 use crate::Result;
+use crate::target::NativeStream;
 
 const STREAM_NON_BLOCKING: c_uint = 1;
 const EVENT_DISABLE_TIMING: c_uint = 2;
@@ -45,6 +48,13 @@ impl Device {
         Ok(Stream { device: self.clone(), handle })
     }
 
+    /// Someone else's stream.
+    pub fn borrow_stream(&self, stream: NativeStream) -> ManuallyDrop<Stream> {
+        let handle = Handle(ptr::with_exposed_provenance_mut(stream.handle()));
+        // Devices last as long as the process, so the clone that is never dropped costs nothing.
+        ManuallyDrop::new(Stream { device: self.clone(), handle })
+    }
+
     /// An event that only orders work.
     pub fn event(&self) -> Result<Event> {
         self.event_with(EVENT_DISABLE_TIMING)
@@ -68,8 +78,21 @@ impl Stream {
         &self.device
     }
 
+    /// Its handle, which is of use only while the stream lives.
+    pub(crate) fn native(&self) -> NativeStream {
+        // SAFETY: the crate uses the handle only while it holds the stream.
+        unsafe { NativeStream::new(self.handle.0.expose_provenance()) }
+    }
+
     /// Waits for everything queued so far. A kernel's fault surfaces here.
     pub fn synchronize(&self) -> Result<()> {
+        self.synchronize_unless(|| Ok(()))
+    }
+
+    /// As [`Self::synchronize`], but leaves the work running as soon as `give_up` fails.
+    pub fn synchronize_unless(&self, give_up: fn() -> Result<()>) -> Result<()> {
+        // SAFETY: the stream is alive.
+        self.device.poll(&|c| unsafe { (c.stream_query)(self.handle) }, give_up)?;
         // SAFETY: the stream is alive.
         self.device.call("running queued work", |c| unsafe { (c.stream_synchronize)(self.handle) })
     }
@@ -219,6 +242,8 @@ impl Stream {
 impl Event {
     /// Waits for the work that this event marks.
     pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the event is alive.
+        self.device.poll(&|c| unsafe { (c.event_query)(self.handle) }, || Ok(()))?;
         // SAFETY: the event is alive.
         self.device.call("running queued work", |c| unsafe { (c.event_synchronize)(self.handle) })
     }

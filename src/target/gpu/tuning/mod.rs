@@ -39,6 +39,9 @@ impl Tuning {
         if options.exhaustive_tune {
             return Ok(Self::Exhaustive);
         }
+        if options.skip_tuning {
+            return Ok(Self::Off);
+        }
         let Some(value) = std::env::var_os(VARIABLE) else { return Ok(Self::Quick) };
         match &*value.to_string_lossy() {
             "off" => Ok(Self::Off),

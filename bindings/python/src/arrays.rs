@@ -1,0 +1,137 @@
+//! Host tensors and their types, to and from NumPy's.
+
+use std::ffi::c_int;
+use std::{ptr, slice};
+
+use hipwright::onnx::ElementType;
+use hipwright::tensor::Narrow;
+use hipwright::{DType, Tensor};
+use numpy::npyffi::{_PyArray_GET_ITEM_DATA, NpyTypes, PY_ARRAY_API, get_type_object, npy_intp};
+use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+
+use crate::errors::raise;
+
+/// The likeliest come first. NumPy has those from bfloat16 onwards from `ml_dtypes`.
+const NAMES: [(ElementType, &str); 25] = {
+    use ElementType::{Narrow as Stored, Plain};
+    [
+        (Plain(DType::F32), "float32"),
+        (Plain(DType::I64), "int64"),
+        (Plain(DType::F16), "float16"),
+        (Plain(DType::I32), "int32"),
+        (Plain(DType::Bool), "bool"),
+        (Plain(DType::U8), "uint8"),
+        (Plain(DType::I8), "int8"),
+        (Plain(DType::F64), "float64"),
+        (Plain(DType::I16), "int16"),
+        (Plain(DType::U16), "uint16"),
+        (Plain(DType::U32), "uint32"),
+        (Plain(DType::U64), "uint64"),
+        (Plain(DType::BF16), "bfloat16"),
+        (Stored(Narrow::Float8E4M3), "float8_e4m3fn"),
+        (Stored(Narrow::Float8E4M3Fnuz), "float8_e4m3fnuz"),
+        (Stored(Narrow::Float8E5M2), "float8_e5m2"),
+        (Stored(Narrow::Float8E5M2Fnuz), "float8_e5m2fnuz"),
+        (Stored(Narrow::Float8E8M0), "float8_e8m0fnu"),
+        (Stored(Narrow::Float6E2M3), "float6_e2m3fn"),
+        (Stored(Narrow::Float6E3M2), "float6_e3m2fn"),
+        (Stored(Narrow::Float4E2M1), "float4_e2m1fn"),
+        (Stored(Narrow::Int4), "int4"),
+        (Stored(Narrow::Uint4), "uint4"),
+        (Stored(Narrow::Int2), "int2"),
+        (Stored(Narrow::Uint2), "uint2"),
+    ]
+};
+
+fn dtypes(py: Python<'_>) -> PyResult<&'static [(ElementType, Py<PyArrayDescr>)]> {
+    static DTYPES: PyOnceLock<Vec<(ElementType, Py<PyArrayDescr>)>> = PyOnceLock::new();
+    let known = DTYPES.get_or_try_init(py, || {
+        py.import("ml_dtypes")?;
+        let entry = |&(element, name)| Ok((element, PyArrayDescr::new(py, name)?.unbind()));
+        NAMES.iter().map(entry).collect::<PyResult<_>>()
+    });
+    known.map(Vec::as_slice)
+}
+
+pub fn dtype(py: Python<'_>, element: ElementType) -> PyResult<Bound<'_, PyArrayDescr>> {
+    let found = dtypes(py)?.iter().find(|(known, _)| *known == element);
+    let unnamed = || PyValueError::new_err(format!("NumPy has no type for {element:?}"));
+    Ok(found.ok_or_else(unnamed)?.1.bind(py).clone())
+}
+
+/// The type that anything `numpy.dtype` takes stands for.
+pub fn element_type(dtype: &Bound<PyAny>) -> PyResult<ElementType> {
+    element_of(&PyArrayDescr::new(dtype.py(), dtype)?)
+}
+
+fn element_of(dtype: &Bound<PyArrayDescr>) -> PyResult<ElementType> {
+    let known = dtypes(dtype.py())?;
+    let same = known.iter().find(|(_, it)| it.is(dtype));
+    let found =
+        same.or_else(|| known.iter().find(|(_, it)| it.bind(dtype.py()).is_equiv_to(dtype)));
+    let unusable = || PyValueError::new_err(format!("arrays of type {dtype} cannot be used"));
+    Ok(found.ok_or_else(unusable)?.0)
+}
+
+fn data(array: &Bound<PyUntypedArray>) -> *mut u8 {
+    // SAFETY: it is an array, and is alive.
+    unsafe { (*_PyArray_GET_ITEM_DATA(array.as_array_ptr())).data.cast() }
+}
+
+/// Copies anything that NumPy can view as an array, whatever its strides.
+pub fn to_tensor(value: &Bound<PyAny>) -> PyResult<Tensor> {
+    let py = value.py();
+    let array = match value.cast::<PyUntypedArray>() {
+        Ok(array) if array.is_c_contiguous() => array.clone(),
+        _ => py.import("numpy")?.call_method1("asarray", (value, py.None(), "C"))?.cast_into()?,
+    };
+    let element = element_of(&array.dtype())?;
+    let length = array.len() * element.storage().size();
+    let bytes = match length {
+        0 => &[],
+        // SAFETY: the array is contiguous, and lives until the copy has been made.
+        _ => unsafe { slice::from_raw_parts(data(&array), length) },
+    };
+    let mut tensor = Tensor::from_bytes(element.storage(), array.shape(), bytes).map_err(raise)?;
+    match element {
+        ElementType::Plain(DType::Bool) => {
+            tensor.bytes_mut().iter_mut().for_each(|it| *it = (*it).min(1))
+        }
+        ElementType::Narrow(narrow @ (Narrow::Int4 | Narrow::Int2)) => {
+            // NumPy keeps only the low bits, where tensors hold the value.
+            let spare = 8 - narrow.bits();
+            let extend =
+                |byte: &mut u8| *byte = ((*byte << spare).cast_signed() >> spare).cast_unsigned();
+            tensor.bytes_mut().iter_mut().for_each(extend);
+        }
+        _ => {}
+    }
+    Ok(tensor.with_narrow(element.narrow()))
+}
+
+/// A writable array that owns a copy of the elements.
+pub fn to_array<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Bound<'py, PyAny>> {
+    let dtype = dtype(py, ElementType::new(tensor.dtype(), tensor.narrow()))?;
+    let mut shape: Vec<_> = tensor.shape().iter().map(|&length| length as npy_intp).collect();
+    // SAFETY: NumPy takes over the type's reference, and allocates as many bytes as the tensor has.
+    unsafe {
+        let array = PY_ARRAY_API.PyArray_NewFromDescr(
+            py,
+            get_type_object(py, NpyTypes::PyArray_Type),
+            dtype.into_dtype_ptr(),
+            shape.len() as c_int,
+            shape.as_mut_ptr(),
+            ptr::null_mut(),
+            ptr::null_mut(),
+            0,
+            ptr::null_mut(),
+        );
+        let array = Bound::from_owned_ptr_or_err(py, array)?;
+        data(array.cast_unchecked())
+            .copy_from_nonoverlapping(tensor.bytes().as_ptr(), tensor.bytes().len());
+        Ok(array)
+    }
+}
