@@ -94,6 +94,12 @@ impl From<Bytes> for Held {
     }
 }
 
+/// Reads UTF-8, or what a byte-order mark says. Lines end in `\n`, however they did.
+pub(crate) fn read_text(path: &Path) -> Result<String> {
+    let bytes = read(path)?;
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.replace("\r\n", "\n").replace('\r', "\n"))
+}
+
 /// Replaces the file at `path` with what `write` produces. A symbolic link is followed, and a
 /// device or a pipe, which cannot be replaced, is written in place.
 pub fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {

@@ -1,11 +1,13 @@
 //! hipwright compiles an ONNX model into fused, tuned kernels and runs it.
 
+pub mod autotune;
 pub mod check;
 pub mod cli;
 pub mod error;
 pub mod exec;
 pub mod file;
 mod fork;
+pub mod gemm;
 pub mod inputs;
 pub mod interrupt;
 pub mod ir;

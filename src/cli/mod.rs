@@ -4,6 +4,7 @@ mod console;
 mod devices;
 mod emit;
 mod figures;
+mod gemm;
 mod inputs;
 mod lists;
 mod load;
@@ -15,6 +16,7 @@ mod sizes;
 mod target;
 mod test;
 mod timeline;
+mod tune;
 mod usage;
 mod verify;
 
@@ -59,6 +61,10 @@ enum Command {
     Read(emit::Read),
     /// List a model's parameters with their types and shapes
     Params(load::ModelFlags),
+    /// Check and time GEMMs and other contractions, or a rocblas-bench or hipblaslt-bench line
+    Gemm(Box<gemm::Gemm>),
+    /// Search for a model's or a file's fastest kernels, and write or show override files
+    Tune(tune::Tune),
     /// List the targets, and what each lacks on this machine
     Devices {
         /// Run every kernel family on each GPU against the reference, and print a report
@@ -85,6 +91,8 @@ impl Command {
             Self::Test(command) => command.execute(out)?,
             Self::Compile(command) => command.execute(out)?,
             Self::Read(command) => command.execute(out)?,
+            Self::Gemm(command) => command.execute(out)?,
+            Self::Tune(command) => command.execute(out)?,
             Self::Params(model) => {
                 for (_, name, ty) in model.load()?.program.main.parameters() {
                     writeln!(out, "{}: {ty}", name.escape_debug())?;
@@ -105,6 +113,7 @@ impl Command {
 
 /// Serves as a process's `main`: it sets the logger and the panic hook, and gives the exit status.
 pub fn main(arguments: Vec<OsString>) -> u8 {
+    let Ok(arguments) = gemm::expand(arguments).inspect_err(console::report) else { return 1 };
     let cli =
         Cli::try_parse_from(arguments).unwrap_or_else(|error| usage::with_advice(error).exit());
     panic::set_hook(Box::new(|fault| tracing::error!("{fault}")));

@@ -2,6 +2,8 @@
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 
@@ -9,7 +11,9 @@ use super::console;
 use super::load::Model;
 use super::quantization::QuantizationFlags;
 use crate::exec::Executable;
+use crate::gemm::Overrides;
 use crate::ir::{Program, Sizes};
+use crate::target::tuning::TuningOptions;
 use crate::target::{CompileOptions, Precision, Quantization, Target};
 
 #[derive(clap::Args)]
@@ -44,9 +48,15 @@ pub struct TargetFlags {
     /// Make the copies to and from the GPU a part of each run
     #[arg(long)]
     enable_offload_copy: bool,
-    /// Time many more GPU kernels before choosing
+    /// Search all GPU kernels with the autotuner before choosing
     #[arg(long)]
     exhaustive_tune: bool,
+    /// Start no more of that search after this long [default: 300]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    tune_budget: Option<Duration>,
+    /// Take the solutions of GEMMs from this override file
+    #[arg(long, value_name = "FILE")]
+    gemm_overrides: Option<PathBuf>,
     /// Launch GPU kernels one by one instead of replaying a graph
     #[arg(long)]
     plain_launches: bool,
@@ -78,8 +88,9 @@ impl TargetFlags {
         flags.into_iter().find_map(|(given, target)| given.then_some(target))
     }
 
-    pub fn options(&self) -> CompileOptions {
-        CompileOptions {
+    pub fn options(&self) -> Result<CompileOptions> {
+        let overrides = self.gemm_overrides.as_deref().map(Overrides::read).transpose()?;
+        Ok(CompileOptions {
             precision: match self {
                 Self { fp16: true, .. } => Precision::F16,
                 Self { bf16: true, .. } => Precision::BF16,
@@ -92,13 +103,18 @@ impl TargetFlags {
             threads: self.threads.map(NonZeroUsize::get),
             dump_kernels: self.dump_kernels.clone(),
             plain_launches: self.plain_launches,
+            tuning: TuningOptions {
+                overrides: overrides.map(Arc::new),
+                budget: self.tune_budget,
+                ..TuningOptions::default()
+            },
             ..CompileOptions::default()
-        }
+        })
     }
 
     /// Where and how to compile a model. A saved program's settings stand in for absent flags.
     pub fn settings(&self, model: &Model, sizes: &Sizes) -> Result<(Target, CompileOptions)> {
-        let (target, mut options) = self.with_saved(model, sizes);
+        let (target, mut options) = self.with_saved(model, sizes)?;
         if self.quantization.calibrates() {
             let ranges = self.quantization.calibrate(&model.program, target, &options)?;
             options.quantization.ranges = ranges.into();
@@ -106,9 +122,15 @@ impl TargetFlags {
         Ok((target, options))
     }
 
-    fn with_saved(&self, model: &Model, expected_sizes: &Sizes) -> (Target, CompileOptions) {
-        let flags = CompileOptions { expected_sizes: expected_sizes.clone(), ..self.options() };
-        let Some((saved_target, saved)) = &model.compiled else { return (self.choose(), flags) };
+    fn with_saved(
+        &self,
+        model: &Model,
+        expected_sizes: &Sizes,
+    ) -> Result<(Target, CompileOptions)> {
+        let flags = CompileOptions { expected_sizes: expected_sizes.clone(), ..self.options()? };
+        let Some((saved_target, saved)) = &model.compiled else {
+            return Ok((self.choose(), flags));
+        };
         let is_present = |target: &Target| target.open(&flags).is_ok();
         let target = self.requested().or_else(|| saved_target.filter(is_present));
         let target = target.unwrap_or_else(|| self.choose());
@@ -142,8 +164,12 @@ impl TargetFlags {
             artifacts: saved.artifacts.clone(),
             ..flags
         };
-        (target, options)
+        Ok((target, options))
     }
+}
+
+fn seconds(text: &str) -> Result<Duration> {
+    Ok(Duration::try_from_secs_f64(text.parse()?)?)
 }
 
 /// Compiles, with progress on a terminal.

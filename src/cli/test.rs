@@ -41,7 +41,7 @@ impl Test {
         }
         let cases: Vec<_> =
             self.folders.iter().flat_map(|folder| check::find_cases(folder)).collect();
-        let (target, options) = (self.target.choose(), self.target.options());
+        let (target, options) = (self.target.choose(), self.target.options()?);
         // A target that is missing is one error, not one for every case.
         target.open(&options)?;
 

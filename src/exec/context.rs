@@ -78,6 +78,16 @@ impl Instance {
         self.state.runners[self.state.busy?].as_ref()?.stream()
     }
 
+    /// Has the device repeat and time the run that was queued last, if one runner did all of it.
+    pub fn time_repeats(&mut self, runs: usize, samples: usize) -> Result<Option<Vec<Duration>>> {
+        let stages = self.shared.schedule.stages.iter();
+        let working = stages.filter(|stage| !matches!(stage.action, Action::Require(_))).count();
+        match self.state.busy.filter(|_| working == 1) {
+            Some(id) => self.state.runner(id)?.time_repeats(runs, samples),
+            None => Ok(None),
+        }
+    }
+
     pub fn profile(&mut self, arguments: &ParameterMap) -> Result<Vec<StepProfile>> {
         self.wait()?;
         self.state.profile = Some(Profile::default());

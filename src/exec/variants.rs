@@ -7,6 +7,7 @@
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use super::context::{Instance, StepProfile};
 use super::{Call, Executable, ParameterMap, binding};
@@ -167,6 +168,26 @@ impl Context {
         }
         self.run(arguments)?;
         self.current().profile(arguments)
+    }
+
+    /// The mean time of a run in each of `samples` series of `runs`, after an untimed one. A GPU
+    /// times them by its own clock where it can.
+    pub fn time(
+        &mut self,
+        arguments: &ParameterMap,
+        runs: usize,
+        samples: usize,
+    ) -> Result<Vec<Duration>> {
+        let (runs, results) = (runs.max(1), self.enqueue(arguments)?);
+        let by_device = self.current().time_repeats(runs, samples)?;
+        self.wait()?;
+        drop(results);
+        let by_host = |_| {
+            let began = Instant::now();
+            (0..runs).try_for_each(|_| self.enqueue(arguments).map(drop))?;
+            self.wait().map(|()| began.elapsed().div_f64(runs as f64))
+        };
+        by_device.map_or_else(|| (0..samples).map(by_host).collect(), Ok)
     }
 
     /// The program that gave the last run's results: the context's own, or a variant of it.

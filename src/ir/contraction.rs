@@ -1,7 +1,7 @@
 //! Contractions of two tensors of any rank, as one matrix product.
 
 use super::{Builder, Dim, Value};
-use crate::Result;
+use crate::{DType, Result};
 
 /// An index of one operand that the result keeps. The fields are its positions among the axes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -56,8 +56,8 @@ impl Builder {
     /// The sums of `a * b` over the bound indices, with D's axes. Batch axes of length 1 broadcast.
     ///
     /// The free indices of `a` become the product's rows and those of `b` its columns, the first
-    /// listed outermost. Types are as for [`super::Op::Dot`].
-    pub fn contract(&self, a: Value, b: Value, indices: &Indices) -> Result<Value> {
+    /// listed outermost. Both are cast to `dtype`, and the result is typed as a dot's.
+    pub fn contract(&self, a: Value, b: Value, indices: &Indices, dtype: DType) -> Result<Value> {
         let Indices { free, batch, bound } = indices;
         let free_of = |is_a: bool| free.iter().filter(move |index| index.is_a == is_a);
         let as_matrices = |mut x: Value, is_a: bool| {
@@ -72,10 +72,14 @@ impl Builder {
             let x = self.permute(x, &Vec::from_iter(batches.chain(groups.concat())))?;
             let shape = self.shape(x);
             let (first, second) = shape[batch.len()..].split_at(groups[0].len());
-            self.regroup(x, batch.len()..shape.len(), &[first, second].map(Dim::product))
+            // Planning sees through a cast of 16-bit floats only right before the product.
+            self.cast(
+                self.regroup(x, batch.len()..shape.len(), &[first, second].map(Dim::product)),
+                dtype,
+            )
         };
         let (left, right) = (as_matrices(a, true)?, as_matrices(b, false)?);
-        let product = match bound.is_empty() && self.dtype(a).size() > 1 {
+        let product = match bound.is_empty() && dtype.size() > 1 {
             true => self.mul(left, right),
             false => self.matmul(left, right),
         };

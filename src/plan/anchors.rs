@@ -48,7 +48,7 @@ impl Planner<'_> {
     }
 
     pub fn start_convolution(&mut self, value: Value, sliding: &[Sliding], groups: usize) {
-        let (inputs, ty) = (&self.module[value.node].inputs, self.module.ty(value));
+        let (inputs, ty) = (self.narrowest_factors(value), self.module.ty(value));
         let (image, weights) = (self.channels_last(inputs[0]), self.strided(inputs[1]));
         let (outputs, channels) = (weights.shape[0].floor_div(groups), &weights.shape[1]);
         let rows =
@@ -199,7 +199,7 @@ impl Planner<'_> {
         writes.into_iter().for_each(|buffer| self.writers[buffer].push(id));
     }
 
-    /// A dot's operands, or the 16-bit floats that both were widened from: the sums are f32 either way.
+    /// A product's operands, or the 16-bit floats that both were widened from: the sums are f32 either way.
     fn narrowest_factors(&self, dot: Value) -> [Value; 2] {
         let factors = [0, 1].map(|position| self.module[dot.node].inputs[position]);
         let narrow = factors.map(|factor| match &self.module[factor.node] {

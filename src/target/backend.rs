@@ -121,6 +121,12 @@ pub trait Runner: Send {
         outputs: &mut [Argument],
     ) -> Result<Vec<StepTime>>;
 
+    /// Repeats the last run `runs` times in a row, for each of `samples` timings by the device's
+    /// clock, and gives the time of one run in each. Nothing if it has no such clock.
+    fn time_repeats(&mut self, _runs: usize, _samples: usize) -> Result<Option<Vec<Duration>>> {
+        Ok(None)
+    }
+
     /// Queues an offload copy to the device. `from` may change as soon as this returns.
     fn copy_to_device(&mut self, from: &Tensor, to: &DeviceTensor) -> Result<()> {
         self.wait()?;

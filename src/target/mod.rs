@@ -7,6 +7,7 @@ pub mod cpu;
 pub mod gpu;
 mod quantization;
 pub mod reference;
+pub mod tuning;
 #[cfg(feature = "wgpu")]
 pub mod wgpu;
 
@@ -148,10 +149,11 @@ pub struct CompileOptions {
     pub threads: Option<usize>,
     /// Which GPU to use, in the order in which `hipwright devices` lists the target's.
     pub device: usize,
-    /// Time many more GPU kernels than the cost model's best few.
+    /// Search all GPU kernels with the autotuner, and not only the cost model's best few.
     pub exhaustive_tune: bool,
     /// Take the cost model's best GPU kernels without timing any.
     pub skip_tuning: bool,
+    pub tuning: tuning::TuningOptions,
     pub kernel_filter: Option<KernelFilter>,
     /// Compile for this GPU architecture, such as `gfx942`, without opening a device.
     pub arch: Option<String>,

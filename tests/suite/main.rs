@@ -7,6 +7,7 @@ mod conformance;
 mod cores;
 mod differential;
 mod emulator;
+mod gemm;
 mod gpu_case;
 mod gpu_kernels;
 mod hopper;

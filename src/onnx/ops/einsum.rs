@@ -148,6 +148,7 @@ fn contract(b: &Builder, x: Term, y: Term, needed: &[Label]) -> Result<Term> {
     }
     let bound = summed.iter().filter_map(|label| x.axis(label).zip(y.axis(label)));
     indices.bound.extend(bound.map(|(a, b)| BoundIndex { a, b, mirrored: [false; 2] }));
-    let value = b.cast(b.contract(x.value, y.value, &indices), b.dtype(x.value))?;
+    let dtype = b.dtype(x.value);
+    let value = b.cast(b.contract(x.value, y.value, &indices, dtype), dtype)?;
     Ok(Term { value, labels })
 }

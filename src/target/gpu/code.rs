@@ -34,6 +34,10 @@ impl Code {
         Self { compiler, device, options, built: Mutex::default() }
     }
 
+    pub fn compiler_identity(&self) -> &str {
+        self.compiler.identity()
+    }
+
     /// Compiles, in parallel, those that are new.
     pub fn compile<'a>(&self, kernels: impl Iterator<Item = &'a Kernel>) -> Result<()> {
         let (mut built, mut seen) = (self.built(), FxHashSet::default());

@@ -86,7 +86,7 @@ impl<'a, D: Machine> Posed<'a, D> {
 fn describe<D>(plan: &Plan, step: &plan::Step, chosen: &[&Choice<D>]) -> StepInfo {
     let name = |choice: &&Choice<D>| {
         let main = choice.solution.kernels.last().map(file_stem);
-        format!(" [{}: {}]", choice.name, main.unwrap_or_default())
+        format!(" [{}: {}, by {}]", choice.name, main.unwrap_or_default(), choice.chooser)
     };
     let mut names: Vec<_> = chosen.iter().map(name).collect();
     names.dedup();

@@ -13,6 +13,7 @@ use crate::{Result, Tensor};
 
 /// How many sets of sizes and addresses keep their launches and graph.
 const MOST_BINDINGS: usize = 32;
+const MOST_REPEATS_IN_GRAPH: usize = 20;
 
 pub struct GpuRunner {
     program: Arc<Program>,
@@ -207,6 +208,29 @@ impl Runner for GpuRunner {
             StepTime { start: time(start - origin), duration: time(now - start) }
         });
         Ok(times.collect())
+    }
+
+    /// The runs are captured together, so that the host's pace does not show.
+    fn time_repeats(&mut self, runs: usize, samples: usize) -> Result<Option<Vec<Duration>>> {
+        let Some(binding) = self.bindings.last().filter(|_| self.uses_graphs) else {
+            return Ok(None);
+        };
+        let (stream, replays) = (&self.stream, runs.div_ceil(MOST_REPEATS_IN_GRAPH));
+        let repeats = runs.div_ceil(replays);
+        // SAFETY: as in `launch`; the caller still holds the last run's arguments and results.
+        let enqueue = || (0..repeats).try_for_each(|_| unsafe { binding.enqueue(stream) });
+        let Ok(graph) = stream.capture(enqueue) else { return Ok(None) };
+        let [start, end] = [stream.device().timed_event()?, stream.device().timed_event()?];
+        let sample = |replays: usize| {
+            stream.record(&start)?;
+            // SAFETY: as above.
+            (0..replays).try_for_each(|_| unsafe { stream.replay(&graph) })?;
+            stream.record(&end)?;
+            Ok(end.elapsed_since(&start)?.div_f64((replays * repeats) as f64))
+        };
+        // The first replay uploads the graph.
+        sample(1)?;
+        (0..samples).map(|_| sample(replays)).collect::<Result<_>>().map(Some)
     }
 
     fn copy_to_device(&mut self, from: &Tensor, to: &DeviceTensor) -> Result<()> {

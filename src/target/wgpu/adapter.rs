@@ -25,6 +25,8 @@ pub struct Matrices {
 pub struct Facts {
     pub name: String,
     pub api: wgpu::Backend,
+    /// The name and version of the driver, which compiles the kernels.
+    pub driver: String,
     pub is_software: bool,
     /// A guess from the kind of adapter, as no API tells.
     pub multiprocessors: usize,
@@ -158,6 +160,7 @@ impl Adapter {
             has_f64: features.contains(F64_FEATURES),
             subgroup_sizes,
             matrices,
+            driver: format!("{} {}", info.driver, info.driver_info),
             cuts_long_loops: info.driver == "llvmpipe",
             name: info.name,
         };

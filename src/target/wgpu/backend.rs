@@ -38,7 +38,7 @@ pub fn open(options: &CompileOptions) -> Result<Arc<dyn Backend>> {
     let device = Adapter::get(options.device)?.device()?;
     let tuning = match Tuning::new(options)? {
         Tuning::Quick if device.facts.is_software => Tuning::Off,
-        Tuning::Quick | Tuning::Exhaustive if !device.has_timer() => Tuning::Off,
+        Tuning::Quick | Tuning::Exhaustive(_) if !device.has_timer() => Tuning::Off,
         tuning => tuning,
     };
     Ok(Arc::new(Wgpu {

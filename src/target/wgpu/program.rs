@@ -16,13 +16,13 @@ use crate::ir::{Module, Origins, Sizes};
 use crate::plan::{self, BufferId};
 use crate::target::gpu::buckets;
 use crate::target::gpu::code::dump_file;
-use crate::target::gpu::codegen::{INDEX_LIMIT, Kernel, Problem};
+use crate::target::gpu::codegen::{INDEX_LIMIT, Kernel, Problem, Solution};
 use crate::target::gpu::linker::{Linker, Preparation};
 use crate::target::gpu::posing::Posed;
 use crate::target::gpu::program::{Buffer, Place, Step};
-use crate::target::gpu::tuning::{Choice, choose_by};
+use crate::target::gpu::tuning::{Choice, Rig, choose_by};
 use crate::target::{Compiled, Runner, StepInfo};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, Tensor};
 
 /// How much of the weights may wait in staging memory.
 const STAGED_BYTES: usize = 64 << 20;
@@ -134,10 +134,26 @@ fn keep_indices_short(problem: &mut Problem<Facts>) -> Result<()> {
 
 /// One choice for each problem, with its kernels compiled.
 fn choose<'a>(target: &Wgpu, problems: &[Problem<'a, Facts>]) -> Result<Vec<Choice<'a, Facts>>> {
-    let Wgpu { device, pipelines, options, tuning } = target;
-    // Nearly all buffers take one page. A kernel is compiled again for those that take more.
-    let single_pages = |kernel: &Kernel| vec![1; View::all(&kernel.fields, &kernel.writes).len()];
-    let compile = |kernels: Vec<&Kernel>| {
+    let mut rig = WgpuRig { target, bench: None };
+    choose_by(target.tuning, &target.options, target.device.facts, problems, &mut rig)
+}
+
+struct WgpuRig<'a> {
+    target: &'a Wgpu,
+    /// Made by the first timing.
+    bench: Option<Bench<'a>>,
+}
+
+impl Rig<Facts> for WgpuRig<'_> {
+    fn compiler(&self) -> String {
+        self.target.device.facts.driver.clone()
+    }
+
+    fn compile(&mut self, kernels: Vec<&Kernel>) -> Result<()> {
+        let Wgpu { device, pipelines, options, .. } = self.target;
+        // Nearly all buffers take one page. A kernel is compiled again for those that take more.
+        let single_pages =
+            |kernel: &Kernel| vec![1; View::all(&kernel.fields, &kernel.writes).len()];
         let distinct: FxHashMap<_, _> =
             kernels.into_iter().map(|kernel| (&kernel.source, kernel)).collect();
         let done = std::sync::atomic::AtomicUsize::new(0);
@@ -151,15 +167,16 @@ fn choose<'a>(target: &Wgpu, problems: &[Problem<'a, Facts>]) -> Result<Vec<Choi
             options.report("compiling kernels", done, distinct.len());
             Ok(())
         })
-    };
-    choose_by(*tuning, options, device.facts, problems, compile, |contests, open| {
-        let mut bench = Bench::new(pipelines)?;
-        for (done, &at) in open.iter().enumerate() {
-            contests[at].time_alone(|solution, estimate| bench.measure(solution, estimate))?;
-            options.report("timing kernels", done + 1, open.len());
-        }
-        Ok(())
-    })
+    }
+
+    fn measure(
+        &mut self,
+        solution: &Solution<Facts>,
+        estimate: f64,
+    ) -> Result<Option<(f64, Vec<Tensor>)>> {
+        let bench = self.bench.take().map_or_else(|| Bench::new(&self.target.pipelines), Ok)?;
+        self.bench.insert(bench).measure(solution, estimate)
+    }
 }
 
 impl Compiled for Program {

@@ -44,10 +44,15 @@ impl Cache {
         format!("{:032x}", xxh3_128_with_seed(source.as_bytes(), self.compiler_hash))
     }
 
+    /// It covers the name too, so that another kernel's entry cannot pass for this one's.
+    fn checksum(&self, source: &str, body: &[u8]) -> u64 {
+        xxh3_64(body) ^ xxh3_64(self.file_name(source).as_bytes())
+    }
+
     pub(super) fn read(&self, source: &str) -> Option<CodeObject> {
         let entry = fs::read(self.folder.as_ref()?.join(self.file_name(source))).ok()?;
         let (checksum, body) = entry.split_first_chunk()?;
-        if u64::from_le_bytes(*checksum) != xxh3_64(body) {
+        if u64::from_le_bytes(*checksum) != self.checksum(source, body) {
             return None;
         }
         let (log_bytes, rest) = body.split_first_chunk()?;
@@ -62,7 +67,7 @@ impl Cache {
         let written =
             fs::create_dir_all(folder).map_err(|cause| Error::io(folder, cause)).and_then(|()| {
                 file::replace(&folder.join(self.file_name(source)), |out| {
-                    out.write_all(&xxh3_64(&body).to_le_bytes())?;
+                    out.write_all(&self.checksum(source, &body).to_le_bytes())?;
                     out.write_all(&body)
                 })
             });
@@ -105,6 +110,16 @@ mod tests {
                 assert_eq!(cache.read("a"), None);
             }
         }
+    }
+
+    #[test]
+    fn another_kernel_s_entry_is_a_miss() {
+        let root = tempfile::tempdir().unwrap();
+        let cache = Cache::new(Some(root.path().into()), "");
+        cache.write("a", &code());
+        let path = |source| root.path().join("kernels").join(cache.file_name(source));
+        fs::copy(path("a"), path("b")).unwrap();
+        assert_eq!(cache.read("b"), None);
     }
 
     #[test]

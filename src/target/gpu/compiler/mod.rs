@@ -62,6 +62,7 @@ pub struct Compiler {
     search: Search,
     candidates: Vec<PathBuf>,
     rtc: OnceLock<Result<Rtc>>,
+    identity: OnceLock<String>,
     cache: OnceLock<Cache>,
 }
 
@@ -79,7 +80,8 @@ impl Compiler {
     fn for_driver(architecture: Architecture, major_version: Option<u32>) -> Self {
         let search = rtc::search(architecture, major_version);
         let candidates = search.candidates();
-        Self { architecture, search, candidates, rtc: OnceLock::new(), cache: OnceLock::new() }
+        let (rtc, identity, cache) = Default::default();
+        Self { architecture, search, candidates, rtc, identity, cache }
     }
 
     pub fn architecture(&self) -> Architecture {
@@ -163,9 +165,14 @@ impl Compiler {
         loaded.as_ref().map_err(Error::clone)
     }
 
-    /// The library's file stands for its version, so a warm start loads no compiler.
     fn cache(&self) -> &Cache {
-        self.cache.get_or_init(|| {
+        self.cache.get_or_init(|| Cache::new(cache_folder(), self.identity()))
+    }
+
+    /// Everything but the source that decides the code. The library's file stands for its version,
+    /// so a warm start loads no compiler.
+    pub fn identity(&self) -> &str {
+        self.identity.get_or_init(|| {
             let file = self.candidates.first().and_then(|path| {
                 let facts = path.metadata().ok().filter(|_| path.is_absolute())?;
                 Some(format!(
@@ -177,7 +184,7 @@ impl Compiler {
             });
             let version = file.unwrap_or_else(|| self.describe().unwrap_or_default());
             let options = rtc::options(self.architecture).join(" ");
-            Cache::new(cache_folder(), &format!("{version} {options}"))
+            format!("{version} {options}")
         })
     }
 }

@@ -32,6 +32,10 @@ const TILES: [Tile; 6] = [
 ];
 
 impl Tile {
+    fn name(self) -> String {
+        format!("fma {}x{}", self.block[0], self.block[1])
+    }
+
     fn threads(self) -> usize {
         self.block[0] / self.thread[0] * self.block[1] / self.thread[1]
     }
@@ -41,6 +45,10 @@ impl Tile {
             * region.extent(Role::Row).ceil_div(self.block[0])
             * region.extent(Role::Column).ceil_div(self.block[1])
     }
+}
+
+pub fn catalogue() -> impl Iterator<Item = String> {
+    TILES.into_iter().map(Tile::name)
 }
 
 pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Result<Vec<Candidate<'a>>> {
@@ -68,11 +76,9 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Result<Vec<Candi
                 .map(|access| cost::footprint(problem, region, access))
                 .sum(),
         };
-        all.push(Candidate::new(
-            format!("fma {rows}x{columns}"),
-            effort.microseconds(problem),
-            move |solution| build(solution, region, contraction, acc, tile),
-        ));
+        all.push(Candidate::new(tile.name(), effort.microseconds(problem), move |solution| {
+            build(solution, region, contraction, acc, tile)
+        }));
     }
     Ok(all)
 }

@@ -52,6 +52,12 @@ pub fn candidates<'a>(problem: &'a Problem) -> Result<Vec<Candidate<'a>>> {
     Ok(all)
 }
 
+/// The name of every contraction kernel in this release, for any problem and device, but for the
+/// reductions, whose knobs are fitted to the problem.
+pub fn catalogue() -> impl Iterator<Item = String> {
+    hopper::catalogue().chain(cores::contraction::catalogue()).chain(contraction::catalogue())
+}
+
 /// Adds candidates that are no match for those in `all`, if it has any: they then rank last, and run
 /// only when asked for by name.
 fn extend_as_reserves<'a>(all: &mut Vec<Candidate<'a>>, reserves: Vec<Candidate<'a>>) {

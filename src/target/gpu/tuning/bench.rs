@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::ir::{Dim, Sizes};
-use crate::plan::{Attention, BufferId, Work};
+use crate::plan::{Attention, BufferId, Region, Work};
 use crate::target::gpu::code::Code;
 use crate::target::gpu::codegen::{Addresses, Kernel, Operand, Problem, Solution};
 use crate::target::gpu::driver::{Device, DeviceAddress, DeviceBuffer, Event, Stream};
@@ -15,7 +15,8 @@ const PATTERN_BYTES: usize = 1 << 20;
 const REPLAY_MICROSECONDS: f64 = 100.0;
 const MOST_REPEATS: f64 = 24.0;
 pub const REPLAYS: usize = 3;
-pub const SAMPLE_ELEMENTS: usize = 1 << 14;
+pub const SAMPLE_ELEMENTS: usize = 1 << 12;
+const SAMPLES_PER_BUFFER: usize = 8;
 
 pub struct Bench<'a> {
     code: &'a Code,
@@ -177,6 +178,12 @@ impl<'a> Bench<'a> {
             // Integers are filled with zeros.
             buffers[mask.buffer].0 = DType::U8;
         }
+        if let Work::Region(Region { contraction: Some(factors), .. }) = &problem.work {
+            // Products of zeros would hide a wrong kernel.
+            [&factors.left, &factors.right]
+                .iter()
+                .for_each(|it| buffers[it.access.buffer].0 = DType::F16);
+        }
         Ok(self
             .allot(&buffers)?
             .into_iter()
@@ -185,7 +192,7 @@ impl<'a> Bench<'a> {
             .collect())
     }
 
-    /// Both ends of each buffer that the problem writes: ragged tiles are at the far one.
+    /// Stretches from end to end of each buffer that the problem writes.
     fn samples(&self, problem: &Problem, starts: &[DeviceAddress]) -> Result<Vec<Tensor>> {
         let mut samples = Vec::new();
         // How a row's moments are shared among its parts depends on the tile.
@@ -194,7 +201,8 @@ impl<'a> Bench<'a> {
             let Operand { dtype, elements, .. } = &problem.buffers[buffer];
             let elements = elements.evaluate_extent(&problem.sizes)?;
             let mut sample = Tensor::zeros(*dtype, &[elements.min(SAMPLE_ELEMENTS)])?;
-            for first in [0, elements - sample.len()] {
+            let last = elements.div_ceil(SAMPLE_ELEMENTS).clamp(2, SAMPLES_PER_BUFFER) - 1;
+            for first in (0..=last).map(|at| at * elements.saturating_sub(SAMPLE_ELEMENTS) / last) {
                 self.stream
                     .download(sample.bytes_mut(), starts[buffer] + (first * dtype.size()) as u64)?;
                 samples.push(sample.clone());
@@ -223,18 +231,6 @@ pub fn repeats(microseconds: f64) -> usize {
 pub fn made_up_floats() -> Vec<u8> {
     let mut rng = fastrand::Rng::with_seed(0);
     (0..PATTERN_BYTES / 2).flat_map(|_| (rng.u16(..) & 0x83f7 | 0x3c00).to_le_bytes()).collect()
-}
-
-/// Whether two solutions' samples differ by no more than another order of summing explains.
-pub fn agree(expected: &[Tensor], found: &[Tensor]) -> bool {
-    let is_close = |(expected, found): (&Tensor, &Tensor)| {
-        let pairs = expected.scalars().zip(found.scalars()).map(|(a, b)| (a.to_f64(), b.to_f64()));
-        let (error, norm) = pairs
-            .filter(|(a, b)| (a - b).is_finite())
-            .fold((0.0, 0.0), |(error, norm), (a, b)| (error + (a - b).powi(2), norm + a * a));
-        error <= 1e-3 * norm
-    };
-    expected.iter().zip(found).all(|pair| pair.0 == pair.1 || is_close(pair))
 }
 
 /// Nothing for sizes that are not valid for the model, or too large for the device.

@@ -33,6 +33,11 @@ const TILES: [Tile; 8] = [
 ];
 
 impl Tile {
+    fn name(self, core: Core) -> String {
+        let Self { block, wave, .. } = self;
+        format!("{} {}x{} by {}x{}", core.name, block[0], block[1], wave[0], wave[1])
+    }
+
     fn sums(self, core: Core) -> usize {
         self.wave[0] * self.wave[1] / core.wave
     }
@@ -50,6 +55,10 @@ impl Tile {
             * region.extent(Role::Row).ceil_div(self.block[0])
             * region.extent(Role::Column).ceil_div(self.block[1])
     }
+}
+
+pub fn catalogue() -> impl Iterator<Item = String> {
+    Core::ALL.into_iter().flat_map(|core| TILES.map(|tile| tile.name(core)))
 }
 
 pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Vec<Candidate<'a>> {
@@ -92,7 +101,7 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Vec<Candidate<'a
             requested_bytes: slabs * (tile.slab_bytes() / threads) as f64,
             bytes,
         };
-        let name = format!("{} {rows}x{columns} by {}x{}", core.name, tile.wave[0], tile.wave[1]);
+        let name = tile.name(core);
         Some(Candidate::new(name, effort.microseconds(problem), move |solution| {
             build(solution, region, operands, dtype, core, tile)
         }))

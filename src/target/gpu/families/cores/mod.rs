@@ -69,6 +69,8 @@ const MMA: Core = Core {
 };
 
 impl Core {
+    pub const ALL: [Self; 4] = [MFMA, WMMA, DOT, MMA];
+
     pub fn of(device: &DeviceFacts, dtype: DType) -> Option<Self> {
         use DType::{BF16, F8, F16, F32, I8};
         use Family::{Ampere, Cdna2, Cdna3, Cdna4, Hopper, Rdna3, Rdna4};

@@ -49,6 +49,11 @@ pub fn channel_multiple(device: &DeviceFacts, dtype: DType) -> usize {
     if is_hopper_type(device, dtype) { operands::CHUNK_BYTES / dtype.size() } else { 1 }
 }
 
+pub fn catalogue() -> impl Iterator<Item = String> {
+    let both = |tiling| [false, true].map(|is_spread| Tiling { is_spread, ..tiling }.to_string());
+    Tiling::every().into_iter().flat_map(both)
+}
+
 pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Vec<Candidate<'a>> {
     let Some(contraction) = &region.contraction else { return Vec::new() };
     let dtype = problem.buffers[contraction.left.access.buffer].dtype;

@@ -106,8 +106,8 @@ impl fmt::Display for Tiling {
 }
 
 impl Tiling {
-    /// Every legal tiling.
-    pub fn all(work: &Workload) -> Vec<Self> {
+    /// Every setting of the knobs but `is_spread`, legal or not.
+    pub fn every() -> Vec<Self> {
         let mut all = Vec::new();
         for (consumers, slabs, alternate) in
             [(1, 1, false), (2, 1, false), (3, 1, false), (2, 2, false), (2, 1, true), (2, 2, true)]
@@ -128,6 +128,12 @@ impl Tiling {
                 }
             }
         }
+        all
+    }
+
+    /// Every legal tiling.
+    pub fn all(work: &Workload) -> Vec<Self> {
+        let mut all = Self::every();
         all.retain(|tiling| tiling.is_legal(work) && tiling.is_sensible(work));
         let can_spread =
             |tiling: &Self| tiling.resident == 1 && tiling.shared_bytes(work) < SPREADING_BYTES;

@@ -1,0 +1,49 @@
+//! The tuning database, under damage and changes of device.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use super::table;
+use crate::command::Invocation;
+use crate::emulator;
+
+fn gemm(cache: &Path) -> Invocation {
+    let words = "gemm --gpu -p 64,64,1,64 --arithmetic-unit MFMA --type Half -i 1 -j 0 -v 1 --exhaustive-tune";
+    let command = emulator::hipwright("gfx1100", words);
+    command.env("HIPWRIGHT_CACHE_DIR", cache)
+}
+
+fn chooser(command: Invocation) -> String {
+    table(&command.stdout()).remove(0)["chosen-by"].clone()
+}
+
+fn files(folder: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    entries.flat_map(|path| if path.is_dir() { files(&path) } else { vec![path] }).collect()
+}
+
+#[test]
+fn damaged_entries_are_rebuilt_and_other_devices_have_their_own() {
+    if !emulator::is_available() {
+        return;
+    }
+    let cache = tempfile::tempdir().unwrap();
+    let run = || gemm(cache.path());
+    assert_eq!([chooser(run()), chooser(run())], ["autotuner", "tuning database"]);
+    let [entry] = &files(&cache.path().join("tuning"))[..] else { panic!() };
+    let sound = fs::read_to_string(entry).unwrap();
+    let other_version = sound.replace("\"kernels\":\"", "\"kernels\":\"0");
+    for damaged in [&sound[..sound.len() / 2], &other_version, &sound.replace("wmma ", "wmma 1")] {
+        fs::write(entry, damaged).unwrap();
+        assert_eq!([chooser(run()), chooser(run())], ["autotuner", "tuning database"], "{damaged}");
+    }
+    assert_eq!(chooser(run().env("HIPWRIGHT_EMULATOR_MULTIPROCESSORS", "4")), "autotuner");
+
+    for kernel in files(&cache.path().join("kernels")) {
+        let mut bytes = fs::read(&kernel).unwrap();
+        let middle = bytes.len() / 2;
+        bytes[middle..].fill(0xcc);
+        fs::write(kernel, bytes).unwrap();
+    }
+    assert_eq!(table(&run().stdout())[0]["validation"], "PASSED");
+}
