@@ -1,77 +1,168 @@
-"""Check and time a GEMM beside cuBLAS: python gemm.py BINARY [--dtype f32] [MxNxK...]
+"""Check and time GEMMs beside cuBLAS: python gemm.py BINARY [--dtype f32] [--forms NT] [MxNxK...]
 
-Both compute C[m,n] = A[m,k] * B[n,k]^T on the same random data. Neither operand is a constant, so
-hipwright packs nothing ahead of time.
+Both compute the row-major C[m,n] = op(A) * op(B) on normally distributed numbers. A form names the
+two operations: NT has A[m,k] and B[n,k]. Neither operand is a constant, so hipwright packs nothing
+ahead of time. With --cost-model, hipwright's first choice is timed beside its exhaustive winner.
 """
 
 import argparse
-import re
+import csv
+import os
+import statistics
 import subprocess
-import tempfile
-from pathlib import Path
-
-import numpy as np
-import onnx
-import torch
-from onnx import helper
-from peers import capture, replay_ms
-from workloads import DTYPES
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 SHAPES = [
     "8192x8192x8192", "4096x4096x4096", "2048x2048x2048", "1024x1024x1024", "12288x3072x768",
     "12288x768x3072", "128x2304x768", "128x768x3072", "16x4096x4096", "1x11008x4096",
     "512x50257x768", "1000x1001x1003", "64x64x65536",
+    "3072x3072x3072", "512x512x512", "2048x11008x4096", "2048x4096x11008", "256x4096x4096",
+    "64x14336x4096", "8x6144x4096", "16384x256x1024", "50176x64x576", "4096x4096x128",
+    "256x256x16384", "2047x2049x2051", "197x1000x769",
 ]  # fmt: skip
-REPLAYS, SAMPLES = 2, 7
+FORMS = ["NT", "NN", "TN", "TT"]
+REPLAYS, WARM_SAMPLES, SAMPLES = 2, 5, 7
+LARGE_PRODUCTS = 1e10
+CHECKED_ELEMENTS = 2048
+# hipwright's error against f64 may be this many times cuBLAS's.
+ERROR_LIMIT = 3
 
 
-def cublas(a: torch.Tensor, b: torch.Tensor, calls: int) -> tuple[float, torch.Tensor]:
-    """Microseconds a call, and the product."""
-    c = a.new_empty(len(a), len(b))
-    graph = capture(lambda: [torch.mm(a, b.t(), out=c) for _ in range(calls)])
-    return replay_ms(graph, REPLAYS, SAMPLES) * 1000 / calls, c
+class Case(NamedTuple):
+    form: str
+    m: int
+    n: int
+    k: int
+
+    @property
+    def is_large(self) -> bool:
+        return self.m * self.n * self.k > LARGE_PRODUCTS
+
+    @property
+    def calls(self) -> int:
+        return 2 if self.is_large else 20
+
+    @property
+    def is_aligned(self) -> bool:
+        """Whether every row of A, B and C starts at a multiple of 8 elements."""
+        a, b = self.form
+        rows = (self.m if a == "T" else self.k, self.k if b == "T" else self.n, self.n)
+        return all(length % 8 == 0 for length in rows)
+
+    def __str__(self) -> str:
+        return f"{self.m}x{self.n}x{self.k} | {self.form}"
 
 
-def ours(binary: str, a: torch.Tensor, b: torch.Tensor, runs: int) -> tuple[float, torch.Tensor]:
-    with tempfile.TemporaryDirectory() as scratch:
-        folder, inputs, flags = Path(scratch), [], ["--gpu"]
-        for name, operand in ("a", a.cpu().numpy()), ("b", b.cpu().numpy()):
-            element = helper.np_dtype_to_tensor_dtype(operand.dtype)
-            inputs.append(helper.make_tensor_value_info(name, element, operand.shape))
-            np.save(folder / name, operand)
-            flags += ["--input", f"{name}={folder / name}.npy"]
-        node = helper.make_node("Gemm", ["a", "b"], ["c"], transB=1)
-        graph = helper.make_graph([node], "gemm", inputs, [onnx.ValueInfoProto(name="c")])
-        onnx.save(helper.make_model(graph), folder / "gemm.onnx")
+class Result(NamedTuple):
+    microseconds: float
+    error: float
+    solution: str = ""
 
-        def call(command: str, *more: str) -> str:
-            words = [binary, command, str(folder / "gemm.onnx"), *flags, *more]
-            return subprocess.run(words, capture_output=True, text=True, check=True).stdout
 
-        call("run", "--outputs", scratch, "--output-format", "npy")
-        (ms,) = re.findall(r"Total time: ([\d.e+-]+) ?ms", call("time", "-n", str(runs)))
-        return float(ms) * 1000, torch.from_numpy(np.load(folder / "output_0.npy")).cuda()
+def cublas(case: Case, dtype: str) -> Result:
+    import torch
+    from peers import capture, replay_ms
+    from workloads import DTYPES
+
+    def operand(rows: int, columns: int, operation: str) -> torch.Tensor:
+        shape = (columns, rows) if operation == "T" else (rows, columns)
+        stored = torch.randn(shape, device="cuda", dtype=DTYPES[dtype])
+        return stored.t() if operation == "T" else stored
+
+    a, b = operand(case.m, case.k, case.form[0]), operand(case.k, case.n, case.form[1])
+    c = a.new_empty(case.m, case.n)
+    graph = capture(lambda: [torch.mm(a, b, out=c) for _ in range(case.calls)])
+    microseconds = replay_ms(graph, REPLAYS, SAMPLES) * 1000 / case.calls
+    exact = a[:64].double() @ b.double()
+    return Result(microseconds, ((c[:64] - exact).norm() / exact.norm()).item())
+
+
+def ours(
+    binary: str, cases: Sequence[Case], dtype: str, tuning: str, *flags: str
+) -> Iterator[tuple[Case, Result]]:
+    """Runs `hipwright gemm` once for each group of cases that share a form and a count of calls."""
+    for form, calls in dict.fromkeys((case.form, case.calls) for case in cases):
+        group = [case for case in cases if (case.form, case.calls) == (form, calls)]
+        # In column-major terms the operands change places.
+        a, b = "lik" if form[1] == "T" else "ilk", "jlk" if form[0] == "T" else "ljk"
+        options = {
+            "problem-identifier": f"Contraction_l_A{a}_B{b}_Cijk_Dijk",
+            "type": dtype,
+            "high-precision-accumulate": "true",
+            "init-alpha": 1,
+            "init-beta": 0,
+            "initialization": "Normal",
+            "num-elements-to-validate": CHECKED_ELEMENTS,
+            "num-warmups": calls * REPLAYS * WARM_SAMPLES,
+            "num-enqueues-per-sync": calls * REPLAYS,
+            "num-syncs-per-benchmark": SAMPLES,
+        }
+        words = [binary, "gemm", "--gpu", *flags]
+        words += [f"--{name}={value}" for name, value in options.items()]
+        words += ["-p", *(f"{case.n},{case.m},1,{case.k}" for case in group)]
+        environment = {**os.environ, "HIPWRIGHT_TUNING": tuning}
+        done = subprocess.run(words, stdout=subprocess.PIPE, text=True, env=environment, check=True)
+        for case, row in zip(group, csv.DictReader(done.stdout.splitlines()), strict=True):
+            yield case, Result(float(row["time-us"]), float(row["relative-error"]), row["solution"])
+
+
+def summarise(title: str, ratios: Sequence[float]) -> None:
+    if ratios:
+        mean, least, most = statistics.geometric_mean(ratios), min(ratios), max(ratios)
+        print(f"{title}, {len(ratios)} cases: {mean:.2f}x, from {least:.2f}x to {most:.2f}x")
+
+
+def beside_cublas(binary: str, cases: Sequence[Case], dtype: str, tuning: str) -> bool:
+    print("| MxNxK | Form | cuBLAS, us | hipwright, us | Speed | Error | Solution |")
+    print("|---|---|---|---|---|---|---|")
+    speeds, is_accurate = {}, True
+    for case, own in ours(binary, cases, dtype, tuning):
+        peer = cublas(case, dtype)
+        speeds[case], error = peer.microseconds / own.microseconds, own.error / peer.error
+        is_accurate &= error <= ERROR_LIMIT
+        times = f"{peer.microseconds:.1f} | {own.microseconds:.1f} | {speeds[case]:.2f}x"
+        print(f"| {case} | {times} | {error:.2f} | {own.solution} |", flush=True)
+    summarise("\nAll", list(speeds.values()))
+    summarise("Aligned", [speed for case, speed in speeds.items() if case.is_aligned])
+    summarise("Misaligned", [speed for case, speed in speeds.items() if not case.is_aligned])
+    summarise("Large", [speed for case, speed in speeds.items() if case.is_large])
+    return is_accurate
+
+
+def judge_cost_model(binary: str, cases: Sequence[Case], dtype: str, budget: str) -> None:
+    print("| MxNxK | Form | First choice, us | Winner, us | Ratio | First choice | Winner |")
+    print("|---|---|---|---|---|---|---|")
+    ratios = []
+    for case in cases:
+        ((_, best),) = ours(binary, [case], dtype, "exhaustive", "--tune-budget", budget)
+        ((_, first),) = ours(binary, [case], dtype, "off")
+        ratios.append(first.microseconds / best.microseconds)
+        times = f"{first.microseconds:.1f} | {best.microseconds:.1f} | {ratios[-1]:.2f}"
+        print(f"| {case} | {times} | {first.solution} | {best.solution} |", flush=True)
+    summarise("\nThe first choice's time over the winner's", ratios)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binary")
     parser.add_argument("shapes", nargs="*", default=SHAPES)
-    parser.add_argument("--dtype", choices=DTYPES, default="f16")
-    args, failed = parser.parse_intermixed_args(), 0
-    print("| MxNxK | cuBLAS, us | hipwright, us | Speed | Error |\n|---|---|---|---|---|")
-    for shape in args.shapes or SHAPES:
-        m, n, k = map(int, shape.split("x"))
-        a, b = (torch.randn(rows, k, device="cuda", dtype=DTYPES[args.dtype]) for rows in (m, n))
-        calls = 2 if m * n * k > 1e10 else 20
-        peer_us, peer = cublas(a, b, calls)
-        # Equally long bursts meet the same power limit.
-        us, found = ours(args.binary, a, b, calls * REPLAYS * SAMPLES * 2)
-        exact = a.double() @ b.double().t()
-        error = ((found - exact).norm() / (peer - exact).norm()).item()
-        failed += not error <= 3
-        print(f"| {shape} | {peer_us:.1f} | {us:.1f} | {peer_us / us:.2f}x | {error:.2f} |")
-    return int(failed > 0)
+    parser.add_argument("--dtype", choices=["f16", "f32"], default="f16")
+    parser.add_argument("--forms", nargs="+", choices=FORMS, default=FORMS)
+    parser.add_argument("--rotate", action="store_true", help="take one form a shape, in turn")
+    parser.add_argument("--tuning", choices=["off", "quick", "exhaustive"], default="quick")
+    parser.add_argument("--cost-model", action="store_true")
+    parser.add_argument("--budget", default="300", help="seconds for each search of --cost-model")
+    args = parser.parse_intermixed_args()
+    cases = [
+        Case(form, *map(int, shape.split("x")))
+        for number, shape in enumerate(args.shapes or SHAPES)
+        for form in ([args.forms[number % len(args.forms)]] if args.rotate else args.forms)
+    ]
+    if args.cost_model:
+        judge_cost_model(args.binary, cases, args.dtype, args.budget)
+        return 0
+    return int(not beside_cublas(args.binary, cases, args.dtype, args.tuning))
 
 
 if __name__ == "__main__":
