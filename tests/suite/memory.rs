@@ -12,8 +12,9 @@ use hipwright::target::{CompileOptions, Target};
 use hipwright::{Tensor, onnx};
 
 use crate::command::Invocation;
-use crate::support::{data_folder, or_skip, repository};
+use crate::support::{data_folder, or_skip};
 
+const DECODER_STEP: &str = "tests/cases/cache_grows_from_empty";
 const RUNS: usize = 10_000;
 /// By then every cache is full.
 const SETTLING_RUNS: usize = 2_000;
@@ -24,7 +25,7 @@ const GREATEST_SIZE: usize = 100;
 #[test]
 fn flat_on_the_cpu() {
     alone(|| {
-        stays_flat(&repository("tests/cases/cache_grows_from_empty"), Target::Cpu, resident_bytes);
+        stays_flat(DECODER_STEP.as_ref(), Target::Cpu, resident_bytes);
     });
 }
 
@@ -42,7 +43,7 @@ fn flat_on_this_gpu() {
         let device = Device::open(0).unwrap();
         let free = device.free_bytes().unwrap();
         let in_use = || resident_bytes() + free.saturating_sub(device.free_bytes().unwrap());
-        stays_flat(&repository("tests/cases/cache_grows_from_empty"), Target::Gpu, in_use);
+        stays_flat(DECODER_STEP.as_ref(), Target::Gpu, in_use);
     });
 }
 
