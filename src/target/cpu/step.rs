@@ -90,7 +90,7 @@ impl Kernel {
                 Self::Gemm(gemm) => gemm.run(frame, workspace),
                 Self::Winograd(winograd) => winograd.run(frame, workspace),
                 Self::Attention(attention) => attention.run(frame, workspace),
-                Self::Primitive(primitive) => primitive.run(frame)?,
+                Self::Primitive(primitive) => primitive.run(frame, workspace)?,
             }
         }
         Ok(())

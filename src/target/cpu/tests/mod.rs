@@ -1,5 +1,6 @@
 //! Each kernel against the reference, on every instruction set that this processor has.
 
+mod primitives;
 mod products;
 mod regions;
 mod runs;
