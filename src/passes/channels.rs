@@ -6,6 +6,9 @@ use crate::ir::{Builder, Dim, Module, NodeId, Op, Type, Value};
 use crate::tensor::Scalar;
 use crate::{Result, Tensor};
 
+/// Parts of a multiple of this many channels stay aligned for vector loads and matrix cores.
+pub(super) const ALIGNMENT: usize = 8;
+
 /// A dot or a convolution of floats with constant weights.
 pub(super) struct Layer<'a> {
     module: &'a Module,
@@ -72,13 +75,16 @@ impl<'a> Layer<'a> {
         weights: Tensor,
         bias: Option<Vec<f64>>,
     ) -> Result<Value> {
-        let (dtype, weights) = (weights.dtype(), b.literal(weights)?);
+        let weights = b.literal(weights)?;
         let product = match self.op {
             Op::Dot => b.matmul(input, weights)?,
             op => b.instruction(op.clone(), &[input, weights])?,
         };
-        let Some(bias) = bias else { return Ok(product) };
-        let mut shape = vec![1; b.rank(product)];
+        bias.map_or(Ok(product), |bias| self.add_bias(b, product, bias))
+    }
+
+    pub fn add_bias(&self, b: &Builder, product: Value, bias: Vec<f64>) -> Result<Value> {
+        let (dtype, mut shape) = (b.dtype(product), vec![1; b.rank(product)]);
         shape[self.axis] = bias.len();
         let bytes = bias.into_iter().flat_map(|x| Scalar::from_f64(dtype, x).bytes().to_vec());
         b.add(product, b.literal(Tensor::from_bytes(dtype, &shape, &bytes.collect::<Vec<_>>())?))

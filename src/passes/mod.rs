@@ -16,6 +16,7 @@ mod quantize;
 mod query;
 mod rewrite;
 mod scales;
+mod shortcuts;
 mod siblings;
 mod simplify;
 mod submodules;
@@ -48,6 +49,7 @@ const PASSES: &[(&str, Pass)] = &[
     ("fold_constants", fold::run),
     ("fold_scales", scales::run),
     ("simplify", simplify::run),
+    ("join_shortcuts", shortcuts::run),
     ("merge_siblings", siblings::run),
     (QUANTIZE, quantize::run),
     ("decompose_packed_dots", quantize::decompose_packed),

@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::channels::Layer;
+use super::channels::{ALIGNMENT, Layer};
 use super::query::Query;
 use super::rewrite::{Outcome, Patch, Rewrite, Skip, require, settle};
 use crate::Result;
@@ -13,8 +13,6 @@ use crate::tensor::Scalar;
 
 /// The most layers in one. The merged result lives until its last part has been read.
 const MOST: usize = 4;
-/// Parts of a multiple of this many channels stay aligned for vector loads and matrix cores.
-const ALIGNMENT: usize = 8;
 
 /// An operation on the result alone, or on it and a number.
 type Activation = (ScalarOp, Option<Scalar>);
