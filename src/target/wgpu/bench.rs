@@ -22,7 +22,7 @@ pub struct Bench<'a> {
 
 impl<'a> Bench<'a> {
     pub fn new(pipelines: &'a Pipelines) -> Result<Self> {
-        let (device, floats) = (pipelines.device, made_up_floats());
+        let (device, floats) = (pipelines.device, made_up_floats(crate::DType::F32));
         let pattern = device.allocate(floats.len())?;
         device.write(&pattern, &floats)?;
         Ok(Self { pipelines, pattern, status: device.allocate(4)?, buffers: Vec::new() })

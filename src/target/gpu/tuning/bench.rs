@@ -6,7 +6,7 @@ use crate::ir::{Dim, Sizes};
 use crate::plan::{Attention, BufferId, Region, Work};
 use crate::target::gpu::code::Code;
 use crate::target::gpu::codegen::{Addresses, Kernel, Operand, Problem, Solution};
-use crate::target::gpu::driver::{Device, DeviceAddress, DeviceBuffer, Event, Stream};
+use crate::target::gpu::driver::{Device, DeviceAddress, DeviceBuffer, Event, Graph, Stream};
 use crate::target::gpu::program::{ALIGNMENT, Call};
 use crate::{DType, ErrorKind, Result, Tensor};
 
@@ -22,6 +22,7 @@ pub struct Bench<'a> {
     code: &'a Code,
     stream: Stream,
     events: [Event; 2],
+    /// Made-up floats: of f16, and then of the other types.
     pattern: DeviceBuffer,
     status: DeviceBuffer,
     memory: DeviceBuffer,
@@ -29,8 +30,8 @@ pub struct Bench<'a> {
 
 impl<'a> Bench<'a> {
     pub fn new(device: &Device, code: &'a Code) -> Result<Self> {
-        let (stream, pattern) = (device.stream()?, device.allocate(PATTERN_BYTES)?);
-        stream.upload(pattern.address(), &made_up_floats())?;
+        let (stream, pattern) = (device.stream()?, device.allocate(2 * PATTERN_BYTES)?);
+        stream.upload(pattern.address(), &[DType::F16, DType::F32].map(made_up_floats).concat())?;
         let events = [device.timed_event()?, device.timed_event()?];
         Ok(Self {
             code,
@@ -65,31 +66,38 @@ impl<'a> Bench<'a> {
 
     /// The least time of a few replays of these calls, which must be bound to this bench's memory.
     pub fn time<'c>(&self, calls: impl Iterator<Item = &'c Call>) -> Result<f64> {
-        Ok(self.race(&[calls.collect()])?[0].into_iter().fold(f64::INFINITY, f64::min))
+        let times = self.race(None, &[calls.collect()], REPLAYS)?;
+        Ok(times[0].iter().copied().fold(f64::INFINITY, f64::min))
     }
 
-    /// The times of a few replays of each list of calls. The lists take turns, since the clock
-    /// falls as the device draws power.
-    pub fn race(&self, lists: &[Vec<&Call>]) -> Result<Vec<[f64; REPLAYS]>> {
+    /// The times of `replays` runs of each list of calls. Each comes after `lead_in`, or else after
+    /// itself, which keeps the device busy while it is launched. The lists take turns, since the
+    /// clock falls as the device draws power.
+    pub fn race(
+        &self,
+        lead_in: Option<&[&Call]>,
+        lists: &[Vec<&Call>],
+        replays: usize,
+    ) -> Result<Vec<Vec<f64>>> {
         let (stream, [start, end]) = (&self.stream, &self.events);
-        let enqueue = |at: usize| self.enqueue(lists[at].iter().copied());
-        let graphs: Vec<_> =
-            (0..lists.len()).map(|at| stream.capture(|| enqueue(at)).ok()).collect();
-        let mut times = vec![[0.0; REPLAYS]; lists.len()];
-        for replay in 0..REPLAYS {
-            for (at, graph) in graphs.iter().enumerate() {
-                // SAFETY: as in `enqueue`.
-                let run = || {
-                    graph
-                        .as_ref()
-                        .map_or_else(|| enqueue(at), |graph| unsafe { stream.replay(graph) })
-                };
-                // The first keeps the device busy while the second is launched.
-                run()?;
+        let capture = |calls: &[&Call]| stream.capture(|| self.enqueue(calls.iter().copied())).ok();
+        let run = |calls: &[&Call], graph: &Option<Graph>| match graph {
+            // SAFETY: as in `enqueue`.
+            Some(graph) => unsafe { stream.replay(graph) },
+            None => self.enqueue(calls.iter().copied()),
+        };
+        let lead_in = lead_in.map(|calls| (calls, capture(calls)));
+        let graphs: Vec<_> = lists.iter().map(|calls| capture(calls)).collect();
+        let mut times = vec![Vec::new(); lists.len()];
+        for _ in 0..replays {
+            for ((calls, graph), times) in lists.iter().zip(&graphs).zip(&mut times) {
+                lead_in
+                    .as_ref()
+                    .map_or_else(|| run(calls, graph), |(calls, graph)| run(calls, graph))?;
                 stream.record(start)?;
-                run()?;
+                run(calls, graph)?;
                 stream.record(end)?;
-                times[at][replay] = end.elapsed_since(start)?.as_secs_f64() * 1e6;
+                times.push(end.elapsed_since(start)?.as_secs_f64() * 1e6);
             }
         }
         Ok(times)
@@ -147,12 +155,16 @@ impl<'a> Bench<'a> {
             self.memory = device.allocate(0)?;
             self.memory = device.allocate(total)?;
         }
-        self.fill_with_pattern(self.memory.address(), total)?;
         let (mut starts, mut next) = (Vec::new(), self.memory.address());
         for &(dtype, bytes) in buffers {
-            if !dtype.is_float() {
+            match dtype {
+                DType::F16 => self.fill_with_pattern(0, next, length(bytes))?,
+                // A byte is a quantised number, and no index.
+                _ if dtype.is_float() || dtype == DType::I8 => {
+                    self.fill_with_pattern(PATTERN_BYTES, next, length(bytes))?
+                }
                 // Zero is a valid index.
-                self.stream.fill(next, 0, bytes)?;
+                _ => self.stream.fill(next, 0, bytes)?,
             }
             starts.push(next);
             next += length(bytes) as u64;
@@ -211,9 +223,9 @@ impl<'a> Bench<'a> {
         Ok(samples)
     }
 
-    fn fill_with_pattern(&self, to: DeviceAddress, bytes: usize) -> Result<()> {
+    fn fill_with_pattern(&self, from: usize, to: DeviceAddress, bytes: usize) -> Result<()> {
         let mut filled = bytes.min(PATTERN_BYTES);
-        self.stream.copy(to, self.pattern.address(), filled)?;
+        self.stream.copy(to, self.pattern.address() + from as u64, filled)?;
         while filled < bytes {
             self.stream.copy(to + filled as u64, to, filled.min(bytes - filled))?;
             filled *= 2;
@@ -227,10 +239,12 @@ pub fn repeats(microseconds: f64) -> usize {
     (REPLAY_MICROSECONDS / microseconds).clamp(2.0, MOST_REPEATS) as usize
 }
 
-/// Numbers of about one, whichever float type reads them. Zeros would draw less power.
-pub fn made_up_floats() -> Vec<u8> {
+/// Numbers the size of weights, so that a run's values stay finite: zeros and NaN would draw less
+/// power. They are finite whichever float type reads them.
+pub fn made_up_floats(dtype: DType) -> Vec<u8> {
+    let exponent = if dtype == DType::F16 { 0x2400 } else { 0x3c00 };
     let mut rng = fastrand::Rng::with_seed(0);
-    (0..PATTERN_BYTES / 2).flat_map(|_| (rng.u16(..) & 0x83f7 | 0x3c00).to_le_bytes()).collect()
+    (0..PATTERN_BYTES / 2).flat_map(|_| (rng.u16(..) & 0x83f7 | exponent).to_le_bytes()).collect()
 }
 
 /// Nothing for sizes that are not valid for the model, or too large for the device.

@@ -4,6 +4,7 @@
 //! tile depends on what its neighbours leave free, so each choice is tried in place.
 
 use std::ops::Range;
+use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashSet;
 
@@ -16,14 +17,15 @@ use crate::target::gpu::codegen::Operand;
 use crate::target::gpu::program::{ALIGNMENT, Call};
 use crate::{DType, Result};
 
-/// In a longer run, a kernel's differences drown in the noise, so only its neighbours run with it.
+/// In a longer run, a kernel's differences drown in the noise, so only its neighbours are timed with it.
 const LONGEST_RUN_MICROSECONDS: f64 = 2500.0;
-/// The steps before and after it that do.
-const NEIGHBOURS: [usize; 2] = [3, 1];
+/// The steps before and after it that are.
+const NEIGHBOURS: [usize; 2] = [2, 1];
+const LONG_RUN_REPLAYS: usize = 7;
 /// A choice that is this much slower alone is not tried in place, in a short and in a long run.
 const SLACK: [f64; 2] = [1.5, 1.15];
-/// Sweeps over all problems stop once trials have cost about this much device time.
-const BUDGET_MICROSECONDS: f64 = 1.5e6;
+/// Sweeps over all problems stop once trials have cost about this much.
+const BUDGET: Duration = Duration::from_secs(2);
 const MOST_SWEEPS: usize = 2;
 
 /// A plan's steps at one set of sizes.
@@ -55,27 +57,33 @@ pub(super) fn refine(bench: &mut Bench, run: &Run, contests: &mut [Contest]) -> 
     let Some(calls) = unless_impossible(bind(bench, run, contests))?.flatten() else {
         return Ok(());
     };
-    let timed_steps = |problem: usize| match run.steps.iter().rposition(|step| step.0 == problem) {
+    let timed_steps = |problem: usize| match run.steps.iter().position(|step| step.0 == problem) {
         Some(at) if is_long => {
             at.saturating_sub(NEIGHBOURS[0])..run.steps.len().min(at + 1 + NEIGHBOURS[1])
         }
         _ => 0..run.steps.len(),
     };
 
-    let (mut picks, mut spent) = (vec![0; contests.len()], 0.0);
+    let (mut picks, mut spent) = (vec![0; contests.len()], Duration::ZERO);
     for &problem in problems.iter().cycle().take(MOST_SWEEPS * problems.len()) {
         let Contest { key, choices, .. } = &contests[problem];
-        if choices.len() < 2 || spent > BUDGET_MICROSECONDS {
+        if choices.len() < 2 || spent > BUDGET {
             continue;
         }
-        let with = |pick: usize| {
+        let with = |steps: Range<usize>, pick: usize| -> Vec<_> {
             let chosen = |owner: usize| if owner == problem { pick } else { picks[owner] };
-            timed_steps(problem).flat_map(|step| &calls[step][chosen(run.steps[step].0)]).collect()
+            steps.flat_map(|step| &calls[step][chosen(run.steps[step].0)]).collect()
         };
-        let mut times = bench.race(&(0..choices.len()).map(with).collect::<Vec<_>>())?;
-        spent += 2.0 * times.as_flattened().iter().sum::<f64>();
-        times.iter_mut().for_each(|replays| replays.sort_by(f64::total_cmp));
-        let medians: Vec<_> = times.iter().map(|replays| replays[bench::REPLAYS / 2]).collect();
+        let timed = timed_steps(problem);
+        let lists: Vec<_> = (0..choices.len()).map(|pick| with(timed.clone(), pick)).collect();
+        // The steps before them make their inputs, which later steps overwrite.
+        let lead_in = (timed.start > 0).then(|| with(0..timed.start, 0));
+        let (clock, replays) =
+            (Instant::now(), if is_long { LONG_RUN_REPLAYS } else { bench::REPLAYS });
+        let mut times = bench.race(lead_in.as_deref(), &lists, replays)?;
+        spent += clock.elapsed();
+        times.iter_mut().for_each(|times| times.sort_by(f64::total_cmp));
+        let medians: Vec<_> = times.iter().map(|times| times[replays / 2]).collect();
         for (choice, microseconds) in choices.iter().zip(&medians) {
             tracing::debug!("{}: {}: {microseconds:.1} us in place", &key[..8], choice.name);
         }
@@ -123,8 +131,9 @@ fn bind(bench: &mut Bench, run: &Run, contests: &[Contest]) -> Result<Option<Vec
                 .map(bytes)
                 .sum::<Result<usize>>()
         };
+        let first = choices[0].solution.problem.buffers.get(originals.len());
         wanted.push((
-            DType::F16,
+            first.map_or(DType::F16, |scratch| scratch.dtype),
             choices
                 .iter()
                 .try_fold(0, |most, choice| Ok::<_, crate::Error>(scratch(choice)?.max(most)))?,

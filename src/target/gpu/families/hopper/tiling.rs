@@ -156,6 +156,7 @@ impl Tiling {
                 spare
                     >= work.inputs.points.min(24)
                         + usize::from(work.writes_moments) * 4 * self.slabs
+                    || self.hides_spills(work)
             })
             && (!(work.writes_moments || work.shares_weights) || self.columns.is_multiple_of(32))
     }
@@ -262,6 +263,11 @@ impl Tiling {
             + if work.gathers || self.register_handover(work).is_some() { 128 } else { 32 }
     }
 
+    /// An epilogue behind long products can afford to spill some registers.
+    fn hides_spills(&self, work: &Workload) -> bool {
+        self.alternate && work.slices >= 32
+    }
+
     /// What is left for epilogue inputs that are loaded ahead.
     pub fn spare_registers(&self, work: &Workload) -> Option<usize> {
         let warps_per_scheduler = (self.resident * self.threads(work) / 32).div_ceil(4);
@@ -270,7 +276,10 @@ impl Tiling {
         // The compiler wants one instruction's sums to fit even before the handover.
         let fits = self.columns / 2 + 32 <= each;
         let working = WORKING_REGISTERS + work.inputs.columns.min(16);
-        consumer.checked_sub(self.product_registers(work) + working).filter(|_| fits)
+        let spare = consumer.checked_sub(self.product_registers(work) + working);
+        let is_tolerable =
+            self.hides_spills(work) && consumer >= self.product_registers(work) + WORKING_REGISTERS;
+        spare.or(is_tolerable.then_some(0)).filter(|_| fits)
     }
 
     pub fn microseconds(&self, work: &Workload) -> f64 {
