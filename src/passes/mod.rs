@@ -19,6 +19,7 @@ mod scales;
 mod shortcuts;
 mod siblings;
 mod simplify;
+mod stages;
 mod submodules;
 #[cfg(test)]
 mod testing;
@@ -59,6 +60,7 @@ const PASSES: &[(&str, Pass)] = &[
     ("align_channels", align::run),
     ("fold_constants", fold::run),
     ("defer_norms", norms::run),
+    ("stage_reductions", stages::run),
     ("optimize_submodules", submodules::run),
 ];
 

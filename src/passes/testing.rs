@@ -34,6 +34,10 @@ impl Backend for Optimizing {
         width == 32
     }
 
+    fn reduces_in_stages(&self) -> bool {
+        true
+    }
+
     fn channel_multiple(&self, dtype: DType) -> usize {
         if dtype == DType::F64 { 8 } else { 1 }
     }

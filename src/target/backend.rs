@@ -55,6 +55,11 @@ pub trait Backend: Send + Sync {
         false
     }
 
+    /// Whether a long reduction to one value should arrive as two, since each result is one thread's work.
+    fn reduces_in_stages(&self) -> bool {
+        false
+    }
+
     /// Whether it runs programs as they were written, so that it can judge the passes too.
     fn is_oracle(&self) -> bool {
         false

@@ -143,9 +143,11 @@ impl Epilogue {
                 .map(|store| &store.access)
                 .chain(loads.map(|load| &load.access))
             {
-                let is_wide = binder.plan.buffers[access.buffer].dtype.size() == 4;
+                let streams_words = binder.plan.buffers[access.buffer].dtype.size() == 4
+                    && !binder.passed.contains(&access.buffer);
                 streams.extend(
-                    plane(access)?.filter(|plane| is_wide && plane.index.strides[row_loop] != 0),
+                    plane(access)?
+                        .filter(|plane| streams_words && plane.index.strides[row_loop] != 0),
                 );
             }
         }

@@ -83,6 +83,23 @@ impl Finish {
     pub unsafe fn apply<S: Simd, const ROWS: usize, const VECTORS: usize>(
         self,
         simd: S,
+        sums: [[S::f32s; VECTORS]; ROWS],
+        size: Size,
+    ) {
+        let whole = Size { rows: ROWS, lanes: VECTORS * S::f32s::LEN };
+        // SAFETY: the caller's promise. A whole block is compiled apart, to need no tests.
+        unsafe {
+            match size.rows >= whole.rows && size.lanes >= whole.lanes {
+                true => self.apply_to(simd, sums, whole),
+                false => self.apply_to(simd, sums, size),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn apply_to<S: Simd, const ROWS: usize, const VECTORS: usize>(
+        self,
+        simd: S,
         mut sums: [[S::f32s; VECTORS]; ROWS],
         size: Size,
     ) {
@@ -90,6 +107,15 @@ impl Finish {
         let count = |vector| if vector + 1 < VECTORS { lanes } else { size.lanes - vector * lanes };
         for addend in &self.addends {
             let Some(addend) = addend else { break };
+            if addend.stride == 0 {
+                for vector in 0..VECTORS {
+                    // SAFETY: the caller's promise.
+                    let bias =
+                        unsafe { simd::load(simd, addend.at(0, vector * lanes), count(vector)) };
+                    sums.iter_mut().for_each(|sums| sums[vector] += bias);
+                }
+                continue;
+            }
             for (row, sums) in sums.iter_mut().enumerate() {
                 let start = addend.at(if row < size.rows { row } else { 0 }, 0);
                 for (vector, sum) in sums.iter_mut().enumerate() {

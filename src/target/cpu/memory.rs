@@ -1,9 +1,10 @@
 //! The memory that kernels work in: aligned blocks, each thread's scratch, and a run's buffers.
 
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use memmap2::MmapMut;
 
+use super::bands::Held;
 use super::gemm::Rows;
 use super::pool::Pool;
 use super::simd::Isa;
@@ -39,6 +40,10 @@ impl Pages {
         self.0.as_ptr().cast()
     }
 
+    pub fn as_floats(&self) -> &[f32] {
+        bytemuck::cast_slice(&self.0)
+    }
+
     pub fn as_mut_ptr<T>(&mut self) -> *mut T {
         self.0.as_mut_ptr().cast()
     }
@@ -67,6 +72,13 @@ impl Scratch {
     }
 }
 
+/// The first of `count` numbers, none zero or given before, by which a thread recognises what an
+/// earlier task left in its workspace.
+pub fn unique_numbers(count: usize) -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    NEXT.fetch_add(count as u64, Relaxed)
+}
+
 /// One thread's scratch. Its parts only grow, so a steady run allocates nothing.
 #[derive(Default)]
 pub struct Workspace {
@@ -75,6 +87,9 @@ pub struct Workspace {
     pub sums: Scratch,
     /// Operands, rearranged for a micro-kernel.
     pub staged: Scratch,
+    /// The number of the block of a crossed product that was staged last.
+    pub staged_block: u64,
+    pub held: Held,
     pub rows: Rows,
     pub counters: Vec<usize>,
 }

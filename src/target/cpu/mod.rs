@@ -4,6 +4,9 @@
 //! step to a kernel for those sizes, and later runs only execute the kernels.
 
 mod attention;
+mod bands;
+mod crossed;
+mod depthwise;
 mod epilogue;
 mod finish;
 mod gemm;
@@ -83,6 +86,10 @@ impl Backend for Cpu {
         drop(module);
         let weights = weights::pack(&mut plan, self)?;
         Ok(Arc::new(Program { plan, weights, cpu: self.clone() }))
+    }
+
+    fn reduces_in_stages(&self) -> bool {
+        true
     }
 
     fn has_attention_kernel(&self, dtype: DType, _: usize, _: usize) -> bool {

@@ -30,7 +30,11 @@ type Work<'a> = dyn Fn(usize, &mut Workspace) + Sync + 'a;
 #[derive(Default)]
 #[repr(align(128))]
 struct Share {
-    next: AtomicUsize,
+    /// How many tasks there are, and how many threads have asked for.
+    count: AtomicUsize,
+    claimed: AtomicUsize,
+    /// Its own thread takes tasks from the start and others from the end, so that neighbours stay together.
+    start: AtomicUsize,
     end: AtomicUsize,
     asleep: AtomicBool,
 }
@@ -86,8 +90,12 @@ impl Pool {
         self.start(&mut workers);
         let shared = &*self.shared;
         for (thread, share) in shared.shares.iter().enumerate() {
-            share.next.store((tasks * thread).div_ceil(self.threads()), Relaxed);
-            share.end.store((tasks * (thread + 1)).div_ceil(self.threads()), Relaxed);
+            let [start, end] =
+                [thread, thread + 1].map(|cut| (tasks * cut).div_ceil(self.threads()));
+            share.count.store(end - start, Relaxed);
+            share.claimed.store(0, Relaxed);
+            share.start.store(start, Relaxed);
+            share.end.store(end, Relaxed);
         }
         // SAFETY: no worker is inside a job now, and none is once this function ends, even by a
         // panic, so the reference does not outlive `work`.
@@ -147,13 +155,12 @@ impl Drop for Pool {
 impl Shared {
     fn drain(&self, thread: usize, workspace: &mut Workspace, work: &Work<'_>) {
         let (before, from_own) = self.shares.split_at(thread);
-        for share in from_own.iter().chain(before) {
-            let end = share.end.load(Relaxed);
-            while share.next.load(Relaxed) < end {
-                let task = share.next.fetch_add(1, Relaxed);
-                if task < end {
-                    work(task, workspace);
-                }
+        for (position, share) in from_own.iter().chain(before).enumerate() {
+            let (count, mut own) = (share.count.load(Relaxed), share.start.load(Relaxed)..);
+            while share.claimed.load(Relaxed) < count && share.claimed.fetch_add(1, Relaxed) < count
+            {
+                let own = own.next().filter(|_| position == 0);
+                work(own.unwrap_or_else(|| share.end.fetch_sub(1, Relaxed) - 1), workspace);
             }
         }
     }

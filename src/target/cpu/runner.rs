@@ -1,10 +1,12 @@
 //! One caller's arena, and the plan's kernels at the sizes of its latest run.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::time::Instant;
 
 use super::Program;
+use super::bands::{Bands, Chain};
 use super::memory::{Address, Frame, LINE, Pages, Workspace};
 use super::step::{Binder, Kernel};
 use super::tile::lookups_in;
@@ -40,16 +42,30 @@ impl CpuRunner {
         let Program { plan, weights, cpu, .. } = &*self.program;
         let elements = plan.buffers.iter().map(|buffer| buffer.elements.evaluate_extent(sizes));
         let elements = elements.collect::<Result<Vec<_>>>()?;
-        let arena = Arena::new(plan, sizes, LINE)?;
+        let (isa, threads) = (cpu.isa, cpu.pool.threads());
+        let binder = Binder { plan, sizes, elements: &elements, passed: &[], isa, threads };
+        let chains = Chain::find(weights, &binder)?;
+        let arena = lay_out(&chains, &binder)?;
         // Sizes that no memory could hold are refused before any table is built for them.
         reserve(&mut self.memory, arena.bytes)?;
-        let binder =
-            Binder { plan, sizes, elements: &elements, isa: cpu.isa, threads: cpu.pool.threads() };
-        let kernels = plan.steps.iter().zip(weights).map(|(step, weights)| {
-            Kernel::bind(step, weights.clone(), &binder)
-                .map_err(|error| error.at_nodes(&step.origins))
-        });
-        let kernels = kernels.collect::<Result<Vec<_>>>()?;
+        let bind = |steps: Range<usize>, binder: &Binder| {
+            let kernels =
+                steps.map(|at| (&plan.steps[at], weights[at].clone())).map(|(step, weights)| {
+                    Kernel::bind(step, weights, binder)
+                        .map_err(|error| error.at_nodes(&step.origins))
+                });
+            kernels.collect::<Result<Vec<_>>>()
+        };
+        let mut kernels = Vec::new();
+        for chain in chains {
+            kernels.extend(bind(kernels.len()..chain.steps.start, &binder)?);
+            let passed = Vec::from_iter(chain.passed());
+            let layers =
+                bind(chain.steps.clone(), &Binder { passed: &passed, threads: 1, ..binder })?;
+            kernels.resize_with(chain.steps.end - 1, || Kernel::Nothing);
+            kernels.push(Kernel::Bands(Bands::new(chain, layers, &binder)));
+        }
+        kernels.extend(bind(kernels.len()..plan.steps.len(), &binder)?);
         let shared = kernels.iter().map(Kernel::shared_bytes).max().unwrap_or(0);
         reserve(&mut self.memory, arena.bytes.saturating_add(shared))?;
         Ok(Binding { sizes: sizes.clone(), elements, arena, kernels })
@@ -109,6 +125,23 @@ impl CpuRunner {
         }
         Ok(())
     }
+}
+
+/// The steps of a chain run at the same time, and what passes between them takes no room.
+fn lay_out(chains: &[Chain], Binder { plan, elements, .. }: &Binder) -> Result<Arena> {
+    let lengths = plan.buffers.iter().zip(*elements).map(|(buffer, count)| match buffer.home {
+        Home::Arena => count.saturating_mul(buffer.dtype.size()),
+        _ => 0,
+    });
+    let mut lengths = Vec::from_iter(lengths);
+    let mut touched =
+        Vec::from_iter(plan.steps.iter().map(|step| [step.reads(), step.writes()].concat()));
+    for chain in chains {
+        chain.passed().for_each(|buffer| lengths[buffer] = 0);
+        let all = touched[chain.steps.clone()].concat();
+        touched[chain.steps.clone()].fill(all);
+    }
+    Arena::from_uses(&lengths, &touched, LINE)
 }
 
 /// Grows by at least half, so that sizes which creep up, as in decoding, seldom move the arena.

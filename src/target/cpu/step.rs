@@ -1,6 +1,11 @@
 //! Chooses a kernel for each step: what can be done once, and what depends on a run's sizes.
 
+use std::ops::Range;
+
 use super::attention::Attention;
+use super::bands::Bands;
+use super::crossed::Crossed;
+use super::depthwise::Depthwise;
 use super::gemm::{Gemm, Problem};
 use super::memory::{Frame, Workspace};
 use super::primitive::Primitive;
@@ -10,25 +15,31 @@ use super::weights::Weights;
 use super::winograd::Winograd;
 use crate::Result;
 use crate::ir::Sizes;
-use crate::plan::{Loop, Plan, Step, Work};
+use crate::plan::{BufferId, Loop, Plan, Step, Work};
 
 /// What kernels are fitted to.
+#[derive(Clone, Copy)]
 pub struct Binder<'a> {
     pub plan: &'a Plan,
     pub sizes: &'a Sizes,
     /// The length of each buffer.
     pub elements: &'a [usize],
+    /// The buffers that stay in cache as they pass between the layers of a band.
+    pub passed: &'a [BufferId],
     pub isa: Isa,
     pub threads: usize,
 }
 
 /// A step at the sizes of a run.
 pub enum Kernel {
-    /// The step has no results at these sizes.
+    /// The step has no results at these sizes, or a later step's bands do its work.
     Nothing,
     Tiled(Box<TiledRegion>),
     Gemm(Box<Gemm>),
+    Crossed(Box<Crossed>),
+    Depthwise(Box<Depthwise>),
     Winograd(Box<Winograd>),
+    Bands(Bands),
     Attention(Box<Attention>),
     Primitive(Primitive),
 }
@@ -56,11 +67,17 @@ impl Kernel {
         let [batch, rows, columns, depth] = points;
         Ok(match (problem, weights) {
             _ if [batch, rows, columns].contains(&0) => Self::Nothing,
-            (Some(problem), Some(Weights { packed, winograd: Some(scheme) })) => {
+            (Some(problem), Some(Weights::Winograd(scheme, packed))) => {
                 Self::Winograd(Winograd::new(&problem, scheme, packed, binder)?.into())
             }
-            (Some(problem), Some(weights)) => {
-                Self::Gemm(Gemm::new(&problem, Some(weights.packed), binder)?.into())
+            (Some(problem), Some(Weights::Balanced(weights))) => {
+                Self::Crossed(Crossed::new(&problem, weights, binder)?.into())
+            }
+            (Some(problem), Some(Weights::Panels(packed))) => {
+                match Depthwise::new(&problem, &packed, binder)? {
+                    Some(depthwise) => Self::Depthwise(depthwise.into()),
+                    None => Self::Gemm(Gemm::new(&problem, Some(packed), binder)?.into()),
+                }
             }
             // Packing an operand pays only if several rows then use it.
             (Some(problem), None) if rows > 1 && columns > 1 && depth > 0 => {
@@ -88,11 +105,30 @@ impl Kernel {
                 Self::Nothing => {}
                 Self::Tiled(region) => region.run(frame, workspace),
                 Self::Gemm(gemm) => gemm.run(frame, workspace),
+                Self::Crossed(crossed) => crossed.run(frame, workspace),
+                Self::Depthwise(depthwise) => depthwise.run(frame, workspace),
                 Self::Winograd(winograd) => winograd.run(frame, workspace),
+                Self::Bands(bands) => bands.run(frame, workspace),
                 Self::Attention(attention) => attention.run(frame, workspace),
                 Self::Primitive(primitive) => primitive.run(frame, workspace)?,
             }
         }
         Ok(())
+    }
+
+    /// Computes some rows of a layer of [`Bands`], on this thread.
+    ///
+    /// # Safety
+    /// As [`Frame`] says. No other thread works on these rows.
+    pub unsafe fn run_rows(&self, frame: &Frame, workspace: &mut Workspace, rows: Range<usize>) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self {
+                Self::Gemm(gemm) => gemm.run_rows(frame, workspace, rows),
+                Self::Crossed(crossed) => crossed.run_rows(frame, workspace, rows),
+                Self::Depthwise(depthwise) => depthwise.run_rows(frame, workspace, rows),
+                _ => unreachable!("a layer has packed weights, or needs none"),
+            }
+        }
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::Cpu;
+use super::crossed::Balanced;
 use super::gemm::{Packer, Problem};
 use super::memory::{Address, Pages, Workspace};
 use super::winograd::Scheme;
@@ -15,10 +16,19 @@ use crate::{Result, Tensor};
 
 /// A step's right operand, ready for the micro-kernel.
 #[derive(Clone)]
-pub struct Weights {
-    pub packed: Arc<Pages>,
-    /// The transform that they have been through, if any.
-    pub winograd: Option<Scheme>,
+pub enum Weights {
+    Panels(Arc<Pages>),
+    Winograd(Scheme, Arc<Pages>),
+    Balanced(Arc<Balanced>),
+}
+
+impl Weights {
+    pub fn words(&self) -> usize {
+        match self {
+            Self::Panels(pages) | Self::Winograd(_, pages) => pages.len() / 4,
+            Self::Balanced(balanced) => balanced.words(),
+        }
+    }
 }
 
 /// Gives each step's packed right operand, if it has one.
@@ -35,15 +45,16 @@ pub fn pack(plan: &mut Plan, cpu: &Cpu) -> Result<Vec<Option<Weights>>> {
         let (id, winograd) = (right.access.buffer, Scheme::choose(&problem));
         let buffer = &mut plan.buffers[id];
         let Home::Constant(tensor) = &buffer.home else { continue };
-        let packed =
-            match known.entry((id, &right.access.at.offset, problem.right_layout(), winograd)) {
-                Entry::Occupied(entry) => Arc::clone(entry.get()),
-                Entry::Vacant(entry) => {
-                    let packer = Packer::new(cpu.isa, &problem, right, &Sizes::new())?;
-                    entry.insert(Arc::new(pack_one(tensor, &packer, winograd, cpu)?)).clone()
-                }
-            };
-        *weights = Some(Weights { packed, winograd });
+        let crosses = Balanced::suits(&problem, cpu.isa);
+        let key = (id, &right.access.at.offset, problem.right_layout(), winograd, crosses);
+        let packed = match known.entry(key) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => {
+                let packer = Packer::new(cpu.isa, &problem, right, &Sizes::new())?;
+                entry.insert(pack_one(tensor, &packer, winograd, crosses, cpu)?)
+            }
+        };
+        *weights = Some(packed.clone());
         // Winograd's method goes back to the original weights when a result is not finite.
         readers[id] -= usize::from(winograd.is_none());
         if readers[id] == 0 {
@@ -57,19 +68,27 @@ fn pack_one(
     tensor: &Tensor,
     packer: &Packer,
     winograd: Option<Scheme>,
+    crosses: bool,
     cpu: &Cpu,
-) -> Result<Pages> {
+) -> Result<Weights> {
     let source = Address(tensor.bytes().as_ptr().cast_mut());
     if let Some(scheme) = winograd {
         // SAFETY: `source` is the operand's buffer.
-        return unsafe { scheme.transform(cpu, packer, source) };
+        return Ok(Weights::Winograd(
+            scheme,
+            unsafe { scheme.transform(cpu, packer, source) }?.into(),
+        ));
+    }
+    // SAFETY: as above.
+    if crosses && let Some(balanced) = unsafe { Balanced::new(cpu, packer.clone(), source) }? {
+        return Ok(Weights::Balanced(balanced.into()));
     }
     let mut pages = Pages::new(packer.bytes())?;
     // SAFETY: `source` is the operand's buffer, and the pages were made for it.
     unsafe {
         packer.pack(&cpu.pool, &mut Workspace::default(), source, Address(pages.as_mut_ptr()))
     };
-    Ok(pages)
+    Ok(Weights::Panels(pages.into()))
 }
 
 /// Whether the right operand is a matrix that is the same at all sizes.

@@ -30,6 +30,7 @@ fn compute<W: Wide>(op: ScalarOp, operands: &[Tensor], out: &mut Tensor) {
         let positions = block * BLOCK..block * BLOCK + to.len() / result.size();
         let mut values = W::read(&operands[0], positions.clone());
         match operands.get(1) {
+            None if matches!(op, ScalarOp::Cast(_)) => {}
             None => values.iter_mut().for_each(|a| *a = W::apply(op, dtype, *a, *a)),
             Some(second) => {
                 let pairs = values.iter_mut().zip(W::read(second, positions));

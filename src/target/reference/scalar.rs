@@ -73,7 +73,7 @@ pub(super) fn on_floats(op: ScalarOp, a: f64, b: f64) -> f64 {
 }
 
 /// The result before it is wrapped to its type. Unary operations ignore `b`.
-#[inline]
+#[inline(always)]
 pub(super) fn on_integers(op: ScalarOp, dtype: DType, a: i128, b: i128) -> i128 {
     use ScalarOp::*;
     let shift = || if (0..64).contains(&b) { b } else { 64 };

@@ -80,7 +80,7 @@ impl Wide for i128 {
         T::from_i128(self)
     }
 
-    #[inline]
+    #[inline(always)]
     fn apply(op: ScalarOp, dtype: DType, a: Self, b: Self) -> Self {
         on_integers(op, dtype, a, b)
     }

@@ -24,6 +24,8 @@ pub struct Left {
     buffer: BufferId,
     dtype: DType,
     operation: Operation,
+    /// Whether rows are copied, to be dense or of the type that the operation takes.
+    converts: bool,
     nest: Nest,
     index: Index,
     guards: Vec<RunGuard>,
@@ -45,6 +47,10 @@ pub struct Rows {
 }
 
 impl Rows {
+    pub fn starts(&self) -> &[*const f32] {
+        self.starts.as_flattened()
+    }
+
     /// The starts of a strip's rows, and their padding in some of the runs.
     #[inline]
     pub fn strip(&self, strip: usize, runs: &Range<usize>) -> (&[*const f32; STRIP], &[u8]) {
@@ -89,7 +95,16 @@ impl Left {
             }
         };
         let (buffer, operation) = (left.access.buffer, *operation);
-        Ok(Self { buffer, dtype, operation, nest, index, guards, stored_runs, runs })
+        let converts = dtype != DType::F32;
+        Ok(Self { buffer, dtype, operation, converts, nest, index, guards, stored_runs, runs })
+    }
+
+    /// For a kernel that takes each row as one run, without padding.
+    pub fn dense(problem: &Problem, sizes: &Sizes) -> Result<Self> {
+        let mut left = Self::new(problem, sizes)?;
+        let follow = |end, run: &Run| (run.offset == end).then_some(end + run.length as isize);
+        left.converts |= !left.guards.is_empty() || left.runs.iter().try_fold(0, follow).is_none();
+        Ok(left)
     }
 
     pub fn extent(&self, role: Role) -> usize {
@@ -144,7 +159,7 @@ impl Left {
             first += line;
             self.nest.advance(row_loops.clone(), |at| if at == inner { line } else { 1 }, counters);
         }
-        if self.dtype != DType::F32 {
+        if self.converts {
             // SAFETY: the caller's promise.
             unsafe { self.convert(range.len(), rows) };
         }
@@ -196,6 +211,7 @@ impl Left {
         // SAFETY: the caller vouches for `length` values on each side.
         unsafe {
             match (self.dtype, self.operation) {
+                (DType::F32, _) => to.copy_from_nonoverlapping(from, 4 * length),
                 (DType::F16, _) => {
                     read(from.cast::<f16>(), length).convert_to_f32_slice(write(to.cast(), length))
                 }

@@ -89,7 +89,8 @@ impl Upcoming {
     pub fn after(panel: Matrix, depth: usize, strip: usize, strips: usize) -> Self {
         let (row_bytes, step) =
             (4 * panel.stride as usize, if strips < 4 { 2 * LINE } else { LINE });
-        match strip * step < row_bytes {
+        // One strip alone reads the weights as a stream, which the processor foresees.
+        match strips > 1 && strip * step < row_bytes {
             true => Self {
                 start: panel.at(depth, 0).cast::<u8>().wrapping_add(strip * step * depth),
                 step,

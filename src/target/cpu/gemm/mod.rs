@@ -11,8 +11,7 @@ mod problem;
 use std::ops::Range;
 use std::sync::Arc;
 
-use left::Left;
-pub use left::Rows;
+pub use left::{Left, Rows};
 use micro::{LONGEST_RUN, Product, Run, Upcoming};
 pub use micro::{Operation, STRIP, multiply};
 pub use pack::{Packer, Panels, gather};
@@ -123,7 +122,9 @@ impl Gemm {
         let lanes = panels.columns_of(0).len().next_multiple_of(BLOCK);
         let chunk_rows = CHUNK / lanes / STRIP * STRIP;
         let epilogue = Epilogue::new(problem, Size { rows: chunk_rows, lanes }, binder)?;
-        let is_long = |stride: isize| split.rows.saturating_mul(stride as usize) > CACHED;
+        let is_passed = binder.passed.contains(&problem.left.access.buffer);
+        let is_long =
+            |stride: isize| !is_passed && split.rows.saturating_mul(stride as usize) > CACHED;
         let stream =
             left.stream().filter(|&(_, stride)| is_long(stride) && panels.words() <= CACHED);
         Ok(Self { stream, chunk_rows, operation, left, right, panels, slabs, epilogue, split })
@@ -139,15 +140,10 @@ impl Gemm {
     /// # Safety
     /// As [`Frame`] says.
     pub unsafe fn run(&self, frame: &Frame, workspace: &mut Workspace) {
-        let packed = match &self.right {
-            Right::Absent => frame.shared,
-            Right::Weights(weights) => Address(weights.as_ptr::<u8>().cast_mut()),
-            Right::Varying(buffer, packer) => {
-                // SAFETY: the shared scratch is as large as `shared_bytes` asked.
-                unsafe { packer.pack(frame.pool, workspace, frame.buffers[*buffer], frame.shared) };
-                frame.shared
-            }
-        };
+        if let Right::Varying(buffer, packer) = &self.right {
+            // SAFETY: the shared scratch is as large as `shared_bytes` asked.
+            unsafe { packer.pack(frame.pool, workspace, frame.buffers[*buffer], frame.shared) };
+        }
         let Split { matrices, rows, block_rows, blocks, groups, shares_rows, pieces_per_task } =
             self.split;
         let (pieces, panels) = (matrices * blocks * groups, self.panels.count());
@@ -160,25 +156,52 @@ impl Gemm {
                     (piece / groups, piece % groups)
                 };
                 let range = block * block_rows..rows.min((block + 1) * block_rows);
-                let Workspace { counters, rows, .. } = workspace;
+                let panels = panels * group / groups..panels * (group + 1) / groups;
                 // SAFETY: the caller's promise; each block of results belongs to one task.
-                unsafe {
-                    self.left.locate(frame, counters, batch, range.clone(), rows);
-                    for panel in panels * group / groups..panels * (group + 1) / groups {
-                        let columns = self.panels.columns_of(panel);
-                        let corner = Corner { batch, row: range.start, column: columns.start };
-                        let size = Size { rows: range.len(), lanes: columns.len() };
-                        self.multiply(
-                            frame,
-                            workspace,
-                            self.panels.panel(packed.cast(), batch, panel),
-                            corner,
-                            size,
-                        );
-                    }
-                }
+                unsafe { self.run_block(frame, workspace, batch, range, panels) };
             }
         });
+    }
+
+    /// # Safety
+    /// As [`Frame`] says. There is one matrix, whose right operand does not vary, and no other thread
+    /// works on these rows.
+    pub unsafe fn run_rows(&self, frame: &Frame, workspace: &mut Workspace, rows: Range<usize>) {
+        for first in rows.clone().step_by(self.split.block_rows) {
+            let (block, panels) =
+                (first..rows.end.min(first + self.split.block_rows), 0..self.panels.count());
+            // SAFETY: the caller's promise.
+            unsafe { self.run_block(frame, workspace, 0, block, panels) };
+        }
+    }
+
+    fn packed(&self, frame: &Frame) -> Address {
+        match &self.right {
+            Right::Weights(weights) => Address(weights.as_ptr::<u8>().cast_mut()),
+            Right::Absent | Right::Varying(..) => frame.shared,
+        }
+    }
+
+    unsafe fn run_block(
+        &self,
+        frame: &Frame,
+        workspace: &mut Workspace,
+        batch: usize,
+        range: Range<usize>,
+        panels: Range<usize>,
+    ) {
+        let Workspace { counters, rows, .. } = workspace;
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.left.locate(frame, counters, batch, range.clone(), rows);
+            for panel in panels {
+                let columns = self.panels.columns_of(panel);
+                let corner = Corner { batch, row: range.start, column: columns.start };
+                let size = Size { rows: range.len(), lanes: columns.len() };
+                let panel = self.panels.panel(self.packed(frame).cast(), batch, panel);
+                self.multiply(frame, workspace, panel, corner, size);
+            }
+        }
     }
 
     /// Asks early for the part of the left operand that later strips need.

@@ -84,6 +84,7 @@ pub unsafe fn gather(
 }
 
 /// Where each element of a right operand lies.
+#[derive(Clone)]
 pub struct Packer {
     pub panels: Panels,
     isa: Isa,

@@ -192,6 +192,10 @@ pub fn erf<S: Simd, const N: usize>(simd: S, x: Registers<S, N>) -> Registers<S,
 /// Takes the normal distribution's tail directly, so that nothing cancels for a negative `x`.
 #[inline(always)]
 pub fn gelu<S: Simd, const N: usize>(simd: S, x: Registers<S, N>) -> Registers<S, N> {
+    #[cfg(target_arch = "x86_64")]
+    if let Level::Avx512(_) = simd.level() {
+        return each!(x => super::pieces::gelu(simd, x));
+    }
     const REACH: f32 = 8.0;
     let log2_tail = [
         -0.9999999,

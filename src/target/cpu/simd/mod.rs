@@ -1,6 +1,8 @@
 //! The instruction set, chosen at run time, and the few vector operations that `fearless_simd` lacks.
 
 pub mod math;
+#[cfg(target_arch = "x86_64")]
+mod pieces;
 mod transpose;
 
 #[cfg(target_arch = "x86_64")]
@@ -22,6 +24,9 @@ const VARIABLE: &str = "HIPWRIGHT_CPU_ISA";
 pub enum Isa {
     #[cfg(target_arch = "x86_64")]
     Avx512(fearless_simd::Avx512),
+    /// The same instructions, in kernels that count on adders with pipes of their own.
+    #[cfg(target_arch = "x86_64")]
+    Zen(fearless_simd::Avx512),
     #[cfg(target_arch = "x86_64")]
     Avx2(fearless_simd::Avx2),
     #[cfg(target_arch = "aarch64")]
@@ -37,7 +42,7 @@ macro_rules! dispatch {
         use $crate::target::cpu::simd::Isa;
         match $isa {
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx512($simd) => fearless_simd::Simd::vectorize(
+            Isa::Avx512($simd) | Isa::Zen($simd) => fearless_simd::Simd::vectorize(
                 $simd,
                 #[inline(always)]
                 || $body,
@@ -64,12 +69,37 @@ macro_rules! dispatch {
 }
 pub(super) use dispatch;
 
+/// As [`dispatch`], for code that only [`Isa::has_spare_adders`] leads to.
+macro_rules! dispatch_wide {
+    ($isa:expr, $simd:ident => $body:expr) => {{
+        #[cfg(target_arch = "x86_64")]
+        let token =
+            if let $crate::target::cpu::simd::Isa::Zen(token) = $isa { Some(token) } else { None };
+        #[cfg(not(target_arch = "x86_64"))]
+        let token = Some($isa).and(None::<fearless_simd::Fallback>);
+        let $simd = token.expect("`Isa::has_spare_adders` is true");
+        fearless_simd::Simd::vectorize(
+            $simd,
+            #[inline(always)]
+            || $body,
+        )
+    }};
+}
+pub(super) use dispatch_wide;
+
 impl Isa {
     /// The sets that this processor has, best first.
     pub fn available() -> Vec<Self> {
+        #[cfg(target_arch = "x86_64")]
+        let [best, other] = match &x86::__cpuid(0).ebx.to_le_bytes() {
+            b"Auth" => [Self::Zen, Self::Avx512],
+            _ => [Self::Avx512, Self::Zen],
+        };
         let sets = [
             #[cfg(target_arch = "x86_64")]
-            Level::new().as_avx512().map(Self::Avx512),
+            Level::new().as_avx512().map(best),
+            #[cfg(target_arch = "x86_64")]
+            Level::new().as_avx512().map(other),
             #[cfg(target_arch = "x86_64")]
             Level::new().as_avx2().map(Self::Avx2),
             #[cfg(target_arch = "aarch64")]
@@ -95,6 +125,8 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Self::Avx512(_) => "avx512",
             #[cfg(target_arch = "x86_64")]
+            Self::Zen(_) => "zen",
+            #[cfg(target_arch = "x86_64")]
             Self::Avx2(_) => "avx2",
             #[cfg(target_arch = "aarch64")]
             Self::Neon(_) => "neon",
@@ -107,11 +139,16 @@ impl Isa {
     pub fn lanes(self) -> usize {
         match self {
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512(_) => 16,
+            Self::Avx512(_) | Self::Zen(_) => 16,
             #[cfg(target_arch = "x86_64")]
             Self::Avx2(_) => 8,
             _ => 4,
         }
+    }
+
+    /// Whether additions run beside two multiply-adds a cycle, in 32 registers of 16 lanes.
+    pub fn has_spare_adders(self) -> bool {
+        self.name() == "zen"
     }
 
     /// Whether [`add_byte_products`] exists: it is AVX-512's VNNI.
@@ -163,6 +200,27 @@ pub unsafe fn store<S: Simd>(simd: S, to: *mut f32, count: usize, value: S::f32s
     }
 }
 
+/// Writes the low byte of each of the first `count` lanes, or of all of them if there are fewer.
+///
+/// # Safety
+/// `count` bytes at `to` must be writable.
+#[inline(always)]
+pub unsafe fn store_low_bytes<S: Simd>(simd: S, to: *mut u8, count: usize, value: S::f32s) {
+    let (lanes, words) = (S::f32s::LEN, value.bitcast::<S::i32s>());
+    // SAFETY: only `count` bytes are written, and the token proves that the instructions exist.
+    unsafe {
+        match simd.level() {
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512(_) => {
+                let bytes = x86::_mm512_cvtepi32_epi8(transmute_copy(&words));
+                x86::_mm_mask_storeu_epi8(to.cast(), u16::MAX >> lanes.saturating_sub(count), bytes)
+            }
+            _ if count >= lanes => (0..lanes).for_each(|lane| *to.add(lane) = words[lane] as u8),
+            _ => (0..count).for_each(|lane| *to.add(lane) = words[lane] as u8),
+        }
+    }
+}
+
 /// The AVX mask of the first `count` lanes, for a `count` of at most 8.
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
@@ -208,6 +266,45 @@ pub fn add_byte_products<S: Simd>(
             transmute_copy(&x86::_mm512_dpbusd_epi32(sums, left, right))
         },
         _ => unreachable!("`Isa::has_byte_products` is false"),
+    }
+}
+
+/// `sum + (x[0] + y[1]) * (x[1] + y[0]) + x[2] * y[2]`
+#[inline(always)]
+pub fn add_crossed_products<S: Simd>(
+    simd: S,
+    sum: S::f32s,
+    x: [S::f32s; 3],
+    y: [S::f32s; 3],
+) -> S::f32s {
+    /// Left to itself, the compiler moves each sum to another register at every step.
+    #[cfg(target_arch = "x86_64")]
+    #[target_feature(enable = "avx512f")]
+    #[inline]
+    fn in_place(mut sum: x86::__m512, x: [x86::__m512; 3], y: [x86::__m512; 3]) -> x86::__m512 {
+        let (_a, _b): (x86::__m512, x86::__m512);
+        // SAFETY: it only computes in registers.
+        unsafe {
+            std::arch::asm!(
+                "vaddps {a}, {x0}, {y1}",
+                "vaddps {b}, {x1}, {y0}",
+                "vfmadd231ps {sum}, {x2}, {y2}",
+                "vfmadd231ps {sum}, {a}, {b}",
+                sum = inout(zmm_reg) sum, a = out(zmm_reg) _a, b = out(zmm_reg) _b,
+                x0 = in(zmm_reg) x[0], x1 = in(zmm_reg) x[1], x2 = in(zmm_reg) x[2],
+                y0 = in(zmm_reg) y[0], y1 = in(zmm_reg) y[1], y2 = in(zmm_reg) y[2],
+                options(nomem, nostack, preserves_flags),
+            );
+        }
+        sum
+    }
+    match simd.level() {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: the token proves that the instructions exist and that the vectors are 512 bits.
+        Level::Avx512(_) => unsafe {
+            transmute_copy(&in_place(transmute_copy(&sum), transmute_copy(&x), transmute_copy(&y)))
+        },
+        _ => (x[0] + y[1]).mul_add(x[1] + y[0], x[2].mul_add(y[2], sum)),
     }
 }
 

@@ -1,5 +1,7 @@
 //! Each kernel against the reference, on every instruction set that this processor has.
 
+mod bands;
+mod crossed;
 mod primitives;
 mod products;
 mod regions;
@@ -69,12 +71,20 @@ fn cpu(isa: Isa, threads: usize) -> Cpu {
     }
 }
 
+/// How the weights of the only product are packed.
+fn packing(isa: Isa, build: impl Fn(&Builder, Dim) -> Result<Value>) -> Option<Weights> {
+    let b = Builder::new();
+    let result = build(&b, Dim::symbol("n")).unwrap();
+    let mut plan = plan::plan(&b.finish(vec![result])).unwrap();
+    weights::pack(&mut plan, &cpu(isa, 1)).unwrap().into_iter().flatten().next()
+}
+
 /// A runner for each instruction set, each with another number of threads.
 fn runners(module: &Module) -> Vec<(Isa, Box<dyn Runner>)> {
     let runner = |(isa, threads)| {
         (isa, cpu(isa, threads).compile(module.clone()).unwrap().runner().unwrap())
     };
-    Isa::available().into_iter().zip([3, 1, 2]).map(runner).collect()
+    Isa::available().into_iter().zip([3, 1, 2, 1]).map(runner).collect()
 }
 
 /// Compares at each of the values of the symbol `n`, from one compile. `adjust` may edit the inputs.

@@ -75,14 +75,7 @@ fn convolutions() {
 }
 
 fn uses_winograd(build: impl Fn(&Builder, Dim) -> Result<Value>) -> bool {
-    let b = Builder::new();
-    let result = build(&b, Dim::symbol("n")).unwrap();
-    let mut plan = plan::plan(&b.finish(vec![result])).unwrap();
-    weights::pack(&mut plan, &cpu(Isa::available()[0], 1))
-        .unwrap()
-        .iter()
-        .flatten()
-        .any(|weights| weights.winograd.is_some())
+    matches!(packing(Isa::available()[0], build), Some(Weights::Winograd(..)))
 }
 
 #[test]
@@ -137,6 +130,28 @@ fn winograd_leaves_other_convolutions_alone() {
     assert!(!uses(30, [32, 32, 5, 5], 1), "the window is too large");
     assert!(!uses(30, [32, 8, 3, 3], 1), "there are few channels");
     assert!(!uses(3, [32, 32, 3, 3], 1), "there are few tiles");
+}
+
+#[test]
+fn depthwise_windows_of_each_width_and_stride() {
+    for (window, stride, padding) in
+        [(3, 1, 0), (3, 2, 1), (5, 1, 4), (5, 2, 2), (7, 1, 3), (7, 2, 3)]
+    {
+        for (axes, channels) in [(1, 280), (2, 19)] {
+            let extremes = |inputs: &mut [Tensor]| add_extremes(&mut inputs[..1]);
+            check_with(CLOSE, &[3, 19], extremes, |b, n| {
+                let shape = [vec![2.into(), channels.into()], vec![4.into(); axes - 1], vec![n]];
+                let weights = weight(b, F32, &[vec![channels, 1], vec![window; axes]].concat());
+                let op = Op::Convolution {
+                    sliding: sliding(axes, stride, 1, padding),
+                    groups: channels,
+                };
+                let sums = b.instruction(op, &[input(b, F32, shape.concat()), weights])?;
+                // Stored channels last, by the kernel itself or after a tile program.
+                b.move_axis(if stride == 1 { b.max(sums, -1.0) } else { b.tanh(sums) }, 1, axes + 1)
+            });
+        }
+    }
 }
 
 #[test]

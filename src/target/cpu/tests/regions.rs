@@ -5,7 +5,7 @@ use super::*;
 #[test]
 fn every_operation_on_every_kind_of_type() {
     use ScalarOp::*;
-    let types = [Bool, I8, U8, I32, I64, U64, F16, BF16, F32, F64];
+    let types = [Bool, I8, U8, I32, U32, I64, U64, F16, BF16, F32, F64];
     let ops = [
         Neg,
         Abs,
@@ -37,6 +37,7 @@ fn every_operation_on_every_kind_of_type() {
         Or,
         Xor,
         ShiftLeft,
+        ShiftRight,
         Equal,
         Less,
         LessEqual,
@@ -68,13 +69,26 @@ fn broadcasts_transposes_and_padding() {
 }
 
 #[test]
-fn paired_operations_keep_values_that_are_read_again() {
+fn chained_operations_keep_values_that_are_read_again() {
     check_with(EXACT, &[5, 40], add_extremes, |b, n| {
         let [x, y] = [0, 1].map(|_| input(b, F32, [3.into(), n.clone()]));
         let shared = b.mul(x, y)?;
         let chain = b.add(b.mul(b.sub(b.add(b.add(shared, x), y), x), y), shared)?;
         b.mul(b.min(b.max(chain, x), 2.0), b.mul(chain, chain))
     });
+}
+
+#[test]
+fn chains_select_and_pass_through_bytes() {
+    for (rows, byte) in [(1, U8), (11, I8)] {
+        check_with(EXACT, &[3, 16, 37, 150], add_extremes, |b, n| {
+            let (x, y) = (input(b, F32, [rows.into(), n.clone()]), input(b, F32, [n]));
+            let leaky = b.select(b.less(x, 0.0), b.mul(x, 50.0), x);
+            let picked = b.select(b.less(y, x), y, b.div(200.0, b.sub(3.0, leaky)));
+            let centred = b.cast(b.sub(b.mul(b.cast(b.cast(picked, byte), I32), 3), 128), I8)?;
+            if byte == U8 { Ok(centred) } else { b.cast(centred, F32) }
+        });
+    }
 }
 
 #[test]

@@ -2,11 +2,14 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{BLOCK, Size, Tile, ValueId, View};
+use super::{BLOCK, Chain, Size, Tile, ValueId, View};
 use crate::plan::BufferId;
 use crate::target::cpu::nest::{Guard, Index};
 use crate::target::cpu::simd::transpose;
 use crate::tensor::Scalar;
+
+/// Up to this length, a call to copy each row would cost more than the copying.
+const SHORT_ROW: usize = 256;
 
 /// Calls a method that is generic over the unsigned type of an element's size.
 macro_rules! by_size {
@@ -54,12 +57,11 @@ impl Place {
         View { start, row: row_stride * bytes, block: BLOCK * self.element_bytes }
     }
 
-    /// The tile where it lies in the buffer, if its rows are whole contiguous blocks.
+    /// The tile where it lies in the buffer, if its rows are contiguous.
     #[inline]
-    pub(super) fn whole_blocks(&self, tile: &Tile) -> Option<View> {
+    pub(super) fn contiguous(&self, tile: &Tile) -> Option<View> {
         let (first, row_stride, lane_stride) = tile.locate(&self.index);
-        (lane_stride == 1 && tile.size.lanes.is_multiple_of(BLOCK))
-            .then(|| self.view(tile, first, row_stride))
+        (lane_stride == 1).then(|| self.view(tile, first, row_stride))
     }
 
     /// # Safety
@@ -86,6 +88,15 @@ impl Place {
             return unsafe {
                 transpose(tile.frame.isa, tile.size, |row| value.at(row, 0), tile.size.rows, to)
             };
+        }
+        if size_of::<T>() == 4
+            && lane_stride == 1
+            && row_stride != 0
+            && tile.size.lanes <= SHORT_ROW
+        {
+            let (from, to) = (std::slice::from_ref(value), self.view(tile, first, row_stride));
+            // SAFETY: the caller's promise.
+            return unsafe { Chain::COPY.apply(tile.frame.isa, from, &to, tile.size) };
         }
         // Along a reduced loop, a store that does not move happens once.
         let rows = if row_stride == 0 { 1 } else { tile.size.rows };

@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 
 use super::access::{Gather, Lookup, Place};
 use super::fold::Fold;
-use super::ops::{self, Map};
+use super::ops::Map;
 use super::{Action, BLOCK, Instruction, Pass, Program, Tiling, ValueId, Varies};
 use crate::ir::{ReduceKind, ScalarOp};
 use crate::plan::{Access, Expr, ExprId, Load, Region, Role, Store, Typed};
@@ -27,8 +27,6 @@ struct Emitter<'a> {
     program: Program,
     product: Option<ExprId>,
     forms: Vec<Forms>,
-    /// How many operands and stores each expression is.
-    readers: Vec<usize>,
     pass_start: ValueId,
     constant_bytes: usize,
 }
@@ -51,22 +49,10 @@ impl Program {
             register_bytes: 0,
         };
         let forms = vec![Forms::default(); region.body.len()];
-        let mut readers = vec![0; region.body.len()];
-        let operands = region.body.iter().flat_map(|typed| typed.expr.operands());
-        operands
-            .chain(region.stores.iter().map(|store| store.value))
-            .for_each(|id| readers[id] += 1);
-        let mut emitter = Emitter {
-            region,
-            binder,
-            program,
-            product,
-            forms,
-            readers,
-            pass_start: 0,
-            constant_bytes: 0,
-        };
+        let mut emitter =
+            Emitter { region, binder, program, product, forms, pass_start: 0, constant_bytes: 0 };
         emitter.emit_passes()?;
+        emitter.program.link();
         emitter.program.allocate();
         Ok(emitter.program)
     }
@@ -117,11 +103,17 @@ impl Program {
 }
 
 impl Action {
-    fn operands(&self) -> Vec<ValueId> {
+    pub(super) fn operands(&self) -> Vec<ValueId> {
         match self {
             Self::Absorbed | Self::Constant(_) | Self::Product | Self::Index(_) => Vec::new(),
             Self::Load(gather) => gather.lookups.iter().map(|lookup| lookup.indices).collect(),
-            Self::Map(_, operands, _) => operands.to_vec(),
+            Self::Map(_, operands) => operands.to_vec(),
+            Self::Chain(chain) => chain
+                .links
+                .iter()
+                .flat_map(|(_, operands)| *operands)
+                .chain([chain.first])
+                .collect(),
             Self::Fold(_, operand) | Self::Store(_, operand) => vec![*operand],
         }
     }
@@ -231,8 +223,7 @@ impl Emitter<'_> {
             Expr::Apply(op, operands) => {
                 let last = self.region.body[operands[operands.len() - 1]].dtype.arithmetic();
                 let values: Vec<_> = operands.iter().map(|&operand| self.wide(operand)).collect();
-                let paired = self.pair(*op, operands, &values);
-                wide(paired.unwrap_or_else(|| self.map(*op, last, &values)))
+                wide(self.map(*op, last, &values))
             }
             Expr::Reduce(kind, _) if self.program.nest.extent(Role::Reduced) == 0 => {
                 wide(self.constant(kind.identity(dtype.arithmetic())))
@@ -283,11 +274,11 @@ impl Emitter<'_> {
         let place = self.place(&store.access, self.region.body[store.value].dtype)?;
         let (value, varies) = (self.stored(store.value), self.varies(&place.index));
         let source = &mut self.program.instructions[value];
-        if let Action::Map(_, _, destination @ None) = &mut source.action
+        if matches!(source.action, Action::Map(..))
             && value >= self.pass_start
             && source.varies == varies
         {
-            *destination = Some(place.clone());
+            source.destination.get_or_insert_with(|| place.clone());
         }
         self.push(Action::Store(place, value), varies, 0);
         Ok(())
@@ -316,35 +307,8 @@ impl Emitter<'_> {
 
     fn map(&mut self, op: ScalarOp, dtype: DType, operands: &[ValueId]) -> ValueId {
         let operands = [0, 1, 2].map(|at| operands[at.min(operands.len() - 1)]);
-        let action = Action::Map(Map::new(op, dtype), operands, None);
+        let action = Action::Map(Map::new(op, dtype), operands);
         self.push(action, self.varies_with(&operands), op.result(dtype).size())
-    }
-
-    /// Does a commutative operation in one pass with the one that gives an operand, if nothing else reads that.
-    fn pair(
-        &mut self,
-        second: ScalarOp,
-        operands: &[ExprId],
-        values: &[ValueId],
-    ) -> Option<ValueId> {
-        let varies = self.varies_with(values);
-        let (map, inner, operands) = (0..operands.len()).find_map(|side| {
-            let (Typed { expr, dtype }, inner) = (&self.region.body[operands[side]], values[side]);
-            let Instruction { action, varies: own, .. } = &self.program.instructions[inner];
-            let is_free = *dtype == DType::F32
-                && self.readers[operands[side]] == 1
-                && inner >= self.pass_start;
-            match (expr, action) {
-                (Expr::Apply(first, _), &Action::Map(Map::Vector(_), [a, b, _], None))
-                    if is_free && *own == varies =>
-                {
-                    Some((ops::pair(*first, second)?, inner, [a, b, values[1 - side]]))
-                }
-                _ => None,
-            }
-        })?;
-        self.program.instructions[inner].action = Action::Absorbed;
-        Some(self.push(Action::Map(map, operands, None), varies, 4))
     }
 
     fn varies_with(&self, values: &[ValueId]) -> Varies {
@@ -372,6 +336,8 @@ impl Emitter<'_> {
             action,
             varies,
             element_bytes,
+            destination: None,
+            is_only_stored: false,
             offset: 0,
             row: 0,
             block: 0,

@@ -147,15 +147,17 @@ impl Folding<'_> {
                 }
             } else {
                 for row in 0..rows {
-                    // Two chains hide the latency of combining.
-                    let (mut even, mut odd) = (identity, identity);
-                    let whole = lanes / width;
-                    for pair in 0..whole / 2 {
-                        even = combine(even, read!(row, 2 * pair));
-                        odd = combine(odd, read!(row, 2 * pair + 1));
+                    // Four chains hide the latency of combining.
+                    let (mut chains, whole) = ([identity; 4], lanes / width);
+                    for first in (0..whole / 4).map(|group| 4 * group) {
+                        for (at, chain) in chains.iter_mut().enumerate() {
+                            *chain = combine(*chain, read!(row, first + at));
+                        }
                     }
-                    if whole % 2 == 1 {
-                        even = combine(even, read!(row, whole - 1));
+                    let [mut even, mut odd] =
+                        [combine(chains[0], chains[2]), combine(chains[1], chains[3])];
+                    for vector in whole / 4 * 4..whole {
+                        even = combine(even, read!(row, vector));
                     }
                     if lanes % width != 0 {
                         let mut last = identity;

@@ -6,13 +6,16 @@
 //! that does not change along the lanes or the rows is computed only once along them.
 
 mod access;
+mod chain;
 mod emit;
 mod fold;
+mod link;
 mod ops;
 
 use std::ops::Range;
 
 use access::{Gather, Place};
+use chain::Chain;
 pub use emit::lookups_in;
 use fold::Fold;
 use ops::Map;
@@ -123,8 +126,8 @@ enum Action {
     Product,
     Index(Index),
     Load(Gather),
-    /// With a place, the result goes straight to where it is to be stored, if the tile allows.
-    Map(Map, [ValueId; 3], Option<Place>),
+    Map(Map, [ValueId; 3]),
+    Chain(Chain),
     Fold(Fold, ValueId),
     Store(Place, ValueId),
 }
@@ -133,6 +136,10 @@ struct Instruction {
     action: Action,
     varies: Varies,
     element_bytes: usize,
+    /// Where the value is to be stored. It is computed straight into that place if the tile allows.
+    destination: Option<Place>,
+    /// Whether it has one reader, so that nothing looks past the end of its destination's rows.
+    is_only_stored: bool,
     /// Where the value goes in the registers' memory, and its strides there.
     offset: usize,
     row: isize,
@@ -208,7 +215,8 @@ impl Program {
         views: &mut [View],
         product: View,
     ) {
-        let Instruction { action, varies, offset, row, block, .. } = &self.instructions[value];
+        let Instruction { action, varies, destination, is_only_stored, offset, row, block, .. } =
+            &self.instructions[value];
         let (own, size) = (
             View { start: memory.wrapping_add(*offset), row: *row, block: *block },
             varies.within(tile.size),
@@ -221,14 +229,19 @@ impl Program {
                 }
                 Action::Product => product,
                 Action::Load(gather) => gather.load(tile, size, views, own),
-                Action::Map(.., Some(place)) => place.whole_blocks(tile).unwrap_or(own),
-                _ => own,
+                _ => {
+                    let fits = tile.size.lanes.is_multiple_of(BLOCK)
+                        || (*is_only_stored && matches!(action, Action::Chain(_)));
+                    let place = destination.as_ref().filter(|_| fits);
+                    place.and_then(|place| place.contiguous(tile)).unwrap_or(own)
+                }
             };
             // Views go by reference: copying one that was just written waits for all earlier stores.
             let out = &views[value];
             match action {
                 Action::Index(index) => access::count(index, tile, size, out),
-                Action::Map(map, [a, b, c], _) => {
+                Action::Chain(chain) => chain.apply(tile.frame.isa, views, out, size),
+                Action::Map(map, [a, b, c]) => {
                     map.apply(
                         tile.frame.isa,
                         &ops::Call { inputs: [&views[*a], &views[*b], &views[*c]], out, size },

@@ -1,12 +1,11 @@
-//! Element-wise operations on tiles: vector loops for the common types, the reference for the rest.
+//! The element-wise operations that no chain does: vector loops for the common types, the reference for the rest.
 
-use fearless_simd::prelude::*;
 use half::slice::HalfFloatSliceExt;
 
 use super::{BLOCK, Size, View};
 use crate::DType;
 use crate::ir::ScalarOp;
-use crate::target::cpu::simd::{Isa, dispatch, math};
+use crate::target::cpu::simd::{Isa, dispatch};
 use crate::target::reference;
 use crate::tensor::{Scalar, bf16, f16};
 
@@ -20,16 +19,14 @@ pub struct Call<'a> {
 type Kernel = unsafe fn(Isa, &Call);
 
 /// An operation on elements as they lie in memory: a 16-bit float here is two bytes.
-pub enum Map {
-    Vector(Kernel),
-    /// Two operations at once: see [`pair`].
-    Pair(Kernel),
-    /// The operation, and the type of its operands.
-    Scalar(ScalarOp, DType),
+pub struct Map {
+    pub op: ScalarOp,
+    /// The type of the last operand.
+    pub dtype: DType,
+    kernel: Option<Kernel>,
 }
 
 impl Map {
-    /// `dtype` is the type of the last operand.
     pub fn new(op: ScalarOp, dtype: DType) -> Self {
         let kernel = match (op, dtype) {
             (ScalarOp::Select, _) => Some(select_kernel(dtype.size())),
@@ -38,10 +35,12 @@ impl Map {
             (_, DType::F64) => f64_kernel(op),
             (_, DType::I32) => i32_kernel(op),
             (_, DType::I64) => i64_kernel(op),
+            (_, DType::U32) => u32_kernel(op),
+            (_, DType::U8) => u8_kernel(op),
             (_, DType::Bool) => bool_kernel(op),
             _ => None,
         };
-        kernel.map_or(Self::Scalar(op, dtype), Self::Vector)
+        Self { op, dtype, kernel }
     }
 
     /// # Safety
@@ -50,9 +49,9 @@ impl Map {
     pub unsafe fn apply(&self, isa: Isa, call: &Call) {
         // SAFETY: the caller's promise.
         unsafe {
-            match *self {
-                Self::Vector(kernel) | Self::Pair(kernel) => kernel(isa, call),
-                Self::Scalar(op, dtype) => through_reference(op, dtype, call),
+            match self.kernel {
+                Some(kernel) => kernel(isa, call),
+                None => through_reference(self.op, self.dtype, call),
             }
         }
     }
@@ -91,78 +90,6 @@ fn for_each_block(call: &Call, each: impl Fn([*const u8; 3], *mut u8)) {
     }
 }
 
-/// Reads the `register`th register's worth of a block.
-#[inline(always)]
-unsafe fn read_register<S: Simd>(_: S, block: *const u8, register: usize) -> S::f32s {
-    // SAFETY: the caller vouches for the block, and holds the token that the vector carries.
-    unsafe { block.cast::<S::f32s>().add(register).read_unaligned() }
-}
-
-#[inline(always)]
-fn registers_per_block<S: Simd>(_: S) -> usize {
-    BLOCK / S::f32s::LEN
-}
-
-#[inline(always)]
-unsafe fn write<T>(block: *mut u8, position: usize, value: T) {
-    // SAFETY: the caller vouches for the block.
-    unsafe { block.cast::<T>().add(position).write_unaligned(value) }
-}
-
-/// A kernel from a formula on f32 registers.
-macro_rules! on_registers {
-    (|$simd:ident, $($operand:ident),+| $formula:expr) => {
-        |isa, call| dispatch!(isa, $simd => for_each_block(call, #[inline(always)] |[$($operand,)+ ..], out| {
-            for register in 0..registers_per_block($simd) {
-                // SAFETY: a `Call` covers whole blocks.
-                $(let $operand = unsafe { read_register($simd, $operand, register) };)+
-                let result = $formula;
-                // SAFETY: as above.
-                unsafe { write(out, register, result) };
-            }
-        }))
-    };
-}
-
-/// The registers that an elementary function works on together.
-const TOGETHER: usize = 4;
-
-#[inline(always)]
-fn map_together<S: Simd>(
-    simd: S,
-    call: &Call,
-    function: impl Fn([S::f32s; TOGETHER]) -> [S::f32s; TOGETHER],
-) {
-    let Call { inputs: [&input, ..], out: &out, size } = *call;
-    let per_row = size.lanes.div_ceil(BLOCK) * registers_per_block(simd);
-    let (mut row, mut register) = (0, 0);
-    while row < size.rows {
-        // Past the end, the first register stands in.
-        let (mut values, mut places) =
-            ([S::f32s::splat(simd, 0.0); TOGETHER], [std::ptr::null_mut(); TOGETHER]);
-        let first = (row, register);
-        for (value, place) in values.iter_mut().zip(&mut places) {
-            let at = if row < size.rows { (row, register) } else { first };
-            // SAFETY: a `Call` covers whole blocks.
-            *value = unsafe { read_register(simd, input.at(at.0, 0), at.1) };
-            *place = out.at::<S::f32s>(at.0, 0).wrapping_add(at.1);
-            (row, register) =
-                if register + 1 < per_row { (row, register + 1) } else { (row + 1, 0) };
-        }
-        for (place, result) in places.into_iter().zip(function(values)) {
-            // SAFETY: as above.
-            unsafe { place.write_unaligned(result) };
-        }
-    }
-}
-
-/// A kernel from one of the elementary functions.
-macro_rules! function {
-    ($name:ident) => {
-        |isa, call| dispatch!(isa, simd => map_together(simd, call, #[inline(always)] |x| math::$name(simd, x)))
-    };
-}
-
 /// A kernel from a formula on whole blocks, as arrays.
 macro_rules! on_blocks {
     (|$($operand:ident: $element:ty),+| $formula:expr) => {
@@ -171,7 +98,7 @@ macro_rules! on_blocks {
             $(let $operand = unsafe { $operand.cast::<[$element; BLOCK]>().read_unaligned() };)+
             let result = $formula;
             // SAFETY: as above.
-            unsafe { write(out, 0, result) };
+            unsafe { std::ptr::write_unaligned(out.cast(), result) };
         }))
     };
 }
@@ -193,24 +120,6 @@ macro_rules! on_lanes {
 fn f32_kernel(op: ScalarOp) -> Option<Kernel> {
     use ScalarOp::*;
     let kernel: Kernel = match op {
-        Neg => on_registers!(|simd, x| -x),
-        Abs => on_registers!(|simd, x| x.abs()),
-        Floor => on_registers!(|simd, x| x.floor()),
-        Ceil => on_registers!(|simd, x| x.ceil()),
-        Round => on_registers!(|simd, x| x.round_ties_even()),
-        Sqrt => on_registers!(|simd, x| x.sqrt()),
-        Exp => function!(exp),
-        Log => function!(log),
-        Tanh => function!(tanh),
-        Erf => function!(erf),
-        Sigmoid => function!(sigmoid),
-        Gelu => function!(gelu),
-        Add => on_registers!(|simd, a, b| a + b),
-        Sub => on_registers!(|simd, a, b| a - b),
-        Mul => on_registers!(|simd, a, b| a * b),
-        Div => on_registers!(|simd, a, b| a / b),
-        Min => on_registers!(|simd, a, b| math::min(simd, a, b)),
-        Max => on_registers!(|simd, a, b| math::max(simd, a, b)),
         Equal => on_lanes!(|a: f32, b: f32| u8::from(a == b)),
         Less => on_lanes!(|a: f32, b: f32| u8::from(a < b)),
         LessEqual => on_lanes!(|a: f32, b: f32| u8::from(a <= b)),
@@ -222,21 +131,6 @@ fn f32_kernel(op: ScalarOp) -> Option<Kernel> {
         _ => return None,
     };
     Some(kernel)
-}
-
-/// `second(first(a, b), c)` on f32 in one pass, for the common pairs. Each operation still rounds.
-pub fn pair(first: ScalarOp, second: ScalarOp) -> Option<Map> {
-    use ScalarOp::*;
-    let kernel: Kernel = match (first, second) {
-        (Add, Add) => on_registers!(|simd, a, b, c| a + b + c),
-        (Add, Mul) => on_registers!(|simd, a, b, c| (a + b) * c),
-        (Sub, Mul) => on_registers!(|simd, a, b, c| (a - b) * c),
-        (Mul, Add) => on_registers!(|simd, a, b, c| a * b + c),
-        (Mul, Mul) => on_registers!(|simd, a, b, c| a * b * c),
-        (Max, Min) => on_registers!(|simd, a, b, c| math::min(simd, math::max(simd, a, b), c)),
-        _ => return None,
-    };
-    Some(Map::Pair(kernel))
 }
 
 fn f64_kernel(op: ScalarOp) -> Option<Kernel> {
@@ -261,7 +155,12 @@ macro_rules! integer_kernels {
                 Div => on_lanes!(|a: $int, b: $int| if b == 0 { 0 } else { a.wrapping_div(b) }),
                 Rem => on_lanes!(|a: $int, b: $int| a.checked_rem(b).unwrap_or(0)),
                 Neg => on_lanes!(|x: $int| x.wrapping_neg()),
-                Abs => on_lanes!(|x: $int| x.wrapping_abs()),
+                Abs => on_lanes!(|x: $int| x.abs_diff(0)),
+                And => on_lanes!(|a: $int, b: $int| a & b),
+                Or => on_lanes!(|a: $int, b: $int| a | b),
+                Xor => on_lanes!(|a: $int, b: $int| a ^ b),
+                ShiftLeft => on_lanes!(|a: $int, b: $int| a.unbounded_shl((b as u64).min(64) as u32)),
+                ShiftRight => on_lanes!(|a: $int, b: $int| a.unbounded_shr((b as u64).min(64) as u32)),
                 Min => on_lanes!(|a: $int, b: $int| a.min(b)),
                 Max => on_lanes!(|a: $int, b: $int| a.max(b)),
                 Equal => on_lanes!(|a: $int, b: $int| u8::from(a == b)),
@@ -273,7 +172,7 @@ macro_rules! integer_kernels {
         }
     )*};
 }
-integer_kernels!(i32_kernel i32, i64_kernel i64);
+integer_kernels!(i32_kernel i32, i64_kernel i64, u32_kernel u32, u8_kernel u8);
 
 fn bool_kernel(op: ScalarOp) -> Option<Kernel> {
     let kernel: Kernel = match op {
@@ -294,14 +193,6 @@ fn select_kernel(bytes: usize) -> Kernel {
     }
 }
 
-/// Converts as `as` does, for an integer type that f32 holds exactly, in a way that vectorises.
-#[inline(always)]
-fn saturate(x: f32, least: f32, greatest: f32) -> i32 {
-    let held = if x.is_nan() { 0.0 } else { x.clamp(least, greatest) };
-    // SAFETY: the value is finite and in range.
-    unsafe { held.to_int_unchecked() }
-}
-
 fn cast_kernel(from: DType, to: DType) -> Option<Kernel> {
     use DType::*;
     let kernel: Kernel = match (from, to) {
@@ -320,16 +211,13 @@ fn cast_kernel(from: DType, to: DType) -> Option<Kernel> {
         (F32, F64) => on_lanes!(|x: f32| f64::from(x)),
         (F32, I64) => on_lanes!(|x: f32| x as i64),
         (F32, I32) => on_lanes!(|x: f32| x as i32),
-        (F32, I8) => on_lanes!(|x: f32| saturate(x, -128.0, 127.0) as i8),
-        (F32, U8) => on_lanes!(|x: f32| saturate(x, 0.0, 255.0) as u8),
         (F32, Bool) => on_lanes!(|x: f32| u8::from(x != 0.0)),
         (F64, F32) => on_lanes!(|x: f64| x as f32),
         (I64, F32) => on_lanes!(|x: i64| x as f32),
-        (I64, I32) => on_lanes!(|x: i64| x as i32),
+        (I64, I32 | U32) => on_lanes!(|x: i64| x as i32),
         (I64, Bool) => on_lanes!(|x: i64| u8::from(x != 0)),
-        (I32, F32) => on_lanes!(|x: i32| x as f32),
+        (U32, F32) => on_lanes!(|x: u32| x as f32),
         (I32, I64) => on_lanes!(|x: i32| i64::from(x)),
-        (I32, I8 | U8) => on_lanes!(|x: i32| x as u8),
         (I32, Bool) => on_lanes!(|x: i32| u8::from(x != 0)),
         (I8, F32) => on_lanes!(|x: i8| f32::from(x)),
         (I8, I32) => on_lanes!(|x: i8| i32::from(x)),

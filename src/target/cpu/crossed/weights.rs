@@ -1,0 +1,206 @@
+//! Decides which products are crossed, and balances their weights.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use super::rows::nearest_root;
+use super::{LANES, WIDTH};
+use crate::Result;
+use crate::plan::Role;
+use crate::target::cpu::Cpu;
+use crate::target::cpu::finish::Matrix;
+use crate::target::cpu::gemm::{Operation, Packer, Panels, Problem};
+use crate::target::cpu::memory::{Address, Pages, Workspace};
+use crate::target::cpu::simd::{Isa, dispatch_wide};
+
+/// With fewer terms, the work around each sum outweighs the gain. With more, a panel leaves the cache.
+const TERMS: Range<i64> = 32..4097;
+/// With fewer columns, staging the rows outweighs the gain; with fewer rows, there is none.
+const FEW_COLUMNS: i64 = 64;
+const FEW_ROWS: i64 = 8;
+
+/// The least mean square by which a term is balanced. A term below it counts as absent.
+const FAINTEST: f32 = 1e-24;
+/// A balanced weight below this counts as absent.
+const FAINT: f32 = 1.0 / 1024.0;
+
+/// The sizes of the terms are taken from at most this many panels.
+const SAMPLED_PANELS: usize = 64;
+
+type Row = [f32; WIDTH];
+
+/// Weights whose rows and columns all have a mean square near 1.
+pub struct Balanced {
+    /// Each panel has the terms, padded to three thirds. Then comes a row with minus the sum of the
+    /// products of each column's crossed terms, and a row with what undoes each column's balancing.
+    pub(super) panels: Panels,
+    pub(super) terms: usize,
+    /// What was taken out of each term, and goes into the left operand. A register of padding follows.
+    pub(super) factors: Vec<f32>,
+    pages: Pages,
+}
+
+impl Balanced {
+    /// Whether a product with constant weights has a shape that gains.
+    pub fn suits(problem: &Problem, isa: Isa) -> bool {
+        let extent = |role| problem.region.extent(role).estimate();
+        let innermost = problem.loops.len() - 1;
+        isa.has_spare_adders()
+            && problem.operation == Operation::Floats
+            && problem.region.loops_of(Role::Batch).is_empty()
+            && TERMS.contains(&extent(Role::Reduced))
+            && extent(Role::Column) >= FEW_COLUMNS
+            && extent(Role::Row) >= FEW_ROWS
+            && problem.left.access.at.strides[innermost] == 1
+            && problem.loops[innermost].extent.estimate() >= LANES as i64
+    }
+
+    /// Gives nothing if a weight is not finite, or a column ignores many of the terms: those would
+    /// still add to its rounding error.
+    ///
+    /// # Safety
+    /// `source` is the buffer of the weights that `packer` reads.
+    pub unsafe fn new(cpu: &Cpu, mut packer: Packer, source: Address) -> Result<Option<Self>> {
+        packer.panels = Panels { width: WIDTH, lanes: WIDTH, ..packer.panels };
+        let terms = packer.panels.depth;
+        let panels = Panels { depth: terms.next_multiple_of(3) + 2, ..packer.panels };
+        let mut pages = Pages::new(4 * panels.words())?;
+        let packed = Address(pages.as_mut_ptr());
+        let for_each_panel = |count, work: &(dyn Fn(usize, &mut [Row]) + Sync)| {
+            cpu.pool.run(count, &mut Workspace::default(), &|panel, _| {
+                let start = panels.panel(packed.cast(), 0, panel).start.cast();
+                // SAFETY: the pages were made for the panels, and each belongs to one task.
+                work(panel, unsafe { std::slice::from_raw_parts_mut(start, panels.depth) })
+            })
+        };
+        let pack = |panel, rows: &mut [Row]| {
+            let to = Matrix { start: rows.as_mut_ptr().cast(), stride: WIDTH as isize };
+            // SAFETY: the caller's promise.
+            unsafe { packer.pack_panel(source, 0, panel, to) };
+            dispatch_wide!(cpu.isa, _simd => level_columns(rows, terms));
+        };
+
+        let sampled = panels.count().min(SAMPLED_PANELS);
+        let mut squares = vec![0.0_f32; sampled * terms];
+        let shares = Address(squares.as_mut_ptr().cast());
+        for_each_panel(sampled, &|panel, rows| {
+            pack(panel, rows);
+            let share = shares.cast::<f32>().wrapping_add(panel * terms);
+            // SAFETY: each panel has its own share of the squares.
+            let share = unsafe { std::slice::from_raw_parts_mut(share, terms) };
+            dispatch_wide!(cpu.isa, _simd => sum_squares(rows, share));
+        });
+        let columns = panels.columns.min(sampled * WIDTH) as f32;
+        let means =
+            (0..terms).map(|term| squares[term..].iter().step_by(terms).sum::<f32>() / columns);
+        let means: Vec<_> = means.collect();
+        // Mixed signs keep the products of crossed terms from adding up where inputs are all positive.
+        let mut signs = fastrand::Rng::with_seed(0);
+        let mut factors: Vec<_> = (means.iter())
+            .map(|mean| nearest_root(mean.max(FAINTEST)).0 * if signs.bool() { 1.0 } else { -1.0 })
+            .collect();
+        let absent = means.iter().filter(|&&mean| mean < FAINTEST).count();
+
+        let is_dense = AtomicBool::new(true);
+        for_each_panel(panels.count(), &|panel, rows| {
+            if panel >= sampled {
+                pack(panel, rows);
+            }
+            let most_faint = absent + (terms - absent) / 4;
+            if !dispatch_wide!(cpu.isa, _simd => balance(rows, &factors, most_faint)) {
+                is_dense.store(false, Relaxed);
+            }
+        });
+        factors.resize(panels.depth + LANES, 0.0);
+        Ok(is_dense.into_inner().then_some(Self { panels, terms, factors, pages }))
+    }
+
+    pub fn words(&self) -> usize {
+        self.panels.words()
+    }
+
+    /// A term of the first third is crossed with its like in the second. The last is multiplied plainly.
+    #[inline(always)]
+    pub(super) fn third(&self) -> usize {
+        self.panels.depth / 3
+    }
+
+    #[inline(always)]
+    pub(super) fn panel(&self, position: usize) -> *const f32 {
+        self.pages.as_ptr::<f32>().wrapping_add(position * self.panels.depth * WIDTH)
+    }
+
+    /// The panels that hold some columns.
+    pub(super) fn words_of(&self, columns: Range<usize>) -> &[f32] {
+        let [start, end] = [columns.start, columns.end].map(|at| at.next_multiple_of(WIDTH));
+        &self.pages.as_floats()[start * self.panels.depth..end * self.panels.depth]
+    }
+}
+
+/// Brings each column's greatest weight near 1, and notes its scale in the last row.
+#[inline(always)]
+fn level_columns(rows: &mut [Row], terms: usize) {
+    let mut greatest = [0_u32; WIDTH];
+    for row in &rows[..terms] {
+        for column in 0..WIDTH {
+            greatest[column] = greatest[column].max(row[column].abs().to_bits());
+        }
+    }
+    let scales = greatest.map(|bits| f32::from_bits(bits & 0x7f80_0000));
+    let factors = scales.map(|scale| if scale == 0.0 { 0.0 } else { 1.0 / scale });
+    for row in &mut rows[..terms] {
+        (0..WIDTH).for_each(|column| row[column] *= factors[column]);
+    }
+    rows[rows.len() - 1] = scales;
+}
+
+#[inline(always)]
+fn sum_squares(rows: &[Row], sums: &mut [f32]) {
+    for (row, sum) in rows.iter().zip(sums) {
+        let mut squares = [0.0; WIDTH / 2];
+        for column in 0..WIDTH / 2 {
+            squares[column] = row[column].powi(2) + row[column + WIDTH / 2].powi(2);
+        }
+        for half in [8, 4, 2, 1] {
+            (0..half).for_each(|column| squares[column] += squares[column + half]);
+        }
+        *sum = squares[0];
+    }
+}
+
+/// Takes the terms' factors out of a levelled panel, and fills its last two rows. Gives whether it
+/// is finite, with few faint weights in each column that is not zero.
+#[inline(always)]
+fn balance(rows: &mut [Row], factors: &[f32], most_faint: usize) -> bool {
+    let [rows @ .., offsets, scales] = rows else { return false };
+    let (mut squares, mut faint) = ([0.0_f32; WIDTH], [0_u32; WIDTH]);
+    for (row, factor) in rows.iter_mut().zip(factors) {
+        let inverse = 1.0 / factor;
+        for column in 0..WIDTH {
+            row[column] *= inverse;
+            squares[column] += row[column].powi(2);
+        }
+    }
+    let roots = squares.map(|sum| nearest_root(sum / factors.len() as f32));
+    let inverses = roots.map(|(_, inverse)| inverse);
+    for row in &mut rows[..factors.len()] {
+        for column in 0..WIDTH {
+            row[column] *= inverses[column];
+            faint[column] += u32::from(row[column].abs() < FAINT);
+        }
+    }
+    let (first, rest) = rows.split_at(rows.len() / 3);
+    let mut products = [0.0_f64; WIDTH];
+    for (a, b) in first.iter().zip(rest) {
+        for column in 0..WIDTH {
+            products[column] -= f64::from(a[column]) * f64::from(b[column]);
+        }
+    }
+    *offsets = products.map(|sum| sum as f32);
+    (0..WIDTH).all(|column| {
+        let is_zero = scales[column] == 0.0;
+        scales[column] *= roots[column].0;
+        let is_dense = scales[column].is_normal() && faint[column] as usize <= most_faint;
+        squares[column].is_finite() && (is_zero || is_dense)
+    })
+}

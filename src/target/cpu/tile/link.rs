@@ -1,0 +1,119 @@
+//! Joins a tile program's operations on 32-bit values into chains.
+
+use super::chain::{Chain, Link};
+use super::{Action, Program, ValueId};
+use crate::DType::{self, *};
+use crate::ir::ScalarOp::{self, *};
+
+/// The links that do an operation, if its operand on this `side` is the running value.
+fn links_for(op: ScalarOp, dtype: DType, side: usize) -> Option<&'static [Link]> {
+    Some(match (op, dtype, side) {
+        (Neg, F32, _) => &[Link::Neg],
+        (Abs, F32, _) => &[Link::Abs],
+        (Floor, F32, _) => &[Link::Floor],
+        (Ceil, F32, _) => &[Link::Ceil],
+        (Round, F32, _) => &[Link::Round],
+        (Sqrt, F32, _) => &[Link::Sqrt],
+        (Exp, F32, _) => &[Link::Exp],
+        (Log, F32, _) => &[Link::Log],
+        (Tanh, F32, _) => &[Link::Tanh],
+        (Erf, F32, _) => &[Link::Erf],
+        (Sigmoid, F32, _) => &[Link::Sigmoid],
+        (Gelu, F32, _) => &[Link::Gelu],
+        (Add, F32, _) => &[Link::Add],
+        (Sub, F32, 0) => &[Link::Sub],
+        (Sub, F32, _) => &[Link::SubFrom],
+        (Mul, F32, _) => &[Link::Mul],
+        (Div, F32, 0) => &[Link::Div],
+        (Div, F32, _) => &[Link::DivInto],
+        (Min, F32, _) => &[Link::Min],
+        (Max, F32, _) => &[Link::Max],
+        (Add, I32, _) => &[Link::AddIntegers],
+        (Sub, I32, 0) => &[Link::SubIntegers],
+        (Mul, I32, _) => &[Link::MulIntegers],
+        (Cast(F32), I32, _) => &[Link::ToFloat],
+        (Cast(I8), F32, _) => &[Link::ToI8],
+        (Cast(U8), F32, _) => &[Link::ToU8],
+        (Cast(I8 | U8), I32, _) => &[],
+        (Cast(I32), I8, _) => &[Link::FromI8],
+        (Cast(I32), U8, _) => &[Link::FromU8],
+        (Cast(F32), I8, _) => &[Link::FromI8, Link::ToFloat],
+        (Cast(F32), U8, _) => &[Link::FromU8, Link::ToFloat],
+        _ => return None,
+    })
+}
+
+impl Program {
+    pub(super) fn link(&mut self) {
+        let mut readers = vec![0; self.instructions.len()];
+        for instruction in &self.instructions {
+            let mut operands = instruction.action.operands();
+            operands.sort_unstable();
+            operands.dedup();
+            operands.into_iter().for_each(|operand| readers[operand] += 1);
+        }
+        for pass in self.passes.iter().map(|pass| pass.instructions.clone()).collect::<Vec<_>>() {
+            for value in pass.clone() {
+                self.link_one(value, &|operand| pass.contains(&operand) && readers[operand] == 1);
+                self.instructions[value].is_only_stored = readers[value] == 1;
+            }
+        }
+    }
+
+    /// `is_private` says whether only this instruction reads a value, within one pass.
+    fn link_one(&mut self, value: ValueId, is_private: &dyn Fn(ValueId) -> bool) {
+        let Action::Map(map, [a, b, c]) = &self.instructions[value].action else { return };
+        let (op, dtype, [a, b, c]) = (map.op, map.dtype, [*a, *b, *c]);
+        let compared = match &self.instructions[a].action {
+            Action::Map(test, [left, right, _]) if (test.op, test.dtype) == (Less, F32) => {
+                (op == Select && dtype.size() == 4 && is_private(a)).then_some([*left, *right])
+            }
+            _ => None,
+        };
+        // Each way has the running value, the links, and their operands.
+        let ways: Vec<(_, &[Link], _)> = match compared {
+            Some([left, right]) => vec![
+                (b, &[Link::KeepIfLess], Some([c, left, right])),
+                (c, &[Link::KeepUnlessLess], Some([b, left, right])),
+            ],
+            None if (op, dtype, a) == (Mul, F32, b) => vec![(a, &[Link::Square], None)],
+            None => {
+                let way = |(side, (own, other))| {
+                    Some((own, links_for(op, dtype, side)?, (op.arity() > 1).then_some([other; 3])))
+                };
+                [(a, b), (b, a)].into_iter().enumerate().filter_map(way).collect()
+            }
+        };
+        let continues = |(running, _, operands): &&(ValueId, _, Option<[ValueId; 3]>)| {
+            let earlier = &self.instructions[*running];
+            matches!(earlier.action, Action::Chain(_))
+                && is_private(*running)
+                && earlier.varies == self.instructions[value].varies
+                && !operands.iter().flatten().any(|operand| operand == running)
+        };
+        let continued = ways.iter().find(continues);
+        // A chain cannot start from bytes.
+        let Some(&(running, links, operands)) =
+            continued.or(ways.first().filter(|_| dtype.size() == 4))
+        else {
+            return;
+        };
+        let mut chain = Chain { first: running, links: Vec::new(), narrows: false };
+        if continued.is_some()
+            && let Action::Chain(earlier) = self.absorb(running)
+        {
+            chain = earlier;
+        }
+        if compared.is_some() {
+            self.absorb(a);
+        }
+        let operands = operands.unwrap_or([chain.first; 3]);
+        chain.links.extend(links.iter().map(|&link| (link, operands)));
+        chain.narrows = self.instructions[value].element_bytes == 1;
+        self.instructions[value].action = Action::Chain(chain);
+    }
+
+    fn absorb(&mut self, value: ValueId) -> Action {
+        std::mem::replace(&mut self.instructions[value].action, Action::Absorbed)
+    }
+}
