@@ -28,10 +28,6 @@ const LEFT_OUT: &[(&[&str], &str)] = &[
     (&["op"], "`read` prints a model's primitives, and `onnx --list` the operators"),
     (&["--skip-unknown-operators"], "an unknown operator is an error: see `onnx --list`"),
     (&["-p", "--apply-pass"], "`read --optimize --stop-after PASS` shows the program after a pass"),
-    (
-        &["--int8", "--fp8", "--int4-weights"],
-        "there is no calibration: quantise the ONNX file with onnxruntime.quantization",
-    ),
 ];
 
 /// Adds the way round to the parser's complaint about something that was left out, or about

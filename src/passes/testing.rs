@@ -114,8 +114,12 @@ impl Graph {
 
     /// The optimised module, which must give the results of the original.
     pub fn checked(self, outputs: Vec<Value>) -> Module {
-        let inputs = self.inputs.take();
-        let (before, after) = self.optimize(outputs);
+        self.checked_for(outputs, &Optimizing)
+    }
+
+    pub fn checked_for(self, outputs: Vec<Value>, backend: &dyn Backend) -> Module {
+        let (inputs, before) = (self.inputs.take(), self.b.finish(outputs));
+        let after = super::optimize(&before, backend, &mut |_, _| {}).unwrap();
         let results =
             |module: &Module| run_once(&module.clone().into(), Target::Ref, &inputs).unwrap();
         for (expected, found) in results(&before).iter().zip(&results(&after)) {

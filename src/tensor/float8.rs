@@ -9,9 +9,9 @@ pub struct Float8(u8);
 
 impl Float8 {
     pub const MAX: f64 = 448.0;
-    pub const MANTISSA_BITS: i32 = 3;
+    const MANTISSA_BITS: i32 = 3;
     /// The exponent of the least normal number, whose spacing the subnormal ones share.
-    pub const LEAST_EXPONENT: i32 = -6;
+    const LEAST_EXPONENT: i32 = -6;
 }
 
 impl PartialOrd for Float8 {

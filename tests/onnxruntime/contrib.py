@@ -113,6 +113,9 @@ def packed() -> Iterator[Case]:
     for zeros in None, octets(6, 1):
         table = octets(6, 16), whole(np.int64, -6, 6, 2, 3), weights(6, 2), zeros
         yield contrib("GatherBlockQuantized", *table, block_size=16)
+    for zeros in None, octets(5, 2):
+        sizes = {"K": 96, "N": 5, "bits": 4, "block_size": 32}
+        yield contrib("MatMulNBits", tokens(96), octets(5, 3, 16), scales, zeros, **sizes)
 
 
 def quantized_layers() -> Iterator[Case]:

@@ -14,6 +14,7 @@ from contrib import FAMILIES
 from contrib_spelled import spelled_out
 from control import CASES
 from graph_steps import random_graph
+from qdq import QDQ_CASES
 from regressions import REGRESSIONS
 from sweeps import SWEEPS
 
@@ -24,7 +25,7 @@ RANDOM_GRAPHS = 300
 
 
 def cases() -> Iterator[tuple[str, Case]]:
-    yield from (CASES | REGRESSIONS).items()
+    yield from (CASES | QDQ_CASES | REGRESSIONS).items()
     for make, count in SWEEPS.items():
         yield from ((f"{make.__name__}_{number}", make()) for number in range(count))
     for family in (*FAMILIES, spelled_out):

@@ -5,9 +5,9 @@
 
 use super::super::channels::Layer;
 use super::super::rewrite::{Outcome, Rewrite, require};
-use crate::ir::{Builder, Dim, IntoValue, Op, ReduceKind, ScalarOp, Value};
+use crate::ir::{Builder, Dim, Op, ReduceKind, ScalarOp, Value};
 use crate::target::{Backend, EightBit};
-use crate::tensor::Float8;
+use crate::tensor::{Float8, Narrow};
 use crate::{DType, Result, Tensor};
 
 /// Below this, as in a first or a depthwise convolution, errors do not average out and there is
@@ -19,8 +19,11 @@ const DEEPEST: i64 = i32::MAX as i64 / (127 * 127);
 const TINY: f64 = 1e-30;
 /// No channel counts as smaller than this share of the greatest, so that one which calibration found
 /// idle is not clipped when it wakes.
-const LEAST_SHARE: f64 = 1.0 / 64.0;
+const LEAST_SHARE: f64 = 1.0 / 8.0;
+/// How much of an input's unevenness goes into the weights, whose scales by channel bear it better.
+const MIGRATION: f64 = 0.75;
 /// Room for inputs beyond the calibrated range, which costs a float no precision.
+const INT8_HEADROOM: f64 = 1.75;
 const FP8_HEADROOM: f64 = 4.0;
 
 pub(super) fn admit(layer: &Layer) -> Outcome<()> {
@@ -56,8 +59,8 @@ pub(super) fn quantize(
             let range = b.literal(Tensor::from_slice(&[range.len()], range)?)?;
             let has_groups = matches!(layer.op, Op::Convolution { groups: 2.., .. });
             let (limit, shares) = match format {
-                EightBit::Int8 if has_groups => (limit, None),
-                EightBit::Int8 => (limit, Some(shares(b, layer, range, w)?)),
+                EightBit::Int8 if has_groups => (limit / INT8_HEADROOM, None),
+                EightBit::Int8 => (limit / INT8_HEADROOM, Some(shares(b, layer, range, w)?)),
                 EightBit::Fp8 => (limit / FP8_HEADROOM, None),
             };
             let evened = shares.map_or(Ok(range), |shares| b.div(range, shares))?;
@@ -101,31 +104,25 @@ fn measured(b: &Builder, x: Value, axes: &[usize], limit: f64) -> Result<Scaled>
     Ok(Scaled { steps: b.mul(x, b.div(limit, greatest))?, scale: b.mul(greatest, 1.0 / limit)? })
 }
 
-/// Factors to move from each input channel into its weights, which leave both equally uneven. A few
-/// large channels, as transformers have, would otherwise leave the rest almost no codes.
+/// Factors to move from each input channel into its weights. A few large channels, as transformers
+/// have, would otherwise leave the rest almost no codes.
 fn shares(b: &Builder, layer: &Layer, range: Value, w: Value) -> Result<Value> {
     let relative =
         |x: Value| b.max(b.div(x, b.max(b.reduce(ReduceKind::Max, x, &[0]), TINY)), LEAST_SHARE);
     let others = other_axes(b.rank(w), input_axis_of_weights(layer));
     let weights = b.flatten(b.reduce(ReduceKind::Max, b.abs(w), &others))?;
-    b.sqrt(b.div(relative(range), relative(weights)))
-}
-
-fn bits(b: &Builder, x: impl IntoValue, to: DType) -> Result<Value> {
-    b.pointwise(ScalarOp::Bitcast(to), vec![x.into()])
+    b.div(b.pow(relative(range), MIGRATION), b.pow(relative(weights), 1.0 - MIGRATION))
 }
 
 /// Adding 1.5 * 2^23 rounds to an integer, and leaves it in the lowest bits. On a GPU that takes a
 /// fraction of the time of rounding and converting.
 fn int8_codes(b: &Builder, steps: Value) -> Result<Value> {
-    b.cast(bits(b, b.add(b.clamp(steps, -127, 127), 3 << 22), DType::I32), DType::I8)
+    let shifted = b.add(b.clamp(steps, -127, 127), 3 << 22);
+    b.cast(b.pointwise(ScalarOp::Bitcast(DType::I32), vec![shifted.into()]), DType::I8)
 }
 
 /// What converting f32 to [`DType::F8`] and back would give.
 fn nearest_float8(b: &Builder, x: Value) -> Result<Value> {
-    let x = b.clamp(x, -Float8::MAX, Float8::MAX)?;
-    let power = bits(b, b.and(bits(b, x, DType::I32), 0x7f80_0000), DType::F32);
-    let power = b.max(power, 2f64.powi(Float8::LEAST_EXPONENT));
-    let spacing = b.mul(power, 2f64.powi(-Float8::MANTISSA_BITS))?;
-    b.mul(b.round(b.div(x, spacing)), spacing)
+    let format = Narrow::Float8E4M3.minifloat().expect("it is a float");
+    b.minifloat_value(b.minifloat_code(x, format, 8, true)?, Narrow::Float8E4M3)
 }

@@ -2,6 +2,7 @@
 //!
 //! Only layers are quantised. Attention, norms, softmax and all other arithmetic stay wide.
 
+mod dequantized;
 mod eight_bit;
 mod four_bit;
 pub(super) mod prequantized;
