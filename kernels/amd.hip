@@ -29,3 +29,9 @@ DEVICE f32 rounded_product(f32 a, f32 b) {
 DEVICE f32 approximate_exp2(f32 x) { return __builtin_amdgcn_exp2f(x); }
 DEVICE f32 approximate_reciprocal(f32 x) { return __builtin_amdgcn_rcpf(x); }
 DEVICE f32 approximate_sqrt(f32 x) { return sqrtf(x); }
+
+// Each hexadecimal digit of `selector` picks one of eight bytes. HIP's own `__byte_perm` goes through memory.
+DEVICE u32 pick_bytes(u32 low, u32 high, u32 selector) {
+  const u32 pairs = (selector & 0xff) | (selector & 0xff00) << 8;
+  return __builtin_amdgcn_perm(high, low, (pairs | pairs << 4) & 0x0f0f0f0f);
+}

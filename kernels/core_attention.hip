@@ -103,7 +103,7 @@ DEVICE void core_attention(const Problem& a, const Input& q, const Input& k, con
             Chunk* const chunk = shared.values.at(Layout::line(2 * n / KEYS * PER_CHUNK + i), depth / PER_CHUNK);
             u32* const to = chunk->word + depth % PER_CHUNK * 4 / PER_CHUNK;
             if constexpr (PER_CHUNK == 4) FOR_LANES(2) to[lane] = two.of[lane].word[i];
-            else *to = __byte_perm(two.of[0].word[i / 2], two.of[1].word[i / 2], i % 2 ? 0x7632 : 0x5410);
+            else *to = pick_bytes(two.of[0].word[i / 2], two.of[1].word[i / 2], i % 2 ? 0x7632 : 0x5410);
           }
         });
     __syncthreads();

@@ -44,17 +44,10 @@ template <class Operand, class Element, int LINES, int CHUNKS, int THREADS> stru
       UNROLL for (int run = 0; run < PER_CHUNK / LANES; ++run) {
         FOR_LANES((BYTES + 3) / 4) whole.word[run * BYTES / 4 + lane] |= held[item][run].word[lane] << run * BYTES % 4 * 8;
       }
-      if (has(item)) *panel.at(place(line(item)), chunk(item)) = whole;
+      if (has(item)) *panel.at(place(line(item)), chunk(item)) = for_core<Element>(whole);
     }
   }
 };
-
-// Consecutive blocks go to different dies, each with its own L2 cache. This renumbers them so that
-// each die has a consecutive range.
-template <int DIES> DEVICE u32 block_by_die() {
-  const u32 die = blockIdx.x % DIES;
-  return die * (gridDim.x / DIES) + least(die, gridDim.x % DIES) + blockIdx.x / DIES;
-}
 
 // A wave owns `Tile::WAVE_ROWS` by `Tile::WAVE_COLUMNS` sums.
 template <class Element, class Left, class Right, class Epilogue, class Tile> DEVICE void core_contraction(const Params& p) {
@@ -69,15 +62,9 @@ template <class Element, class Left, class Right, class Epilogue, class Tile> DE
   };
   Stage* const stages = reinterpret_cast<Stage*>(dynamic_shared());
 
-  // Tiles are numbered down bands of a few rows of tiles, so that those running together share operands.
-  constexpr u32 BAND = 4;
   const index_t rows = Epilogue::rows(p), columns = Epilogue::columns(p);
-  const u32 row_tiles = u32(ceil_div<index_t>(rows, Tile::ROWS)), column_tiles = u32(ceil_div<index_t>(columns, Tile::COLUMNS));
-  const u32 number = block_by_die<Tile::DIES>(), tile = number % (row_tiles * column_tiles);
-  const u32 band_top = tile / column_tiles / BAND * BAND, band_rows = least(BAND, row_tiles - band_top);
-  const u32 in_band = tile - band_top * column_tiles;
-  const index_t batch = number / (row_tiles * column_tiles);
-  const index_t top = index_t(band_top + in_band % band_rows) * Tile::ROWS, first_column = index_t(in_band / band_rows) * Tile::COLUMNS;
+  const TilePlace place = place_of_block<Tile::DIES>(u32(ceil_div<index_t>(rows, Tile::ROWS)), u32(ceil_div<index_t>(columns, Tile::COLUMNS)));
+  const index_t batch = place.batch, top = index_t(place.down) * Tile::ROWS, first_column = index_t(place.across) * Tile::COLUMNS;
   const int wave = threadIdx.x / Core::WAVE, wave_top = wave / ACROSS * Tile::WAVE_ROWS, wave_left = wave % ACROSS * Tile::WAVE_COLUMNS;
 
   ChunkLoader<Left, Element, Tile::ROWS, CHUNKS, THREADS> left(p, batch, top, rows);
@@ -119,7 +106,7 @@ template <class Element, class Left, class Right, class Epilogue, class Tile> DE
       if (row_number >= rows) continue;
       const auto row = Epilogue::locate(p, batch, row_number);
       typename Epilogue::acc_t product[W];
-      FOR_LANES(W) product[lane] = sums[down][across][lane_row * Core::LANE_COLUMNS + in_lane + lane];
+      FOR_LANES(W) product[lane] = CORE_FACTOR<Element> * sums[down][across][lane_row * Core::LANE_COLUMNS + in_lane + lane];
       Epilogue::finish(p, row, column, product, column_inputs, Epilogue::load_points(p, row, column));
     }
   }

@@ -12,8 +12,8 @@ template <class Element> DEVICE bool core_is_right() {
         row[lane] = value(threadIdx.x, chunk * PER_CHUNK + lane);
         column[lane] = value(16 + threadIdx.x, chunk * PER_CHUNK + lane);
       }
-      *left.at(threadIdx.x, chunk) = reinterpret<Chunk>(pack<Element>(row));
-      *right.at(Core::line_of_column(threadIdx.x), chunk) = reinterpret<Chunk>(pack<Element>(column));
+      *left.at(threadIdx.x, chunk) = for_core<Element>(reinterpret<Chunk>(pack<Element>(row)));
+      *right.at(Core::line_of_column(threadIdx.x), chunk) = for_core<Element>(reinterpret<Chunk>(pack<Element>(column)));
     }
   }
   __syncthreads();
@@ -25,7 +25,7 @@ template <class Element> DEVICE bool core_is_right() {
     const int row = Core::row(lane / Core::LANE_COLUMNS), column = Core::column() + lane % Core::LANE_COLUMNS;
     int expected = 0;
     _Pragma("unroll 1") for (int depth = 0; depth < DEPTH; ++depth) expected += value(row, depth) * value(16 + column, depth);
-    is_right &= sums[lane] == expected;
+    is_right &= CORE_FACTOR<Element> * sums[lane] == expected;
   }
   return is_right;
 }

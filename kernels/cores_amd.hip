@@ -38,12 +38,19 @@ template <class Element> struct Core {
 #define MFMA(name, ...) \
   UNROLL for (int i = 0; i < int(sizeof(Chunk) / sizeof(__VA_ARGS__)); ++i) \
     sums = __builtin_amdgcn_mfma_##name(part<__VA_ARGS__>(columns, i), part<__VA_ARGS__>(rows, i), sums, 0, 0, 0)
-    if constexpr (is_same<Element, f16>) MFMA(f32_16x16x16f16, Vector<_Float16, 4>);
+    if constexpr (is_same<Element, f32>) MFMA(f32_16x16x4f32, f32);
+#ifdef __gfx950__
+    else if constexpr (is_same<Element, f16>) MFMA(f32_16x16x32_f16, Vector<_Float16, 8>);
+    else if constexpr (is_same<Element, bf16>) MFMA(f32_16x16x32_bf16, Vector<__bf16, 8>);
+    else if constexpr (is_same<Element, i8>) MFMA(i32_16x16x64_i8, Vector<i32, 4>);
+#else
+    else if constexpr (is_same<Element, f16>) MFMA(f32_16x16x16f16, Vector<_Float16, 4>);
     else if constexpr (is_same<Element, bf16>) MFMA(f32_16x16x16bf16_1k, Vector<i16, 4>);
-    else if constexpr (is_same<Element, f32>) MFMA(f32_16x16x4f32, f32);
+#endif
 #ifdef __gfx90a__
     else MFMA(i32_16x16x16i8, i32);
 #else
+    else if constexpr (is_same<Element, f8>) MFMA(f32_16x16x32_fp8_fp8, i64);
     else MFMA(i32_16x16x32_i8, i64);
 #endif
   }
@@ -119,6 +126,8 @@ template <class Element> struct Core {
       sums = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(part<Halves>(columns, 0), part<Halves>(rows, 0), sums);
     } else if constexpr (is_same<Element, bf16>) {
       sums = __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12(part<Shorts>(columns, 0), part<Shorts>(rows, 0), sums);
+    } else if constexpr (is_same<Element, f8>) FOR_LANES(2) {
+      sums = __builtin_amdgcn_wmma_f32_16x16x16_fp8_fp8_w32_gfx12(part<Bytes>(columns, lane), part<Bytes>(rows, lane), sums);
     } else FOR_LANES(2) {
       sums = __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12(true, part<Bytes>(columns, lane), true, part<Bytes>(rows, lane), sums, false);
     }

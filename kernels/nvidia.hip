@@ -96,3 +96,6 @@ DEVICE f32 approximate_sqrt(f32 x) {
   asm("sqrt.approx.f32 %0, %0;" : "+f"(x));
   return x;
 }
+
+// Each hexadecimal digit of `selector` picks one of eight bytes.
+DEVICE u32 pick_bytes(u32 low, u32 high, u32 selector) { return __byte_perm(low, high, selector); }

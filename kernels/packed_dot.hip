@@ -16,7 +16,7 @@ struct CodeRun {
     const u32 base = reinterpret<u32>(CODE_BASE);
     const u32 nibbles[2] = {codes.word[word] & 0x0f0f0f0f, codes.word[word] >> 4 & 0x0f0f0f0f};
     const f32 offset = reinterpret<f32>(base | u32(zero) << 8);
-    FOR_LANES(8) centred[lane] = reinterpret<f32>(__byte_perm(nibbles[lane % 2], base, 0x7604 | lane / 2 << 4)) - offset;
+    FOR_LANES(8) centred[lane] = reinterpret<f32>(pick_bytes(nibbles[lane % 2], base, 0x7604 | lane / 2 << 4)) - offset;
   }
 };
 

@@ -263,6 +263,7 @@ template <class Value> Value __shfl_down(Value value, unsigned by, int width = w
 inline emulator::Word __ballot(int vote) { return emulator::ballot(emulator::WAVE, vote); }
 inline void __builtin_amdgcn_wave_barrier() { __ballot(false); }
 inline void __builtin_amdgcn_s_sleep(int) { emulator::poll(); }
+typedef unsigned short __bf16;
 // The counter runs at 100 MHz.
 inline long long wall_clock64() { return emulator::nanoseconds() / 10; }
 inline float __builtin_amdgcn_exp2f(float x) { return exp2f(x); }
@@ -290,12 +291,24 @@ EMULATOR_MATRIX(mfma_f32_16x16x16bf16_1k)
 EMULATOR_MATRIX(mfma_f32_16x16x4f32)
 EMULATOR_MATRIX(mfma_i32_16x16x16i8)
 EMULATOR_MATRIX(mfma_i32_16x16x32_i8)
+EMULATOR_MATRIX(mfma_f32_16x16x32_fp8_fp8)
+EMULATOR_MATRIX(mfma_f32_16x16x32_f16)
+EMULATOR_MATRIX(mfma_f32_16x16x32_bf16)
+EMULATOR_MATRIX(mfma_i32_16x16x64_i8)
+EMULATOR_MATRIX(wmma_f32_16x16x16_fp8_fp8_w32_gfx12)
 EMULATOR_MATRIX(wmma_f32_16x16x16_f16_w32)
 EMULATOR_MATRIX(wmma_f32_16x16x16_f16_w32_gfx12)
 EMULATOR_MATRIX(wmma_f32_16x16x16_bf16_w32)
 EMULATOR_MATRIX(wmma_f32_16x16x16_bf16_w32_gfx12)
 EMULATOR_SIGNED_MATRIX(wmma_i32_16x16x16_iu8_w32)
 EMULATOR_SIGNED_MATRIX(wmma_i32_16x16x16_iu8_w32_gfx12)
+
+// Selectors count the bytes of `low`, then of `high`.
+inline unsigned __builtin_amdgcn_perm(unsigned high, unsigned low, unsigned selectors) {
+  if (selectors & 0xf8f8f8f8) emulator::trap();
+  const unsigned pairs = selectors | selectors >> 4;
+  return __byte_perm(low, high, (pairs & 0xff) | (pairs >> 8 & 0xff00));
+}
 
 template <class Pair> float __builtin_amdgcn_fdot2(Pair a, Pair b, float sum, bool) {
   return sum + float(a[0]) * float(b[0]) + float(a[1]) * float(b[1]);

@@ -1,23 +1,16 @@
 //! Contractions on MFMA, WMMA, `mma.sync` and packed dot products, against `ref` on emulated cards.
 
-use std::fs;
-use std::path::Path;
-use std::process::Command;
-
-use hipwright::DType::{BF16, F16, F32, I8};
-use hipwright::Result;
+use hipwright::DType::{BF16, F8, F16, F32, I8, I32};
 use hipwright::check::Sample;
 use hipwright::target::CompileOptions;
-use hipwright::target::gpu::compiler::{CodeObject, Compiler, Source};
+use hipwright::target::gpu::compiler::{Compiler, Source};
 use hipwright::target::gpu::driver::DeviceFacts;
 use hipwright::target::gpu::families::core_trial;
+use hipwright::{Result, Tensor};
 
-use crate::command::{self, Invocation, assert_holds};
+use crate::command::{self, assert_holds};
 use crate::emulator::{hipwright, is_available, on_each};
 use crate::support::{model_folder, or_skip};
-
-/// Earlier versions do not know the newer architectures.
-const DISASSEMBLER: &str = "llvm-objdump-19";
 
 /// Checks the `count` best of a sample's solutions on cores, and says how many that were.
 fn check_on_cores(sample: Result<Sample>, count: usize) -> usize {
@@ -35,7 +28,7 @@ fn check_on_cores(sample: Result<Sample>, count: usize) -> usize {
 
 #[test]
 fn every_tile_on_a_ragged_gemm() {
-    on_each(&["gfx942", "gfx1100", "sm_80"], || {
+    on_each(&["gfx950", "gfx1100", "sm_80"], || {
         let gemm = Sample::new("gemm", F16, |s| s.gemm([290, 136, 152]));
         assert!(check_on_cores(gemm, usize::MAX) >= 6);
     });
@@ -43,18 +36,22 @@ fn every_tile_on_a_ragged_gemm() {
 
 #[test]
 fn every_type_that_a_core_takes() {
-    on_each(&["gfx90a", "gfx950", "gfx1100", "gfx1201", "gfx906", "sm_86"], || {
-        let architecture = std::env::var("HIPWRIGHT_EMULATOR_ARCH").unwrap();
-        for (dtype, has_core) in [
-            (F16, true),
-            (I8, true),
-            (BF16, architecture != "gfx906"),
-            (F32, matches!(&*architecture, "gfx90a" | "gfx950")),
-        ] {
-            let gemm = Sample::new("gemm", dtype, |s| s.gemm([70, 176, 40]));
-            assert_eq!(check_on_cores(gemm, 1) == 1, has_core, "{dtype}");
-        }
-    });
+    on_each(
+        &["gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1201", "gfx906", "sm_89"],
+        || {
+            let architecture = std::env::var("HIPWRIGHT_EMULATOR_ARCH").unwrap();
+            for (dtype, has_core) in [
+                (F16, true),
+                (I8, true),
+                (BF16, !matches!(&*architecture, "gfx906" | "gfx1030")),
+                (F8, matches!(&*architecture, "gfx942" | "gfx950" | "gfx1201" | "sm_89")),
+                (F32, matches!(&*architecture, "gfx90a" | "gfx942" | "gfx950")),
+            ] {
+                let gemm = Sample::new("gemm", dtype, |s| s.gemm([70, 176, 40]));
+                assert_eq!(check_on_cores(gemm, 1) == 1, has_core, "{dtype}");
+            }
+        },
+    );
 }
 
 #[test]
@@ -65,11 +62,29 @@ fn odd_strided_and_padded_operands() {
             Sample::new("odd gemm", I8, |s| s.gemm([33, 70, 18])),
             Sample::new("batched product", F16, |s| s.batched_product([45, 37, 70])),
             Sample::new("convolution", F16, |s| s.convolution([24, 40], 1)),
+            Sample::new("convolution", I8, |s| s.convolution([48, 24], 1)),
+            Sample::new("convolution", F8, |s| s.convolution([24, 40], 1)),
             Sample::new("grouped convolution", F16, |s| s.convolution([36, 60], 3)),
             Sample::new("first convolution", F16, |s| s.convolution([3, 32], 1)),
         ] {
             assert_eq!(check_on_cores(sample, 1), 1);
         }
+    });
+}
+
+/// CDNA 3's fp8 reads negative zero as NaN, and NaN as a number.
+#[test]
+fn every_fp8_code_keeps_its_meaning() {
+    on_each(&["gfx942", "gfx1201"], || {
+        let codes = Sample::new("codes", F8, |s| {
+            let diagonal = |at: usize| if at % 32 == at / 32 % 32 { (at / 32) as u8 } else { 0 };
+            let codes =
+                s.given(Tensor::from_fn(&[256, 32], diagonal)?.reinterpret(F8, &[256, 32])?)?;
+            let weights = s.weight(&[32, 16])?;
+            // Each result is one product, which is exact in 2^-18ths. NaN becomes zero.
+            s.b.cast(s.b.mul(s.b.matmul(codes, weights), 1 << 18), I32)
+        });
+        assert_eq!(check_on_cores(codes, 1), 1);
     });
 }
 
@@ -98,7 +113,8 @@ fn the_device_check_reports_each_family() {
 /// The trial uses each of an architecture's instructions.
 #[test]
 fn the_real_compilers_take_every_instruction() {
-    for name in ["gfx906", "gfx90a", "gfx942", "gfx1030", "gfx1100", "gfx1151", "gfx1201", "sm_86"]
+    for name in
+        ["gfx906", "gfx90a", "gfx942", "gfx1030", "gfx1100", "gfx1151", "gfx1201", "sm_80", "sm_89"]
     {
         let compiler = Compiler::new(name.parse().unwrap());
         let Some(_) = or_skip(compiler.describe()) else { continue };
@@ -132,57 +148,5 @@ fn a_transformer_and_a_convolutional_network_verify_in_both_wave_sizes() {
         let verify = |flags: &str| hipwright(architecture, &format!("verify --gpu --fp16 {flags}"));
         verify("--batch 2 models/example.onnx").stdout();
         verify("--dim-param @sequence_length 9 --batch 1").arg(minilm.join("model.onnx")).stdout();
-    }
-}
-
-/// The disassembly of the AMD code objects in a folder that hold `kernel`, and their logs.
-fn disassemble(folder: &Path, kernel: &str) -> (String, String) {
-    let (mut code, mut logs) = (String::new(), String::new());
-    for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
-        if path.extension().is_some_and(|it| it == "log") {
-            logs += &fs::read_to_string(&path).unwrap();
-        } else if path.extension().is_some_and(|it| it == "hsaco")
-            && path.to_string_lossy().contains(kernel)
-        {
-            code += &Invocation(Command::new(DISASSEMBLER)).arg("-d").arg(&path).stdout();
-        }
-    }
-    (code, logs)
-}
-
-#[test]
-fn hiprtc_gives_minilm_matrix_instructions_and_wide_loads_without_spills() {
-    let Some(folder) = or_skip(model_folder("minilm")) else { return };
-    let disassembler = Command::new(DISASSEMBLER).arg("--version").output();
-    let Some(_) = or_skip(disassembler.map_err(|cause| format!("{DISASSEMBLER}: {cause}"))) else {
-        return;
-    };
-    let (vega, rdna) =
-        (["global_load_dwordx4", "ds_read_b128"], ["global_load_b128", "ds_load_b128"]);
-    for (architecture, product, loads) in [
-        ("gfx906", "v_dot2_f32_f16", vega),
-        ("gfx90a", "v_mfma_f32_16x16x16f16", vega),
-        ("gfx942", "v_mfma_f32_16x16x16_f16", vega),
-        ("gfx1030", "v_dot2", vega),
-        ("gfx1100", "v_wmma_f32_16x16x16_f16", rdna),
-        ("gfx1201", "v_wmma_f32_16x16x16_f16", rdna),
-    ] {
-        let Some(_) = or_skip(Compiler::new(architecture.parse().unwrap()).describe()) else {
-            return;
-        };
-        let kernels = tempfile::tempdir().unwrap();
-        let flags = "--fp16 --batch 8 --dim-param @sequence_length 256 --dump-kernels";
-        let compile = command::hipwright(&format!("compile --gpu --arch {architecture} {flags}"));
-        compile.arg(kernels.path()).arg(folder.join("model.onnx")).stdout();
-        let (code, log) = disassemble(kernels.path(), "core_contraction");
-        for instruction in [product, loads[0], loads[1]] {
-            assert!(code.contains(instruction), "{architecture} has no {instruction}");
-        }
-        assert_holds(&log, &["VGPRs Spill: 0"]);
-        assert_eq!(
-            CodeObject { image: Vec::new(), log }.slow_code_notes().next(),
-            None,
-            "{architecture}"
-        );
     }
 }

@@ -1,5 +1,6 @@
 //! The integration tests. They form one binary, so that the crate is linked once.
 
+mod amd_code;
 mod attention;
 mod cli;
 mod command;

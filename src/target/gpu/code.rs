@@ -101,6 +101,10 @@ impl Code {
             Vendor::Amd => "hsaco",
             Vendor::Nvidia => "cubin",
         };
+        if kernel.shared_bytes as usize > self.compiler.architecture().shared_bytes_per_block() {
+            let name = file_stem(kernel);
+            return Err(Error::internal(format!("kernel `{name}` takes too much shared memory")));
+        }
         let built = self.built();
         let object = &built.get(&kernel.source).ok_or_else(not_compiled)?.object;
         let architecture = self.compiler.architecture().to_string();

@@ -21,12 +21,17 @@ const std::map<std::string, AmdProduct, std::less<>> AMD_PRODUCTS = {
     {"mfma_f32_16x16x4f32", {Element::F32, 4, 1}},
     {"mfma_i32_16x16x16i8", {Element::S8, 16, 4}},
     {"mfma_i32_16x16x32_i8", {Element::S8, 32, 8}},
+    {"mfma_f32_16x16x32_fp8_fp8", {Element::E4M3, 32, 8}},
+    {"mfma_f32_16x16x32_f16", {Element::F16, 32, 8}},
+    {"mfma_f32_16x16x32_bf16", {Element::BF16, 32, 8}},
+    {"mfma_i32_16x16x64_i8", {Element::S8, 64, 16}},
     {"wmma_f32_16x16x16_f16_w32", {Element::F16, 16, 16}},
     {"wmma_f32_16x16x16_bf16_w32", {Element::BF16, 16, 16}},
     {"wmma_i32_16x16x16_iu8_w32", {Element::S8, 16, 16}},
     {"wmma_f32_16x16x16_f16_w32_gfx12", {Element::F16, 16, 4}},
     {"wmma_f32_16x16x16_bf16_w32_gfx12", {Element::BF16, 16, 4}},
     {"wmma_i32_16x16x16_iu8_w32_gfx12", {Element::S8, 16, 8}},
+    {"wmma_f32_16x16x16_fp8_fp8_w32_gfx12", {Element::E4M3, 16, 8}},
 };
 
 struct LaneRegisters {
@@ -37,11 +42,12 @@ struct LaneRegisters {
 void multiply_on_wave(const char* name, LaneRegisters* const* lanes) {
   // Stands for a card whose instructions are not what its name promises.
   static const bool swaps_groups = setting("HIPWRIGHT_EMULATOR_BROKEN_CORES", 0);
-  const auto [element, depth, run] = AMD_PRODUCTS.find(name)->second;
+  auto [element, depth, run] = AMD_PRODUCTS.find(name)->second;
+  if (element == Element::E4M3 && gpu.architecture == "gfx942") element = Element::E4M3_FNUZ;
   const unsigned groups = gpu.wave_size / 16;
   const bool is_replicated = run == depth;
   const unsigned held = is_replicated ? depth : depth / groups;
-  float left[32][16], right[32][16];
+  float left[64][16], right[64][16];
   for (unsigned lane = 0; lane < gpu.wave_size; ++lane) {
     FAULT_UNLESS(lanes[lane], "%s needs a whole wave", name);
     if (is_replicated && lane >= 16) {

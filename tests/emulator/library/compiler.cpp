@@ -53,11 +53,11 @@ class Scratch {
   int file;
 };
 
-// Runs g++ on `source` and returns what it wrote, or fails with its messages.
-std::string run_host_compiler(const std::string& source, std::vector<std::string> arguments) {
+// Runs a compiler on `source` and returns what it wrote, or fails with its messages.
+std::string run_compiler(const char* compiler, const std::string& source,
+                         std::vector<std::string> arguments, std::string* log = nullptr) {
   const Scratch input(source), output, messages;
-  arguments.insert(arguments.begin(),
-                   {"g++", "-std=c++20", "-w", "-fmax-errors=5", "-o", output.path()});
+  arguments.insert(arguments.begin(), {compiler, "-o", output.path()});
   arguments.push_back("-");
   std::vector<char*> pointers;
   for (std::string& argument : arguments) pointers.push_back(argument.data());
@@ -69,11 +69,17 @@ std::string run_host_compiler(const std::string& source, std::vector<std::string
   posix_spawn_file_actions_addopen(&redirections, STDERR_FILENO, messages.path().c_str(), O_WRONLY,
                                    0);
   pid_t child;
-  int status = posix_spawnp(&child, "g++", &redirections, nullptr, pointers.data(), environ);
+  int status = posix_spawnp(&child, compiler, &redirections, nullptr, pointers.data(), environ);
   posix_spawn_file_actions_destroy(&redirections);
-  REQUIRE(status == 0, UNKNOWN, "g++ does not start: %s", strerror(status));
+  REQUIRE(status == 0, UNKNOWN, "%s does not start: %s", compiler, strerror(status));
   if (waitpid(child, &status, 0) < 0 || status != 0) fail(UNKNOWN, messages.read());
+  if (log) *log = messages.read();
   return output.read();
+}
+
+std::string run_host_compiler(const std::string& source, std::vector<std::string> arguments) {
+  arguments.insert(arguments.begin(), {"-std=c++20", "-w", "-fmax-errors=5"});
+  return run_compiler("g++", source, arguments);
 }
 
 // What the real compiler predefines for this architecture.
@@ -150,7 +156,10 @@ try {
     return option.starts_with("--offload-arch=") || option.starts_with("--gpu-architecture=");
   });
   REQUIRE(target != options + count, INVALID_VALUE, "no option names an architecture");
-  program->image = build_image(program->source, Gpu(strchr(*target, '=') + 1));
+  if (const char* real = getenv("HIPWRIGHT_EMULATOR_COMPILER"))
+    program->image = run_compiler(real, program->source, {options, options + count}, &program->log);
+  else
+    program->image = build_image(program->source, Gpu(strchr(*target, '=') + 1));
   return SUCCESS;
 } catch (const Failure& failure) {
   program->log = failure.reason;

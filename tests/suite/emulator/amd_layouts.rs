@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use hipwright::DType::{self, BF16, F16, F32, I8, I32};
+use hipwright::DType::{self, BF16, F8, F16, F32, I8, I32};
 use hipwright::target::gpu::driver::Launch;
 use hipwright::tensor::Scalar;
 
@@ -21,12 +21,14 @@ const INSTRUCTIONS: &[(&str, &str, &str, DType)] = &[
     ("gfx942", "cdna3/v_mfma_f32_16x16x16_bf16", "mfma_f32_16x16x16bf16_1k", BF16),
     ("gfx942", "cdna3/v_mfma_f32_16x16x4_f32", "mfma_f32_16x16x4f32", F32),
     ("gfx942", "cdna3/v_mfma_i32_16x16x32_i8", "mfma_i32_16x16x32_i8", I8),
+    ("gfx942", "cdna3/v_mfma_f32_16x16x32_fp8_fp8", "mfma_f32_16x16x32_fp8_fp8", F8),
     ("gfx1100", "rdna3/v_wmma_f32_16x16x16_f16", "wmma_f32_16x16x16_f16_w32", F16),
     ("gfx1100", "rdna3/v_wmma_f32_16x16x16_bf16", "wmma_f32_16x16x16_bf16_w32", BF16),
     ("gfx1100", "rdna3/v_wmma_i32_16x16x16_iu8", "wmma_i32_16x16x16_iu8_w32", I8),
     ("gfx1201", "rdna4/v_wmma_f32_16x16x16_f16", "wmma_f32_16x16x16_f16_w32_gfx12", F16),
     ("gfx1201", "rdna4/v_wmma_f32_16x16x16_bf16", "wmma_f32_16x16x16_bf16_w32_gfx12", BF16),
     ("gfx1201", "rdna4/v_wmma_i32_16x16x16_iu8", "wmma_i32_16x16x16_iu8_w32_gfx12", I8),
+    ("gfx1201", "rdna4/v_wmma_f32_16x16x16_fp8_fp8", "wmma_f32_16x16x16_fp8_fp8_w32_gfx12", F8),
 ];
 
 /// Lays A, B and C out as the table says, and requires D where it says.
@@ -57,7 +59,9 @@ fn check(table: &str, builtin: &str, dtype: DType) {
         let mut words = vec![0u32; 3 * lanes * OPERAND_BYTES / 4];
         for &(operand, at, byte) in &entries {
             let dtype = [dtype, dtype, if dtype == I8 { I32 } else { F32 }][operand];
-            let value = Scalar::from_f64(dtype, [&a, &b, d][operand][at]);
+            // CDNA 3 reads the bits of an fp8 number as half of it.
+            let factor = if dtype == F8 && builtin.starts_with("mfma") { 2.0 } else { 1.0 };
+            let value = Scalar::from_f64(dtype, factor * [&a, &b, d][operand][at]);
             bytemuck::cast_slice_mut(&mut words)[byte..][..dtype.size()]
                 .copy_from_slice(value.bytes());
         }

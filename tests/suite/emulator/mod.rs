@@ -3,6 +3,7 @@
 mod amd_layouts;
 mod driver;
 mod faults;
+mod schedule;
 
 use std::process::Command;
 use std::{env, thread};

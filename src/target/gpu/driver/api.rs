@@ -30,7 +30,7 @@ pub(super) const HIP_NAMES: usize = 0;
 pub(super) const CUDA_NAMES: usize = 1;
 
 pub(super) const SUCCESS: c_int = 0;
-const OUT_OF_MEMORY: c_int = 2;
+pub(super) const OUT_OF_MEMORY: c_int = 2;
 pub(super) const NO_DEVICE: c_int = 100;
 pub(super) const NOT_READY: c_int = 600;
 /// After these the context is unusable: memory errors, a watchdog's timeout and kernels' faults.

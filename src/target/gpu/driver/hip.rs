@@ -37,19 +37,19 @@ entry_points! {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Properties {
-    name: [u8; 256],
+    pub name: [u8; 256],
     _identifiers: [u32; 8],
-    total_memory: u64,
-    shared_per_block: u64,
+    pub total_memory: u64,
+    pub shared_per_block: u64,
     _launch_limits: [u32; 21],
-    multiprocessors: u32,
+    pub multiprocessors: u32,
     _timeout: u32,
-    integrated: u32,
+    pub integrated: u32,
     _textures: [[u32; 27]; 2],
-    l2_bytes: u32,
+    pub l2_bytes: u32,
     _capabilities: [[u32; 27]; 5],
-    architecture: [u8; 256],
-    shared_per_multiprocessor: u64,
+    pub architecture: [u8; 256],
+    pub shared_per_multiprocessor: u64,
     _amd_only: [u32; 12],
 }
 

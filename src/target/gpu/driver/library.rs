@@ -185,6 +185,13 @@ macro_rules! entry_points {
                 // SAFETY: the rows repeat the vendors' headers, and the library stays loaded.
                 unsafe { Ok(Self { $($field: function(library, $symbols[column])?,)* }) }
             }
+
+            /// Each function's first symbol, with the sizes of its arguments.
+            #[cfg(test)]
+            #[allow(dead_code, reason = "only HIP's tables are checked against headers")]
+            pub(super) fn signatures() -> Vec<(&'static str, Vec<usize>)> {
+                vec![$(($symbols[0], vec![$(size_of::<$argument>()),*])),*]
+            }
         }
     };
 }

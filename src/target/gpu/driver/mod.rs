@@ -8,6 +8,8 @@ mod architecture;
 mod cuda;
 mod device;
 mod hip;
+#[cfg(test)]
+mod hip_headers;
 pub(super) mod library;
 mod memory;
 mod module;

@@ -10,9 +10,9 @@ use super::{Architecture, Arguments, Device, DeviceAddress, Function, Launch};
 use crate::Result;
 use crate::target::NativeStream;
 
-const STREAM_NON_BLOCKING: c_uint = 1;
-const EVENT_DISABLE_TIMING: c_uint = 2;
-const CAPTURE_THREAD_LOCAL: c_int = 1;
+pub(super) const STREAM_NON_BLOCKING: c_uint = 1;
+pub(super) const EVENT_DISABLE_TIMING: c_uint = 2;
+pub(super) const CAPTURE_THREAD_LOCAL: c_int = 1;
 
 /// A queue whose work runs in order, and independently of other streams.
 ///

@@ -21,7 +21,9 @@ struct Tile {
     chunks: usize,
 }
 
-const TILES: [Tile; 8] = [
+const TILES: [Tile; 10] = [
+    Tile { block: [256, 256], wave: [128, 64], chunks: 4 },
+    Tile { block: [256, 128], wave: [64, 64], chunks: 8 },
     Tile { block: [256, 128], wave: [64, 64], chunks: 4 },
     Tile { block: [128, 128], wave: [64, 64], chunks: 4 },
     Tile { block: [128, 128], wave: [64, 32], chunks: 4 },
@@ -34,8 +36,8 @@ const TILES: [Tile; 8] = [
 
 impl Tile {
     fn name(self, core: Core) -> String {
-        let Self { block, wave, .. } = self;
-        format!("{} {}x{} by {}x{}", core.name, block[0], block[1], wave[0], wave[1])
+        let Self { block: [rows, columns], wave, chunks } = self;
+        format!("{} {rows}x{columns} by {}x{} chunks={chunks}", core.name, wave[0], wave[1])
     }
 
     fn sums(self, core: Core) -> usize {
@@ -85,6 +87,9 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Vec<Candidate<'a
         let loads = (rows * left_loads + columns * right_loads) * tile.chunks / threads;
         // A load in flight takes a register, however narrow it is.
         if sums > core.most_sums || sums + 2 * loads > core.most_sums + 48 {
+            return None;
+        }
+        if 2 * tile.slab_bytes() > problem.device.shared_bytes_per_block {
             return None;
         }
         let slabs = (depth / (tile.chunks * per_chunk) as f64).ceil();

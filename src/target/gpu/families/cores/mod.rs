@@ -80,9 +80,10 @@ impl Core {
         );
         let core = match (device.architecture.family(), dtype) {
             _ if device.distrusts_matrix_cores => return None,
-            (Cdna2 | Cdna3 | Cdna4, F16 | BF16 | I8) => MFMA,
+            (Cdna4, F16 | BF16 | I8) => Self { speedup: 2.0 * MFMA.speedup, ..MFMA },
+            (Cdna2 | Cdna3, F16 | BF16 | I8) | (Cdna3 | Cdna4, F8) => MFMA,
             (Cdna2 | Cdna3 | Cdna4, F32) => Self { speedup: 2.0, ..MFMA },
-            (Rdna3 | Rdna4, F16 | BF16 | I8) => WMMA,
+            (Rdna3 | Rdna4, F16 | BF16 | I8) | (Rdna4, F8) => WMMA,
             (Ampere | Hopper, F16 | BF16 | I8) => MMA,
             (_, F8) if matches!(device.architecture, Architecture::Sm(89..)) => MMA,
             (_, F16 | I8) if has_dot_products => DOT,
