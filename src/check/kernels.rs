@@ -80,9 +80,9 @@ impl SampleBuilder {
         self.b.instruction(Op::PackedDot, &inputs[..3 + usize::from(has_zeros)])
     }
 
-    fn attention(&mut self) -> Result<Value> {
-        let (q, k) = (self.input(&[1, 2, 70, 64])?, self.input(&[1, 2, 150, 64])?);
-        let (v, bias) = (self.input(&[1, 2, 150, 64])?, self.input(&[1, 2, 70, 150])?);
+    fn attention(&mut self, queries: usize) -> Result<Value> {
+        let (q, k) = (self.input(&[1, 2, queries, 64])?, self.input(&[1, 2, 150, 64])?);
+        let (v, bias) = (self.input(&[1, 2, 150, 64])?, self.input(&[1, 2, queries, 150])?);
         let op =
             Op::Attention { scale: Scalar::from_f64(DType::F32, 0.25), zero_empty_rows: false };
         self.b.instruction(op, &[q, k, v, bias])
@@ -123,8 +123,9 @@ impl Sample {
             Self::new("convolution", F16, |s| s.convolution([64, 40], 1)),
             Self::new("convolution", F32, |s| s.convolution([3, 32], 1)),
             Self::new("packed dot", F16, |s| s.packed_dot([3, 1152, 37], 64, true)),
-            Self::new("attention", F16, SampleBuilder::attention),
-            Self::new("attention", F32, SampleBuilder::attention),
+            Self::new("attention", F16, |s| s.attention(70)),
+            Self::new("attention", F32, |s| s.attention(70)),
+            Self::new("attention of one query", F16, |s| s.attention(1)),
             Self::new("softmax", F32, |s| s.input(&[37, 300]).and_then(|x| s.b.softmax(x, &[1]))),
             Self::new("column sums", F16, |s| {
                 s.input(&[3000, 24]).and_then(|x| s.b.reduce(ReduceKind::Sum, x, &[0]))
@@ -136,6 +137,11 @@ impl Sample {
             Self::new("sort", F32, |s| {
                 let x = s.input(&[3, 700])?;
                 Ok(s.b.instruction_results(Op::Sort { axis: 1, descending: true }, &[x])?[0])
+            }),
+            Self::new("scatter", F32, |s| {
+                let indices = s.given(Tensor::from_fn(&[90], |at| (at * at % 37) as i64)?)?;
+                let inputs = [s.input(&[37, 5])?, s.input(&[90, 5])?, indices];
+                s.b.instruction(Op::Scatter { axis: 0, combine: Some(ReduceKind::Sum) }, &inputs)
             }),
             Self::new("transposed tanh", F16, |s| {
                 s.input(&[70, 130]).and_then(|x| s.b.tanh(s.b.transpose(x)))
@@ -178,6 +184,8 @@ impl Sample {
     ) -> Result<Executable> {
         let options = CompileOptions {
             offload_copy: true,
+            // The tuner would replace a wrong kernel.
+            skip_tuning: true,
             kernel_filter: Some(Arc::new(filter)),
             ..options.clone()
         };

@@ -99,6 +99,24 @@ fn cores_that_fail_their_trial_are_not_used() {
 }
 
 #[test]
+fn a_matrix_kernel_that_differs_from_the_plain_one_is_not_used() {
+    if !is_available() {
+        return;
+    }
+    let cache = tempfile::tempdir().unwrap();
+    let verify = |tuning: &str| {
+        hipwright("gfx942", "verify --gpu models/example.onnx")
+            .env("HIPWRIGHT_EMULATOR_BROKEN_CORES", "2")
+            .env("HIPWRIGHT_TUNING", tuning)
+            .env("HIPWRIGHT_CACHE_DIR", cache.path())
+            // One core's budget leaves few candidates to time.
+            .env("RAYON_NUM_THREADS", "1")
+    };
+    verify("off").refuses(1, &["differs from the reference"]);
+    verify("quick").exits(0);
+}
+
+#[test]
 fn the_device_check_reports_each_family() {
     if !is_available() {
         return;
@@ -106,7 +124,15 @@ fn the_device_check_reports_each_family() {
     let report = hipwright("gfx1100", "devices --check").stdout();
     assert_holds(
         &report,
-        &["gfx1100", "ok      gemm in f16: wmma ", "softmax", "sort", "checks passed"],
+        &[
+            "gfx1100",
+            "ok      gemm in f16: wmma ",
+            "softmax",
+            "sort",
+            "scatter",
+            "packed",
+            "checks passed",
+        ],
     );
 }
 

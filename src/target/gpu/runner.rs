@@ -39,7 +39,7 @@ impl GpuRunner {
             status: (!program.faults.is_empty()).then(|| device.allocate_pinned(4)).transpose()?,
             staging: Staging::default(),
             bindings: Vec::new(),
-            uses_graphs: !program.plain_launches,
+            uses_graphs: !program.plain_launches && !device.has_one_queue(),
             forks: None,
             stamps: None,
             program,

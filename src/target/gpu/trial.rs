@@ -2,7 +2,7 @@
 
 use super::code::Code;
 use super::codegen::Addresses;
-use super::driver::{Device, Family};
+use super::driver::Device;
 use super::families;
 use super::program::Call;
 use crate::ir::Sizes;
@@ -10,7 +10,7 @@ use crate::{ErrorKind, Result};
 
 /// What is wrong with them, as something may be where a card poses as another architecture.
 pub fn fault_of_matrix_cores(device: &Device, code: &Code) -> Result<Option<String>> {
-    let has_been_run = device.architecture().family() == Family::Hopper;
+    let has_been_run = device.architecture().has_been_run();
     let Some(kernel) = families::core_trial(device.facts()).filter(|_| !has_been_run) else {
         return Ok(None);
     };

@@ -40,8 +40,10 @@ struct LaneRegisters {
 };
 
 void multiply_on_wave(const char* name, LaneRegisters* const* lanes) {
-  // Stands for a card whose instructions are not what its name promises.
-  static const bool swaps_groups = setting("HIPWRIGHT_EMULATOR_BROKEN_CORES", 0);
+  // Stands for a card whose instructions are not what its name promises, or for a compiler that
+  // spoils only kernels of several waves.
+  static const unsigned broken = setting("HIPWRIGHT_EMULATOR_BROKEN_CORES", 0);
+  const bool swaps_groups = broken == 1 || (broken == 2 && place->block_size.x > gpu.wave_size);
   auto [element, depth, run] = AMD_PRODUCTS.find(name)->second;
   if (element == Element::E4M3 && gpu.architecture == "gfx942") element = Element::E4M3_FNUZ;
   const unsigned groups = gpu.wave_size / 16;

@@ -101,6 +101,19 @@ fn a_graph_with_a_fork_runs_only_when_replayed() {
     });
 }
 
+/// The emulator runs nothing that a wait does not depend on.
+#[test]
+fn only_a_radeon_s_streams_are_one_queue() {
+    on_each(&["gfx1100", "gfx942"], || {
+        let bench = Bench::new();
+        let (other, is_radeon) =
+            (bench.device.stream().unwrap(), bench.device.facts().wave_size == 32);
+        bench.launch(&other, WHOLE, [1, 7, 1]).unwrap();
+        assert_eq!(bench.words() == [7; WORDS], is_radeon);
+        assert_eq!(bench.stream.capture(|| Ok(())).is_err(), is_radeon);
+    });
+}
+
 #[test]
 fn a_failed_capture_leaves_the_stream_usable() {
     on_each(VENDORS, || {

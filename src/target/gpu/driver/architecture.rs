@@ -71,6 +71,11 @@ impl Architecture {
         }
     }
 
+    /// Whether hipwright's tests have passed on a real card of this kind.
+    pub fn has_been_run(self) -> bool {
+        self.family() == Family::Hopper
+    }
+
     /// Threads in a wave (NVIDIA's warp).
     pub fn wave_size(self) -> usize {
         if matches!(self, Self::Gfx(..0x1000)) { 64 } else { 32 }

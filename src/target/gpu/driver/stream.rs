@@ -7,14 +7,15 @@ use std::time::Duration;
 
 use super::api::{Handle, SUCCESS};
 use super::{Architecture, Arguments, Device, DeviceAddress, Function, Launch};
-use crate::Result;
 use crate::target::NativeStream;
+use crate::{Error, Result};
 
 pub(super) const STREAM_NON_BLOCKING: c_uint = 1;
 pub(super) const EVENT_DISABLE_TIMING: c_uint = 2;
 pub(super) const CAPTURE_THREAD_LOCAL: c_int = 1;
 
-/// A queue whose work runs in order, and independently of other streams.
+/// A queue whose work runs in order, and independently of other streams unless the device
+/// [has one queue](Device::has_one_queue).
 ///
 /// The runtime checks the device addresses of copies against its allocations. Copying nothing is
 /// allowed and does nothing.
@@ -39,8 +40,20 @@ pub struct Graph {
 }
 
 impl Device {
+    /// Whether every stream is the runtime's default one, which cannot capture graphs.
+    ///
+    /// A second hardware queue keeps a Radeon at high power while it idles. A user who sets
+    /// `GPU_MAX_HW_QUEUES` has chosen their number, and gets streams.
+    pub fn has_one_queue(&self) -> bool {
+        matches!(self.architecture(), Architecture::Gfx(0x1000..))
+            && std::env::var_os("GPU_MAX_HW_QUEUES").is_none()
+    }
+
     pub fn stream(&self) -> Result<Stream> {
         let mut handle = Handle::default();
+        if self.has_one_queue() {
+            return Ok(Stream { device: self.clone(), handle });
+        }
         // SAFETY: writes one handle.
         self.call("creating a stream", |c| unsafe {
             (c.stream_create)(&mut handle, STREAM_NON_BLOCKING)
@@ -204,6 +217,9 @@ impl Stream {
     /// synchronise; other threads may.
     pub fn capture(&self, enqueue: impl FnOnce() -> Result<()>) -> Result<Graph> {
         const DOING: &str = "capturing a graph";
+        if self.handle.0.is_null() {
+            return Err(Error::unsupported("the default stream cannot capture a graph"));
+        }
         let device = &self.device;
         let runtime = device.runtime()?;
         let calls = runtime.shared();
@@ -262,8 +278,10 @@ impl Event {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        // SAFETY: we own the stream; its queued work still runs.
-        self.device.release(|c| unsafe { (c.stream_destroy)(self.handle) });
+        if !self.handle.0.is_null() {
+            // SAFETY: we own the stream; its queued work still runs.
+            self.device.release(|c| unsafe { (c.stream_destroy)(self.handle) });
+        }
     }
 }
 

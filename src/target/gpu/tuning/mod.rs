@@ -121,6 +121,12 @@ pub fn choose_by<'a, D: Machine>(
     let choices = contests.iter().flat_map(|contest| &contest.choices);
     rig.compile(choices.flat_map(|choice| &choice.solution.kernels).collect())?;
 
+    for contest in contests.iter_mut().filter(|_| tuning.is_timed()) {
+        if contest.choices[0].chooser == Chooser::CostModel && trials::is_doubted(contest, rig) {
+            (contest.choices[0].chooser, contest.worth) =
+                (Chooser::Timing, Some(Thoroughness::Quick));
+        }
+    }
     let is_open = |&at: &usize| contests[at].choices[0].chooser == Chooser::Timing;
     let open: Vec<_> = (0..contests.len()).filter(is_open).collect();
     for (done, &at) in open.iter().enumerate() {

@@ -31,6 +31,11 @@ pub trait Rig<D> {
         Ok(())
     }
 
+    /// Whether a matrix kernel must agree with a plain one before it is chosen.
+    fn doubts_matrix_units(&self) -> bool {
+        false
+    }
+
     /// Whether another process loaded the device when the timing began, or does so now.
     fn was_shared(&mut self) -> Result<bool> {
         Ok(false)
@@ -89,6 +94,10 @@ impl Rig<DeviceFacts> for GpuRig<'_> {
 
     fn refine(&mut self, contests: &mut [Contest]) -> Result<()> {
         self.runs.iter().try_for_each(|run| chain::refine(self.bench()?, run, contests))
+    }
+
+    fn doubts_matrix_units(&self) -> bool {
+        !self.gpu.facts.architecture.has_been_run()
     }
 
     fn was_shared(&mut self) -> Result<bool> {
