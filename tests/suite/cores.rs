@@ -113,7 +113,7 @@ fn a_matrix_kernel_that_differs_from_the_plain_one_is_not_used() {
             .env("RAYON_NUM_THREADS", "1")
     };
     verify("off").refuses(1, &["differs from the reference"]);
-    verify("quick").exits(0);
+    assert_holds(&verify("quick").exits(0).stderr, &["using a slower kernel"]);
 }
 
 #[test]

@@ -101,7 +101,8 @@ pub fn time_alone<'a, D: Machine>(
         let (witness, right) = referee(field, rig)?.unwrap_or_else(|| (0, samples[0].1.clone()));
         samples.retain(|(_, found)| !agree(field.work(), &right, found));
         for (at, _) in samples.into_iter().rev() {
-            tracing::debug!("{key}: {}: its results differ", contest.choices.remove(at).name);
+            let wrong = contest.choices.remove(at);
+            tracing::debug!("{key}: {}: its results differ", wrong.name);
         }
         if contest.choices.is_empty() {
             tracing::warn!("using a slower kernel, since the fastest give wrong results here");
