@@ -62,9 +62,9 @@ pub struct LogFlags {
     /// none, error, warn, info, debug or trace, or 0 to 5
     #[arg(long, global = true, value_name = "LEVEL", default_value = "info", value_parser = level)]
     log_level: LevelFilter,
-    /// Also append log lines to this file
-    #[arg(long, global = true, value_name = "FILE")]
-    log_file: Option<PathBuf>,
+    /// Also append log lines to these files
+    #[arg(long, global = true, num_args = 1.., value_name = "FILE")]
+    log_file: Vec<PathBuf>,
 }
 
 fn level(word: &str) -> Result<LevelFilter> {
@@ -73,14 +73,13 @@ fn level(word: &str) -> Result<LevelFilter> {
 
 impl LogFlags {
     pub fn start(&self) -> Result<()> {
-        let writer = match &self.log_file {
-            None => BoxMakeWriter::new(|| Stderr),
-            Some(path) => {
-                let file = File::options().create(true).append(true).open(path);
-                let file = file.map_err(|cause| crate::Error::io(path, cause))?;
-                BoxMakeWriter::new((|| Stderr).and(file))
-            }
-        };
+        let mut writer = BoxMakeWriter::new(|| Stderr);
+        for path in &self.log_file {
+            let file = File::options().create(true).append(true).open(path);
+            writer = BoxMakeWriter::new(
+                writer.and(file.map_err(|cause| crate::Error::io(path, cause))?),
+            );
+        }
         let lines = tracing_subscriber::fmt().without_time().with_target(false);
         lines.with_max_level(self.log_level).log_internal_errors(false).with_writer(writer).init();
         Ok(())

@@ -1,7 +1,7 @@
 //! `read` and `compile`.
 
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use serde_json::json;
@@ -23,40 +23,56 @@ struct OutputFlags {
     /// Print program text, as is the default on standard output
     #[arg(long, group = "format")]
     text: bool,
+    /// Save the program, as -o does unless another format is asked for
+    #[arg(long, group = "format", requires = "output")]
+    binary: bool,
     /// Print JSON
     #[arg(long, group = "format")]
     json: bool,
-    /// In program text, name each instruction's ONNX nodes
+    /// Print the primitives as a graph in Graphviz's dot language
+    #[arg(short, long, group = "format")]
+    graphviz: bool,
+    /// In that graph, show only the names of operations
     #[arg(long)]
-    debug_symbols: bool,
+    brief: bool,
+    /// Write the primitives as a file that Netron draws
+    #[arg(long, group = "format", requires = "output")]
+    netron: bool,
 }
 
 impl OutputFlags {
-    fn write(&self, out: &mut dyn Write, text: &str) -> Result<()> {
-        match &self.output {
-            Some(path) => Ok(file::replace(path, |file| file.write_all(text.as_bytes()))?),
-            None => Ok(out.write_all(text.as_bytes())?),
+    /// Where to save the program, if that is what was asked for.
+    fn saves_to(&self) -> Option<&Path> {
+        self.output.as_deref().filter(|_| !(self.text || self.json || self.draws()))
+    }
+
+    fn draws(&self) -> bool {
+        self.graphviz || self.netron
+    }
+
+    fn drawing(&self, program: &Program) -> Vec<u8> {
+        match self.netron {
+            true => render::netron(program).into(),
+            false => render::graphviz(program, self.brief).into(),
         }
     }
 
-    fn text_of(&self, program: &dyn std::fmt::Display) -> String {
-        if self.debug_symbols { format!("{program:#}") } else { program.to_string() }
+    fn write(&self, out: &mut dyn Write, contents: &[u8]) -> Result<()> {
+        match &self.output {
+            Some(path) => Ok(file::replace(path, |file| file.write_all(contents))?),
+            None => Ok(out.write_all(contents)?),
+        }
     }
+}
+
+fn text_of(program: &dyn std::fmt::Display, model: &ModelFlags) -> Vec<u8> {
+    if model.debug_symbols { format!("{program:#}") } else { program.to_string() }.into()
 }
 
 #[derive(clap::Args)]
 pub struct Read {
     #[command(flatten)]
     output: OutputFlags,
-    /// Print a graph in Graphviz's dot language
-    #[arg(short, long, group = "format")]
-    graphviz: bool,
-    /// In that graph, show only the names of operations
-    #[arg(long, requires = "graphviz")]
-    brief: bool,
-    /// Apply the passes that the cpu target would
-    #[arg(short = 'O', long)]
-    optimize: bool,
     /// Show the program as it is after this pass
     #[arg(long, value_name = "PASS", requires = "optimize")]
     stop_after: Option<String>,
@@ -67,16 +83,23 @@ pub struct Read {
 impl Read {
     pub fn execute(&self, out: &mut dyn Write) -> Result<()> {
         self.model.protect_from(self.output.output.as_deref())?;
-        let mut program = self.model.load()?.program;
-        if self.optimize {
+        let model = self.model.load()?;
+        let is_saveable =
+            self.output.binary || (self.model.is_whole_file() && self.stop_after.is_none());
+        if let Some(path) = self.output.saves_to().filter(|_| is_saveable) {
+            let (target, options) = model.compiled.unwrap_or_default();
+            return Ok(self.model.to_save(target, options)?.save(path)?);
+        }
+        let mut program = model.program;
+        if self.model.optimize {
             program.main = self.optimized(&program)?;
         }
-        let text = match (self.graphviz, self.output.json) {
-            (true, _) => render::graphviz(&program, self.brief),
-            (_, true) => format!("{:#}\n", render::program_json(&program)),
-            _ => self.output.text_of(&program),
+        let contents = match (self.output.draws(), self.output.json) {
+            (true, _) => self.output.drawing(&program),
+            (_, true) => format!("{:#}\n", render::program_json(&program)).into(),
+            _ => text_of(&program, &self.model),
         };
-        self.output.write(out, &text)
+        self.output.write(out, &contents)
     }
 
     fn optimized(&self, program: &Program) -> Result<Module> {
@@ -99,9 +122,6 @@ impl Read {
 pub struct Compile {
     #[command(flatten)]
     output: OutputFlags,
-    /// Save the program, as -o does unless another format is asked for
-    #[arg(long, group = "format", requires = "output")]
-    binary: bool,
     /// Compile for this GPU architecture, such as gfx942 or sm_90a, with no GPU present
     #[arg(long, conflicts_with_all = ["wgpu", "cpu", "reference"])]
     arch: Option<String>,
@@ -120,9 +140,16 @@ impl Compile {
         let model = self.model.load()?;
         let (target, options) = self.target.settings(&model, &self.inputs.given(&model)?.sizes)?;
         let options = CompileOptions { arch: self.arch.clone(), ..options };
+        if self.output.draws() {
+            let main =
+                passes::optimize(&model.program.main, &*target.open(&options)?, &mut |_, _| {})?;
+            return self
+                .output
+                .write(out, &self.output.drawing(&Program { main, ..model.program }));
+        }
         let is_pending = model.program.pending.is_some();
         let executable = target::compile(model.program, target, options.clone())?;
-        if let OutputFlags { output: Some(path), text: false, json: false, .. } = &self.output {
+        if let Some(path) = self.output.saves_to() {
             if is_pending && target == Target::Gpu {
                 tracing::warn!(
                     "the model's structure depends on its inputs, so runs will need a compiler"
@@ -133,9 +160,9 @@ impl Compile {
         let text = match self.output.json {
             true => {
                 let steps: Vec<_> = executable.steps().iter().map(render::step_json).collect();
-                format!("{:#}\n", json!({ "target": target.to_string(), "steps": steps }))
+                format!("{:#}\n", json!({ "target": target.to_string(), "steps": steps })).into()
             }
-            false => self.output.text_of(&executable),
+            false => text_of(&executable, &self.model),
         };
         self.output.write(out, &text)
     }

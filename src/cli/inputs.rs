@@ -5,11 +5,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
+use super::lists;
 use super::load::Model;
 use super::usage::Misuse;
 use crate::inputs::{self, Generator};
 use crate::ir::{Pending, Program, Sizes};
-use crate::tensor::npy;
+use crate::tensor::{msgpack, npy};
 use crate::{Error, Tensor, check, onnx};
 
 #[derive(clap::Args)]
@@ -21,6 +22,9 @@ pub struct InputFlags {
     /// Read input_0.pb, input_1.pb and so on, as in ONNX test data
     #[arg(long, value_name = "DIR")]
     inputs: Option<PathBuf>,
+    /// Read inputs from the files that `argument.save` writes, or from those above: @x x.msgpack
+    #[arg(long, num_args = 1.., value_name = "@NAME FILE")]
+    load_arg: Vec<String>,
     /// Fill these inputs with zeros
     #[arg(long, num_args = 1.., value_name = "NAME")]
     fill0: Vec<String>,
@@ -104,6 +108,17 @@ impl InputFlags {
                     }
                 })?;
             tensors.insert(name.into(), read_file(Path::new(path))?);
+        }
+        let one_file = |words: &[String]| match words {
+            [path] => Ok(PathBuf::from(path)),
+            _ => Err("give one file".into()),
+        };
+        for (name, path) in lists::named("--load-arg", &self.load_arg, one_file)? {
+            if !names().any(|known| known == name) {
+                return Err(unknown_input("--load-arg", &name, program).into());
+            }
+            let is_plain = path.extension().is_some_and(|it| it == "npy" || it == "pb");
+            tensors.insert(name, if is_plain { read_file(&path) } else { msgpack::read(&path) }?);
         }
         Ok(tensors)
     }

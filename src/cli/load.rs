@@ -4,12 +4,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
+use super::edit::EditFlags;
 use super::sizes::SizeFlags;
 use super::usage::Misuse;
 use crate::ir::{Builder, Program, Sizes, Type};
 use crate::saved::SavedProgram;
 use crate::target::{CompileOptions, Target};
-use crate::{DType, check, onnx};
+use crate::{DType, Error, onnx};
 
 #[derive(clap::Args)]
 pub struct ModelFlags {
@@ -22,12 +23,20 @@ pub struct ModelFlags {
     /// Accepted for MIGraphX's scripts: files are told apart by their contents
     #[arg(long, alias = "migraphx", hide = true)]
     onnx: bool,
-    /// Drop the last N instructions
-    #[arg(short = 't', long, value_name = "N")]
-    trim: Option<usize>,
-    /// Keep only the M instructions before the cut, with their inputs as parameters
-    #[arg(short = 's', long, value_name = "M", value_parser = clap::value_parser!(u32).range(1..))]
-    trim_size: Option<u32>,
+    /// Accepted for MIGraphX's scripts: an unknown operator is still an error
+    #[arg(long, hide = true)]
+    skip_unknown_operators: bool,
+    /// Accepted for MIGraphX's scripts: a saved program holds no device state
+    #[arg(long, hide = true)]
+    strip_context: bool,
+    /// With `read`, apply the passes that the cpu target would. A compile always applies them
+    #[arg(short = 'O', long)]
+    pub optimize: bool,
+    /// In program text, name each instruction's ONNX nodes
+    #[arg(long)]
+    pub debug_symbols: bool,
+    #[command(flatten)]
+    edits: EditFlags,
     #[command(flatten)]
     pub sizes: SizeFlags,
 }
@@ -49,11 +58,23 @@ impl ModelFlags {
                 let program = saved.program().map_err(|error| error.at(path.display()))?;
                 (program, Some((saved.target, saved.options)))
             }
-            Some(path) => (onnx::load(path, &import)?, None),
+            Some(path) => {
+                (onnx::load(path, &import).map_err(|error| by_suffix(path, error))?, None)
+            }
             None => (matrix_product()?, None),
         };
         let sizes = self.sizes.run_sizes(&program)?;
-        Ok(Model { program: self.trimmed(program)?, sizes, compiled })
+        Ok(Model { program: self.edits.apply(program)?, sizes, compiled })
+    }
+
+    /// What reports call the model.
+    pub fn name(&self) -> String {
+        self.model.as_ref().map_or("--test".into(), |path| path.display().to_string())
+    }
+
+    /// Whether [`Self::to_save`] has something to save.
+    pub fn is_whole_file(&self) -> bool {
+        self.model.is_some() && self.edits.keeps_meaning()
     }
 
     /// Refuses to write over the ONNX file, which nothing that is written could stand in for.
@@ -69,7 +90,7 @@ impl ModelFlags {
 
     /// The model as a program to save, with the given settings.
     pub fn to_save(&self, target: Option<Target>, options: CompileOptions) -> Result<SavedProgram> {
-        let (Some(path), None, None) = (&self.model, self.trim, self.trim_size) else {
+        let (Some(path), true) = (&self.model, self.edits.keeps_meaning()) else {
             return Err(Misuse("only a whole model file can be saved: add --text".into()).into());
         };
         if SavedProgram::is_at(path) {
@@ -78,20 +99,15 @@ impl ModelFlags {
         let (model, import) = (onnx::self_contained(path)?, self.sizes.import_options()?);
         Ok(SavedProgram { model, import, target, options })
     }
+}
 
-    fn trimmed(&self, program: Program) -> Result<Program> {
-        if (self.trim, self.trim_size) == (None, None) {
-            return Ok(program);
-        }
-        let (length, trim) = (program.main.len(), self.trim.unwrap_or(0));
-        if trim >= length {
-            return Err(
-                Misuse(format!("--trim {trim} leaves none of {length} instructions")).into()
-            );
-        }
-        let end = length - trim;
-        let start = self.trim_size.map_or(0, |size| end.saturating_sub(size as usize));
-        Ok(check::excerpt(&program, start..end)?)
+/// Gives the way round for a file that is no ONNX model, and whose suffix MIGraphX would know.
+fn by_suffix(path: &Path, error: Error) -> Error {
+    match path.extension().and_then(|suffix| suffix.to_str()) {
+        _ if !error.message().contains("ONNX model") => error,
+        Some("pb") => error.help(super::usage::NO_TENSORFLOW),
+        Some("json" | "py") => error.help(super::usage::NO_TEXT_PROGRAMS),
+        _ => error,
     }
 }
 

@@ -2,15 +2,19 @@
 
 mod console;
 mod devices;
+mod edit;
 mod emit;
+mod environment;
 mod figures;
 mod gemm;
 mod inputs;
 mod lists;
 mod load;
 mod perf;
+mod primitives;
 mod quantization;
 mod render;
+mod report;
 mod run;
 mod sizes;
 mod target;
@@ -32,7 +36,12 @@ use console::Stdout;
 
 /// Compile ONNX models to fused GPU and CPU kernels, then run, time and check them.
 #[derive(Parser)]
-#[command(version, disable_version_flag = true, arg_required_else_help = true)]
+#[command(
+    version,
+    disable_version_flag = true,
+    arg_required_else_help = true,
+    subcommand_precedence_over_arg = true
+)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -51,6 +60,8 @@ enum Command {
     Time(run::Time),
     /// Report where the time goes, kernel by kernel
     Perf(perf::Perf),
+    /// Run a model once, kernel by kernel, and print when each ran
+    Roctx(run::Ranges),
     /// Compare a target's results with the reference interpreter's
     Verify(verify::Verify),
     /// Run ONNX test-data folders against their expected outputs
@@ -71,6 +82,8 @@ enum Command {
         #[arg(long)]
         check: bool,
     },
+    /// List the primitives, or show one's attributes
+    Op(primitives::Primitives),
     /// List the ONNX operators that can be imported
     Onnx {
         /// Print the list, as is done without this flag too
@@ -87,6 +100,8 @@ impl Command {
             Self::Run(command) => command.execute(out)?,
             Self::Time(command) => command.execute(out)?,
             Self::Perf(command) => command.execute(out)?,
+            Self::Roctx(command) => command.execute(out)?,
+            Self::Op(command) => command.execute(out)?,
             Self::Verify(command) => command.execute(out)?,
             Self::Test(command) => command.execute(out)?,
             Self::Compile(command) => command.execute(out)?,
@@ -118,6 +133,7 @@ pub fn main(arguments: Vec<OsString>) -> u8 {
         Cli::try_parse_from(arguments).unwrap_or_else(|error| usage::with_advice(error).exit());
     panic::set_hook(Box::new(|fault| tracing::error!("{fault}")));
     let outcome = cli.log.start().and_then(|()| contain_panic(|| cli.command.execute(&mut Stdout)));
+    environment::warn_of_unused();
     let Err(error) = outcome else { return 0 };
     console::report(&error);
     if error.is::<usage::Misuse>() { 2 } else { 1 }

@@ -10,9 +10,10 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::figures::{Samples, milliseconds, significant};
+use super::report::{self, Destination, Report, Roof};
 use super::run::{RunFlags, warm_up};
-use super::timeline;
-use crate::exec::StepProfile;
+use super::{render, timeline};
+use crate::exec::{Executable, StepProfile};
 use crate::target::StepInfo;
 
 #[derive(clap::Args)]
@@ -26,6 +27,9 @@ pub struct Perf {
     /// Write a typical run's timeline, which ui.perfetto.dev opens
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
+    /// Write the figures, a timeline and a roofline to a .json or a self-contained .html file
+    #[arg(long, value_name = "FILE", value_parser = Destination::parse)]
+    report: Option<Destination>,
     #[command(flatten)]
     flags: RunFlags,
 }
@@ -40,7 +44,9 @@ struct Cost {
 
 impl Perf {
     pub fn execute(&self, out: &mut dyn Write) -> Result<()> {
-        let (executable, inputs) = self.flags.prepare()?;
+        let model = self.flags.model.load()?;
+        let product_type = Roof::type_for(&model.program.main);
+        let (executable, inputs, options) = self.flags.prepare_from(model)?;
         let mut context = executable.context()?;
         warm_up(&mut context, &inputs)?;
         let (mut totals, mut profiles) = (Vec::new(), Vec::new());
@@ -67,12 +73,65 @@ impl Perf {
         }
         self.write_summary(out, &steps, &costs, in_steps)?;
         let between = Samples::new(profiles.iter().map(|run| time_between_steps(run)).collect());
-        self.write_totals(out, &Samples::new(totals), in_steps, between.typical())?;
+        let totals = Samples::new(totals);
+        self.write_totals(out, &totals, in_steps, between.typical())?;
+        profiles.sort_by_key(|run| span(run));
+        let median = &profiles[profiles.len() / 2];
         if let Some(path) = &self.trace {
-            profiles.sort_by_key(|run| span(run));
-            timeline::write(path, &steps, &profiles[profiles.len() / 2])?;
+            timeline::write(path, &steps, median)?;
+        }
+        if let Some(destination) = &self.report {
+            let roof = Roof::measure(product_type, executable.target(), &options)?;
+            destination.write(&self.report(
+                &executable,
+                &totals,
+                (&steps, &costs),
+                median,
+                roof,
+            ))?;
         }
         Ok(())
+    }
+
+    fn report<'a>(
+        &self,
+        executable: &Executable,
+        totals: &Samples,
+        (steps, costs): (&'a [StepInfo], &[Cost]),
+        run: &[StepProfile],
+        roof: Roof,
+    ) -> Report<'a> {
+        let ms = |time: Duration| time.as_secs_f64() * 1e3;
+        let steps = steps.iter().zip(costs).map(|(step, &Cost { time, flops, bytes })| {
+            let onnx_nodes = render::origins_json(&step.origins);
+            report::Step {
+                name: &step.name,
+                text: &step.text,
+                onnx_nodes,
+                ms: ms(time),
+                flops,
+                bytes,
+            }
+        });
+        let execution = |it: &StepProfile| report::Execution {
+            step: it.step,
+            start_ms: ms(it.start),
+            ms: ms(it.duration),
+        };
+        Report {
+            model: self.flags.model.name(),
+            target: executable.target().to_string(),
+            device: executable.backend().description(),
+            iterations: self.iterations.get(),
+            batch: self.flags.model.sizes.batch.unwrap_or(1),
+            total_ms: ms(totals.typical()),
+            percentiles_ms: [0, 50, 90, 95, 99, 100]
+                .map(|it| (it, ms(totals.percentile(it))))
+                .into(),
+            roof,
+            steps: steps.collect(),
+            timeline: run.iter().map(execution).collect(),
+        }
     }
 
     fn write_summary(

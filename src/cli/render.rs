@@ -1,8 +1,12 @@
-//! Programs as JSON and as Graphviz graphs.
+//! Programs as JSON, as Graphviz graphs, and as files for Netron.
 
 use serde_json::{Value as Json, json};
 
-use crate::ir::{Dim, Module, Origins, Program, Type, Value};
+use crate::ir::{Dim, Module, Op, Origins, Program, Type, Value};
+use crate::onnx::proto::{
+    AttributeProto, DimensionProto, GraphProto, NodeProto, OperatorSetIdProto, ValueInfoProto,
+};
+use crate::onnx::{Bytes, ElementType};
 use crate::target::StepInfo;
 
 pub fn program_json(program: &Program) -> Json {
@@ -83,4 +87,42 @@ fn quoted(lines: &[String]) -> String {
     let escape =
         |line: &String| line.replace('\\', r"\\").replace('"', "\\\"").replace('&', "&amp;");
     format!("\"{}\"", Vec::from_iter(lines.iter().map(escape)).join(r"\n"))
+}
+
+/// An ONNX model whose operators are the main module's primitives. It can be drawn, but not run.
+pub fn netron(program: &Program) -> Bytes {
+    const DOMAIN: &str = "hipwright";
+    const STRING_ATTRIBUTE: i32 = 3;
+    let (module, mut graph) = (&program.main, GraphProto::default());
+    let declare = |value: Value| {
+        let Type { dtype, shape } = module.ty(value);
+        let dim = |size: &Dim| match size.constant() {
+            None => DimensionProto { dim_param: size.to_string(), dim_value: None },
+            dim_value => DimensionProto { dim_value, ..Default::default() },
+        };
+        let (name, code) = (module.value_name(value), ElementType::Plain(*dtype).code());
+        ValueInfoProto::tensor(&name, code, Some(shape.iter().map(dim).collect()))
+    };
+    graph.input = module.parameters().map(|(value, ..)| declare(value)).collect();
+    graph.output = module.outputs().iter().copied().map(declare).collect();
+    let computed = module.instructions().filter(|(_, it)| !matches!(it.op, Op::Parameter { .. }));
+    for (node, instruction) in computed {
+        let results = (0..instruction.types.len()).map(|result| Value { node, result });
+        let (name, s) = ("text".into(), module.line(node).into());
+        graph.node.push(NodeProto {
+            name: instruction.origins.join(", "),
+            op_type: instruction.op.name(),
+            domain: DOMAIN.into(),
+            input: instruction.inputs.iter().map(|&it| module.value_name(it)).collect(),
+            output: results.map(|it| module.value_name(it)).collect(),
+            attribute: vec![AttributeProto {
+                name,
+                s,
+                r#type: STRING_ATTRIBUTE,
+                ..Default::default()
+            }],
+            ..Default::default()
+        });
+    }
+    graph.into_model(vec![OperatorSetIdProto { domain: DOMAIN.into(), version: 1 }])
 }

@@ -10,10 +10,11 @@ use anyhow::Result;
 
 use super::figures::{milliseconds, significant};
 use super::inputs::InputFlags;
-use super::load::ModelFlags;
+use super::load::{Model, ModelFlags};
 use super::target::{self, TargetFlags};
 use crate::exec::{Context, Executable, ParameterMap, fill_param_map};
 use crate::ir::Port;
+use crate::target::CompileOptions;
 use crate::tensor::{Scalar, npy};
 use crate::{Error, Tensor, onnx};
 
@@ -31,14 +32,18 @@ pub struct RunFlags {
 impl RunFlags {
     /// The compiled model, and its inputs in the memory where it expects them.
     pub fn prepare(&self) -> Result<(Executable, ParameterMap)> {
-        let model = self.model.load()?;
+        self.prepare_from(self.model.load()?).map(|(executable, map, _)| (executable, map))
+    }
+
+    /// As [`Self::prepare`], and the options that it was compiled with.
+    pub fn prepare_from(&self, model: Model) -> Result<(Executable, ParameterMap, CompileOptions)> {
         let inputs = self.inputs.gather(&model)?;
         let (target, options) = self.target.settings(&model, &inputs.sizes)?;
-        let executable = target::compile(model.program, target, options)?;
+        let executable = target::compile(model.program, target, options.clone())?;
         let mut map =
             inputs.tensors.into_iter().map(|(name, tensor)| (name, tensor.into())).collect();
         fill_param_map(&mut map, &executable)?;
-        Ok((executable, map))
+        Ok((executable, map, options))
     }
 }
 
@@ -145,6 +150,27 @@ impl Time {
         context.wait()?;
         let mean = began.elapsed() / self.iterations.get();
         Ok(writeln!(out, "Total time: {}", milliseconds(mean))?)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Ranges {
+    #[command(flatten)]
+    flags: RunFlags,
+}
+
+impl Ranges {
+    /// With plain launches, a vendor's profiler sees each kernel under its own name.
+    pub fn execute(mut self, out: &mut dyn Write) -> Result<()> {
+        self.flags.target.plain_launches = true;
+        let (executable, inputs) = self.flags.prepare()?;
+        let mut context = executable.context()?;
+        let (profile, steps) = (context.profile(&inputs)?, context.executable().steps());
+        for range in profile {
+            let [start, end] = [range.start, range.start + range.duration].map(milliseconds);
+            writeln!(out, "{start} to {end}: {}", steps[range.step].text)?;
+        }
+        Ok(())
     }
 }
 

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::console;
 use super::load::Model;
 use super::quantization::QuantizationFlags;
+use super::{console, environment};
 use crate::exec::Executable;
 use crate::gemm::Overrides;
 use crate::ir::{Program, Sizes};
@@ -59,7 +59,7 @@ pub struct TargetFlags {
     gemm_overrides: Option<PathBuf>,
     /// Launch GPU kernels one by one instead of replaying a graph
     #[arg(long)]
-    plain_launches: bool,
+    pub plain_launches: bool,
     /// Keep each GPU kernel's source and code object in this folder
     #[arg(long, value_name = "DIR", conflicts_with_all = ["cpu", "reference"])]
     dump_kernels: Option<PathBuf>,
@@ -100,6 +100,7 @@ impl TargetFlags {
             offload_copy: self.enable_offload_copy,
             device: self.device.unwrap_or(0),
             exhaustive_tune: self.exhaustive_tune,
+            skip_tuning: environment::is_on(environment::SKIP_BENCHMARKING),
             threads: self.threads.map(NonZeroUsize::get),
             dump_kernels: self.dump_kernels.clone(),
             plain_launches: self.plain_launches,
@@ -138,7 +139,12 @@ impl TargetFlags {
             Precision::Original => saved.precision,
             given => given,
         };
-        let hint = |what: String| tracing::warn!("the program was saved {what}");
+        // A program that was saved without being compiled has nothing to disagree with.
+        let hint = |what: String| {
+            if saved_target.is_some() {
+                tracing::warn!("the program was saved {what}");
+            }
+        };
         if let Some(saved_target) = saved_target.filter(|saved| *saved != target) {
             hint(format!("for the {saved_target} target; compiling it again for {target}"));
         }

@@ -7,27 +7,25 @@ use clap::error::{ContextKind, ContextValue, ErrorKind};
 #[error("{0}")]
 pub struct Misuse(pub String);
 
+pub const NO_TENSORFLOW: &str =
+    "TensorFlow graphs are not imported: convert the graph with tf2onnx";
+pub const NO_TEXT_PROGRAMS: &str =
+    "programs are not read from JSON or Python: use the ONNX file, or one from `compile -o`";
+
 /// The words of `migraphx-driver` that hipwright leaves out, each group with the way round.
 const LEFT_OUT: &[(&[&str], &str)] = &[
-    (
-        &["tf", "--tf", "--nhwc", "--nchw", "--output-names"],
-        "TensorFlow graphs are not imported: convert the graph with tf2onnx",
-    ),
+    (&["tf", "--tf", "--nhwc", "--nchw", "--output-names"], NO_TENSORFLOW),
+    (&["--migraphx-json"], NO_TEXT_PROGRAMS),
     (
         &["--mlir"],
         "MLIR is not used: `compile --gpu --dump-kernels DIR` keeps the generated source",
     ),
     (
-        &["--cpp", "--py", "--python", "--netron"],
-        "programs are printed as --text, --json or --graphviz; Netron opens the ONNX file itself",
+        &["--cpp", "--py", "--python"],
+        "no C++ or Python is generated: use --text, --json, --graphviz or --netron",
     ),
-    (&["--load-arg"], "give the input as `--input NAME=FILE`, in a .npy or .pb file"),
-    (&["-c", "--compiled-model"], "a saved program holds its model: run `verify FILE`"),
-    (&["--ref-use-double"], "the reference sums in f64 already"),
-    (&["roctx"], "`perf --trace FILE` writes a timeline of the kernels"),
-    (&["op"], "`read` prints a model's primitives, and `onnx --list` the operators"),
-    (&["--skip-unknown-operators"], "an unknown operator is an error: see `onnx --list`"),
-    (&["-p", "--apply-pass"], "`read --optimize --stop-after PASS` shows the program after a pass"),
+    (&["--model"], "the only built-in model is --test: give an ONNX file"),
+    (&["--ort-sha"], "no ONNX Runtime commit is pinned: the plugin loads in 1.23 and later"),
 ];
 
 /// Adds the way round to the parser's complaint about something that was left out, or about

@@ -2,16 +2,18 @@
 
 use std::collections::HashSet;
 use std::io::Write;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 
 use super::inputs::Inputs;
 use super::run::RunFlags;
-use super::target;
+use super::{environment, target};
 use crate::check::{self, Comparison, Tolerance};
 use crate::exec::{ParameterMap, fill_param_map};
 use crate::inputs::{self, Generator};
 use crate::ir::{Module, Pending, Program};
+use crate::saved::SavedProgram;
 use crate::target::{CompileOptions, Precision, Target};
 use crate::{DType, Tensor};
 
@@ -35,6 +37,12 @@ pub struct Verify {
     /// Also check each element, with this relative tolerance [default: 1e-3; 4e-2]
     #[arg(long, value_parser = tolerance)]
     rtol: Option<f64>,
+    /// Take the target's side from this saved program
+    #[arg(short, long, value_name = "FILE", conflicts_with = "mode")]
+    compiled_model: Option<PathBuf>,
+    /// Accepted for MIGraphX's scripts: the reference always computes in f64
+    #[arg(long, hide = true)]
+    ref_use_double: bool,
     #[command(flatten)]
     flags: RunFlags,
 }
@@ -47,7 +55,12 @@ pub fn tolerance(word: &str) -> Result<f64> {
 
 impl Verify {
     pub fn execute(&self, out: &mut dyn Write) -> Result<()> {
-        let model = self.flags.model.load()?;
+        let (mut model, mut stand_in) = (self.flags.model.load()?, None);
+        if let Some(path) = &self.compiled_model {
+            let saved = SavedProgram::load(path)?;
+            stand_in = Some(saved.program().map_err(|error| error.at(path.display()))?);
+            model.compiled = Some((saved.target, saved.options));
+        }
         let inputs = self.flags.inputs.gather(&model)?;
         let (target, options) = self.flags.target.settings(&model, &inputs.sizes)?;
         let program = model.program;
@@ -61,13 +74,15 @@ impl Verify {
             out,
             target,
             options,
+            stand_in,
             inputs,
             rms_limit: self.rms_tol.unwrap_or(rms_limit),
             tolerance: Tolerance {
                 rtol: self.rtol.unwrap_or(each),
                 atol: self.atol.unwrap_or(each),
             },
-            every_element: self.atol.or(self.rtol).is_some(),
+            every_element: self.atol.or(self.rtol).is_some()
+                || environment::is_on(environment::ALLCLOSE),
             compared: 0,
         };
         verifier.target.open(&verifier.options)?;
@@ -79,6 +94,8 @@ impl Verify {
         };
         ensure!(verifier.compared > 0, "nothing could be compared");
         ensure!(passed, "the {} target differs from the reference", verifier.target);
+        // Scripts written for `migraphx-driver` look for this line.
+        tracing::info!("MIGraphX verification passed successfully.");
         Ok(writeln!(out, "Verification passed successfully.")?)
     }
 }
@@ -94,6 +111,8 @@ struct Verifier<'a> {
     out: &'a mut dyn Write,
     target: Target,
     options: CompileOptions,
+    /// What the target runs instead of the program that the reference does.
+    stand_in: Option<Program>,
     inputs: Inputs,
     rms_limit: f64,
     tolerance: Tolerance,
@@ -176,7 +195,12 @@ impl Verifier<'_> {
         let expected = run(program, Target::Ref, CompileOptions::default(), inputs.clone());
         let expected = expected.context(ReferenceFailed)?;
         self.compared += 1;
-        let found = run(program, self.target, self.options.clone(), inputs)?;
+        let found = run(
+            self.stand_in.as_ref().unwrap_or(program),
+            self.target,
+            self.options.clone(),
+            inputs,
+        )?;
         ensure!(expected.len() == found.len(), "the targets differ in their number of outputs");
         // A sequence that is known only at run time has more tensors than names.
         let names = program
@@ -224,6 +248,15 @@ impl Verifier<'_> {
             true => vec![format!("{name}: {}", figures.join(", "))],
             false => vec![format!("FAILED: {name}"), figures.join("\n")],
         };
+        if !passed && expected.len() < 32 {
+            let values = |tensor: &Tensor| {
+                Vec::from_iter(tensor.scalars().map(|it| it.to_string())).join(", ")
+            };
+            lines.extend([
+                format!("ref: {}", values(expected)),
+                format!("target: {}", values(found)),
+            ]);
+        }
         if let (false, Some(it)) = (passed, comparison.first_mismatch) {
             lines.push(format!("Mismatch at {}: {} != {}", it.position, it.expected, it.found));
         }

@@ -118,6 +118,9 @@ pub struct AttributeProto {
     pub ints: Vec<i64>,
     #[prost(bytes = "bytes", repeated, tag = "9")]
     pub strings: Vec<Bytes>,
+    /// For other readers: the importer goes by which field is set.
+    #[prost(int32, tag = "20")]
+    pub r#type: i32,
     #[prost(string, tag = "21")]
     pub ref_attr_name: String,
     #[prost(message, optional, boxed, tag = "22")]

@@ -73,6 +73,18 @@ pub fn optimize(
     run(if backend.is_oracle() { &[] } else { PASSES }, module, backend, observe)
 }
 
+/// The passes that [`apply`] knows.
+pub fn names() -> Vec<&'static str> {
+    let names = PASSES.iter().map(|(name, _)| *name).chain(["dead_code"]);
+    Vec::from_iter(std::collections::BTreeSet::from_iter(names))
+}
+
+/// Runs one pass, if there is one of that name.
+pub fn apply(name: &str, module: &Module, backend: &dyn Backend) -> Result<Option<Module>> {
+    let pass = PASSES.iter().find(|(known, _)| *known == name).copied();
+    names().contains(&name).then(|| run(pass.as_slice(), module, backend, &mut |_, _| {})).transpose()
+}
+
 /// For calibration: a module that gives the greatest magnitude in each input channel of each layer
 /// that could be quantised, and those layers' names.
 pub fn range_probe(module: &Module, backend: &dyn Backend) -> Result<(Module, Vec<String>)> {

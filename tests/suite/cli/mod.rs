@@ -2,7 +2,9 @@
 
 mod broken;
 mod checking;
+mod driver;
 mod loading;
+mod page;
 mod reports;
 mod running;
 mod saving;
