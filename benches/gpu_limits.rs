@@ -43,10 +43,10 @@ fn main() -> Result<()> {
     let mut model = Model::new(&program, false)?;
     let sizes = model.sizes(batch, length);
     let arguments = model.arguments(&sizes)?;
-    let latency = model.latency(&arguments)?;
+    model.latency(&arguments)?;
     memory(&model, &sizes, free.saturating_sub(device.free_bytes()?))?;
     replays(&mut model, &arguments)?;
-    offload(&mut model, &sizes, latency, &device)?;
+    offload(&mut model, &sizes, &device)?;
     for &(batch, length) in &shapes {
         beside_static(&mut model, path, batch, length)?;
     }
@@ -101,7 +101,7 @@ impl<'a> Model<'a> {
 
     /// Of a run that is waited for.
     fn latency(&mut self, arguments: &ParameterMap) -> Result<Duration> {
-        median(|| Ok(self.context.run(arguments).map(drop)?))
+        median(|| timed(|| Ok(self.context.run(arguments).map(drop)?)))
     }
 }
 
@@ -110,8 +110,8 @@ fn timed(work: impl FnOnce() -> Result<()>) -> Result<Duration> {
     work().map(|()| clock.elapsed())
 }
 
-fn median(mut work: impl FnMut() -> Result<()>) -> Result<Duration> {
-    let mut times: Vec<_> = (0..TIMED_RUNS).map(|_| timed(&mut work)).collect::<Result<_>>()?;
+fn median(mut measure: impl FnMut() -> Result<Duration>) -> Result<Duration> {
+    let mut times: Vec<_> = (0..TIMED_RUNS).map(|_| measure()).collect::<Result<_>>()?;
     times.sort_unstable();
     Ok(times[TIMED_RUNS / 2])
 }
@@ -158,19 +158,26 @@ fn replays(model: &mut Model, arguments: &ParameterMap) -> Result<()> {
     Ok(())
 }
 
-fn offload(model: &mut Model, sizes: &Sizes, resident: Duration, device: &Device) -> Result<()> {
+fn offload(model: &mut Model, sizes: &Sizes, device: &Device) -> Result<()> {
     let (inputs, mut copying) = (model.inputs(sizes)?, Model::new(model.program, true)?);
-    let (arguments, outputs) = (copying.upload(&inputs)?, model.outputs(&model.upload(&inputs)?)?);
+    let (arguments, resident) = (copying.upload(&inputs)?, model.upload(&inputs)?);
+    let outputs = model.outputs(&resident)?;
     require_alike(&outputs, &copying.outputs(&arguments)?)?;
-    let added = copying.latency(&arguments)?.saturating_sub(resident);
+    // The two take turns, so that both meet the same clock.
+    let added = median(|| {
+        let without = timed(|| Ok(model.context.run(&resident).map(drop)?))?;
+        Ok(timed(|| Ok(copying.context.run(&arguments).map(drop)?))?.saturating_sub(without))
+    })?;
 
     let up: usize = inputs.iter().map(|(_, tensor)| tensor.bytes().len()).sum();
     let down: usize = outputs.iter().map(|tensor| tensor.bytes().len()).sum();
     let (stream, buffer) = (device.stream()?, device.allocate(up.max(down))?);
     let mut pinned = device.allocate_pinned(up.max(down))?;
     let bare = median(|| {
-        stream.upload(buffer.address(), &pinned[..up])?;
-        Ok(stream.download(&mut pinned[..down], buffer.address())?)
+        timed(|| {
+            stream.upload(buffer.address(), &pinned[..up])?;
+            Ok(stream.download(&mut pinned[..down], buffer.address())?)
+        })
     })?;
     let limit = bare.mul_f64(1.3) + Duration::from_micros(20);
     println!(

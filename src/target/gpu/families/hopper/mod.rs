@@ -107,16 +107,15 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Vec<Candidate<'a
         return Vec::new();
     }
     let packing = if packs_left { 2.0 + packed * 1.5e-6 } else { 0.0 };
-    let candidate = |tiling: Tiling| {
+    let candidate = |(tiling, microseconds): (Tiling, f64)| {
         let work = work.clone();
-        let candidate = Candidate::new(
-            tiling.to_string(),
-            packing + tiling.microseconds(&work),
-            move |solution| build(solution, [left, right], tiling, &work),
-        );
+        let candidate =
+            Candidate::new(tiling.to_string(), packing + microseconds, move |solution| {
+                build(solution, [left, right], tiling, &work)
+            });
         Candidate { is_relaunch: tiling.is_spread, ..candidate }
     };
-    Tiling::all(&work).into_iter().map(candidate).collect()
+    Tiling::estimated(&work).into_iter().map(candidate).collect()
 }
 
 /// Weights are packed for wider stores, and f32 is split.

@@ -34,6 +34,8 @@ const L2_RATE: f64 = 5200.0;
 const MEMORY_RATE: f64 = 1600.0;
 /// From asking for a stage to having it.
 const LOAD_CYCLES: f64 = 1100.0;
+/// Products that take longer, and are large in every direction, reach the power limit in a series.
+const POWER_BOUND_MICROSECONDS: f64 = 20.0;
 
 /// What the choice of a tiling depends on, at the likely sizes.
 pub struct Workload {
@@ -131,8 +133,29 @@ impl Tiling {
         all
     }
 
-    /// Every legal tiling.
-    pub fn all(work: &Workload) -> Vec<Self> {
+    /// Every legal tiling, with its estimated microseconds.
+    ///
+    /// A series of large products runs at the card's power limit, which short trials do not show.
+    /// Traffic from L2 then costs time even where it is hidden, so wasteful tilings rank low.
+    pub fn estimated(work: &Workload) -> Vec<(Self, f64)> {
+        let mut all: Vec<_> =
+            Self::all(work).into_iter().map(|tiling| (tiling, tiling.microseconds(work))).collect();
+        let least = |numbers: &mut dyn Iterator<Item = f64>| numbers.fold(f64::INFINITY, f64::min);
+        let best = least(&mut all.iter().map(|(_, time)| *time));
+        let depth_bytes = work.slices * ROW_BYTES;
+        if best > POWER_BOUND_MICROSECONDS
+            && !work.gathers
+            && work.rows.min(work.columns).min(depth_bytes / 2) >= 768
+        {
+            let close = all.iter().filter(|(_, time)| *time <= 1.1 * best);
+            let frugal = least(&mut close.map(|(tiling, _)| tiling.traffic()));
+            let wasteful = all.iter_mut().filter(|(tiling, _)| tiling.traffic() > 1.25 * frugal);
+            wasteful.for_each(|(_, time)| *time *= 1.6);
+        }
+        all
+    }
+
+    fn all(work: &Workload) -> Vec<Self> {
         let mut all = Self::every();
         all.retain(|tiling| tiling.is_legal(work) && tiling.is_sensible(work));
         let can_spread =
@@ -156,7 +179,6 @@ impl Tiling {
                 spare
                     >= work.inputs.points.min(24)
                         + usize::from(work.writes_moments) * 4 * self.slabs
-                    || self.hides_spills(work)
             })
             && (!(work.writes_moments || work.shares_weights) || self.columns.is_multiple_of(32))
     }
@@ -263,11 +285,6 @@ impl Tiling {
             + if work.gathers || self.register_handover(work).is_some() { 128 } else { 32 }
     }
 
-    /// An epilogue behind long products can afford to spill some registers.
-    fn hides_spills(&self, work: &Workload) -> bool {
-        self.alternate && work.slices >= 32
-    }
-
     /// What is left for epilogue inputs that are loaded ahead.
     pub fn spare_registers(&self, work: &Workload) -> Option<usize> {
         let warps_per_scheduler = (self.resident * self.threads(work) / 32).div_ceil(4);
@@ -276,10 +293,13 @@ impl Tiling {
         // The compiler wants one instruction's sums to fit even before the handover.
         let fits = self.columns / 2 + 32 <= each;
         let working = WORKING_REGISTERS + work.inputs.columns.min(16);
-        let spare = consumer.checked_sub(self.product_registers(work) + working);
-        let is_tolerable =
-            self.hides_spills(work) && consumer >= self.product_registers(work) + WORKING_REGISTERS;
-        spare.or(is_tolerable.then_some(0)).filter(|_| fits)
+        consumer.checked_sub(self.product_registers(work) + working).filter(|_| fits)
+    }
+
+    /// The lines that a block fetches from L2 for each of its results.
+    fn traffic(&self) -> f64 {
+        (self.rows() / self.across + self.columns / self.down) as f64
+            / (self.rows() * self.columns) as f64
     }
 
     pub fn microseconds(&self, work: &Workload) -> f64 {
