@@ -1,24 +1,28 @@
 //! A large copy in host memory that several cores share, since one is slower than the bus.
 
-use std::iter::{Enumerate, Zip};
 use std::ops::Range;
-use std::slice::{Chunks, ChunksMut};
-use std::sync::Mutex;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Mutex, PoisonError};
 
 use crate::Result;
 
 const PIECE_BYTES: usize = 128 << 10;
 /// Waking a core costs about as much as copying this much.
 pub const HELPER_BYTES: usize = 256 << 10;
-const MOST_HELPERS: usize = 15;
+/// More fill the memory's bandwidth no better.
+const MOST_HELPERS: usize = 8;
 
-type Pieces<'a> = Enumerate<Zip<ChunksMut<'a, u8>, Chunks<'a, u8>>>;
+struct Piece<'a> {
+    /// Only the thread that has claimed the piece locks it.
+    to: Mutex<&'a mut [u8]>,
+    from: &'a [u8],
+    is_copied: AtomicBool,
+}
 
 pub struct Crew<'a> {
-    pieces: Mutex<Pieces<'a>>,
-    is_copied: Vec<AtomicBool>,
+    pieces: Vec<Piece<'a>>,
+    claimed: AtomicUsize,
     /// How much of the source may be read.
     readable: AtomicUsize,
 }
@@ -31,22 +35,28 @@ impl<'a> Crew<'a> {
         from: &'a [u8],
         lead: impl FnOnce(&Self) -> Result<()>,
     ) -> Result<()> {
-        let pieces = to.chunks_mut(PIECE_BYTES).zip(from.chunks(PIECE_BYTES)).enumerate();
-        let crew = Self {
-            is_copied: (0..pieces.len()).map(|_| AtomicBool::new(false)).collect(),
-            pieces: Mutex::new(pieces),
-            readable: AtomicUsize::new(0),
-        };
+        let pieces = to.chunks_mut(PIECE_BYTES).zip(from.chunks(PIECE_BYTES));
+        let pieces =
+            pieces.map(|(to, from)| Piece { to: to.into(), from, is_copied: false.into() });
+        let crew = Self { pieces: pieces.collect(), claimed: 0.into(), readable: 0.into() };
         let helpers = MOST_HELPERS.min(rayon::current_num_threads() - 1);
         rayon::in_place_scope(|scope| {
-            for _ in 0..helpers.min(from.len() / HELPER_BYTES) {
-                scope.spawn(|_| while crew.copy_piece() {});
-            }
+            crew.recruit(scope, helpers.min(from.len() / HELPER_BYTES));
             let outcome = lead(&crew);
             crew.read(from.len());
             while crew.copy_piece() {}
             outcome
         })
+    }
+
+    /// Waking a core takes a while, so each helper wakes some of the others.
+    fn recruit<'s>(&'s self, scope: &rayon::Scope<'s>, helpers: usize) {
+        for share in [helpers.div_ceil(2), helpers / 2].into_iter().filter(|&share| share > 0) {
+            scope.spawn(move |scope| {
+                self.recruit(scope, share - 1);
+                while self.copy_piece() {}
+            });
+        }
     }
 
     /// Says that the source is ready up to here.
@@ -56,9 +66,8 @@ impl<'a> Crew<'a> {
 
     /// Copies pieces until these bytes are done, or waits if others have them in hand.
     pub fn help_until(&self, bytes: Range<usize>) {
-        for is_copied in &self.is_copied[bytes.start / PIECE_BYTES..bytes.end.div_ceil(PIECE_BYTES)]
-        {
-            while !is_copied.load(Acquire) {
+        for piece in &self.pieces[bytes.start / PIECE_BYTES..bytes.end.div_ceil(PIECE_BYTES)] {
+            while !piece.is_copied.load(Acquire) {
                 if !self.copy_piece() {
                     std::thread::yield_now();
                 }
@@ -68,13 +77,13 @@ impl<'a> Crew<'a> {
 
     /// Copies the next piece, once it is readable. False if none is left.
     fn copy_piece(&self) -> bool {
-        let next = self.pieces.lock().ok().and_then(|mut pieces| pieces.next());
-        let Some((number, (to, from))) = next else { return false };
+        let number = self.claimed.fetch_add(1, Relaxed);
+        let Some(Piece { to, from, is_copied }) = self.pieces.get(number) else { return false };
         while self.readable.load(Acquire) < number * PIECE_BYTES + from.len() {
             std::thread::yield_now();
         }
-        copy_past_caches(to, from);
-        self.is_copied[number].store(true, Release);
+        copy_past_caches(&mut to.lock().unwrap_or_else(PoisonError::into_inner), from);
+        is_copied.store(true, Release);
         true
     }
 }

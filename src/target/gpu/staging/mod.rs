@@ -10,7 +10,7 @@ use super::driver::{DeviceAddress, Event, PinnedBuffer, Stream};
 use crate::Result;
 
 /// Each transfer delays the bus by about 128 KiB, and a long one makes it wait for the host.
-const TRANSFER_BYTES: [usize; 2] = [512 << 10, 2 << 20];
+const TRANSFER_BYTES: [usize; 2] = [512 << 10, 4 << 20];
 const MOST_BYTES: usize = 64 << 20;
 
 #[derive(Default)]
