@@ -174,6 +174,14 @@ template <class Word, int COUNT> DEVICE void pin(Word (&words)[COUNT]) {
   FOR_LANES(COUNT) asm volatile("" : "+r"(words[lane])::"memory");
 }
 
+// Ends a stretch of code that the assembler schedules as one. Within a stretch it leaves all stores
+// to the end. This is a loop that never repeats, since grids have one dimension; each needs a
+// `number` of its own, above one.
+DEVICE void end_stretch(u32 number) {
+  asm volatile("{.reg .pred never; again: setp.eq.u32 never, %0, %1; @never nanosleep.u32 0; @never bra again;}"
+               ::"r"(gridDim.y), "r"(number) : "memory");
+}
+
 // An instruction has to spell out its registers. For each width: its sums' places in the text, their
 // operands, and the numbers of the operands that follow them.
 #define SUM(i) "+f"(sums[i])

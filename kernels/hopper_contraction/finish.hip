@@ -35,6 +35,7 @@ template <class Knobs, class Epilogue> struct WholeSums {
     typename Part::ColumnInputs column_inputs[Part::PARTS];
     UNROLL for (int patch = 0; patch < COUNT; ++patch) {
       const int slab = patch % Knobs::SLABS, place = patch / Knobs::SLABS;
+      if (!Knobs::ONE_TILE && slab == 0 && place > 0 && place * Part::COLUMNS % 32 == 0) end_stretch(place + 1);
       if (slab == 0) columns.deal(column_inputs, place);
       const auto measure = [&](int half, const auto& values) { measures[slab][half].add(values, place == 0); };
       patches[patch].finish(p, corner(patch), &sums[slab][place * Part::SUMS], column_inputs, statistics[slab], measure);
@@ -42,7 +43,7 @@ template <class Knobs, class Epilogue> struct WholeSums {
         if (loaded_after(patch) <= next && next < loaded_after(patch + 1)) patches[next].load(p, corner(next));
       }
       if (place == ACROSS - 1) write_moments<Knobs, Epilogue, ACROSS>(p, corner(slab), measures[slab]);
-      if (patch == least(2 * ROOM / Part::SUMS, COUNT - 1)) has_room();
+      if (patch == least((LOADS > 1 ? 2 : 1) * ROOM / Part::SUMS, COUNT - 1)) has_room();
     }
   }
 };
