@@ -23,10 +23,13 @@ impl Planner<'_> {
                 || place.is_broadcast()
                 || axes.iter().any(|&axis| place.is_contiguous_along(axis))
         };
-        let left =
-            self.strided_or_row_major(inputs[0], |planner, place| usable(planner, place, &[n]));
         let right =
             self.strided_or_row_major(inputs[1], |planner, place| usable(planner, place, &[m, n]));
+        let has_one_matrix = (0..m).all(|axis| shape[axis] == 1 || right.strides[axis] != 0);
+        let may_turn = has_one_matrix && (self.takes_transposed)(self.module.ty(inputs[0]).dtype);
+        let axes: &[_] = if may_turn { &[m, n] } else { &[n] };
+        let left =
+            self.strided_or_row_major(inputs[0], |planner, place| usable(planner, place, axes));
         let role = |axis: usize| match axis {
             _ if axis == m || (axis < m && right.strides[axis] == 0) => Role::Row,
             _ if axis == n || left.strides[axis] == 0 => Role::Column,

@@ -22,7 +22,7 @@ mod tests;
 
 pub use affine::Affine;
 pub use arena::Arena;
-pub use planner::plan;
+pub use planner::{plan, plan_with};
 pub use region::{
     Access, Contraction, Expr, ExprId, Guard, Load, Lookup, Loop, Region, Role, Store, Typed,
 };

@@ -10,6 +10,7 @@ use super::group::{Group, GroupId, Member};
 use super::growth::{Growth, growths};
 use super::inline::{Extension, Inliner, Obstacle};
 use super::{Buffer, BufferId, Expr, ExprId, Home, Plan, Role, Strided, finish};
+use crate::DType;
 use crate::ir::{Module, NodeId, Op, ScalarOp, Value};
 use crate::{Error, Result};
 
@@ -20,7 +21,12 @@ const GROUP_LIMIT: usize = 256;
 
 /// Plans a module that has no control flow, no copies between memories, and binds no sizes.
 pub fn plan(module: &Module) -> Result<Plan> {
-    let mut planner = Planner::new(module);
+    plan_with(module, &|_| false)
+}
+
+/// The same for a target that multiplies a transposed left operand of some types as fast as any.
+pub fn plan_with(module: &Module, takes_transposed: &dyn Fn(DType) -> bool) -> Result<Plan> {
+    let mut planner = Planner::new(module, takes_transposed);
     for (position, (value, _, _)) in module.parameters().enumerate() {
         planner.adopt(value, Home::Input(position));
     }
@@ -60,6 +66,7 @@ struct Cost {
 
 pub struct Planner<'a> {
     pub module: &'a Module,
+    pub takes_transposed: &'a dyn Fn(DType) -> bool,
     pub buffers: Vec<Buffer>,
     /// The groups that write each buffer.
     pub writers: Vec<Vec<GroupId>>,
@@ -73,13 +80,14 @@ pub struct Planner<'a> {
 }
 
 impl<'a> Planner<'a> {
-    fn new(module: &'a Module) -> Self {
+    fn new(module: &'a Module, takes_transposed: &'a dyn Fn(DType) -> bool) -> Self {
         let states = module
             .instructions()
             .map(|(_, instruction)| vec![State::default(); instruction.types.len()])
             .collect();
         let mut planner = Self {
             module,
+            takes_transposed,
             buffers: Vec::new(),
             writers: Vec::new(),
             groups: Vec::new(),

@@ -59,7 +59,7 @@ fn operands_of_any_layout_and_unaligned_results() {
 #[test]
 fn operands_with_contiguous_lines_need_no_packing() {
     everywhere(NVIDIA, || {
-        let c = Case::new();
+        let c = Case { steps: Some(&["gemm"; 2]), ..Case::new() };
         let y = c.b.matmul(c.input(F16, [3, 260, 88]), c.input(F16, [3, 88, 200]));
         let z = c.b.matmul(c.b.transpose(c.input(F16, [3, 88, 264])), c.input(F16, [3, 88, 200]));
         c.check(&["128x128 paired down", "x192", "256x64 paired across"], vec![y, z]);

@@ -10,7 +10,7 @@ use super::driver::{Arguments, Device, DeviceAddress, DeviceBuffer, Function, La
 use super::linker::Linker;
 use super::posing::Posed;
 use super::runner::GpuRunner;
-use super::{buckets, tuning, weights};
+use super::{buckets, families, tuning, weights};
 use crate::ir::{Dim, Module, Origins, Sizes};
 use crate::plan::{self, BufferId};
 use crate::target::{Compiled, Runner, StepInfo};
@@ -169,7 +169,9 @@ impl Call {
 
 impl Program {
     pub fn compile(gpu: &Gpu, module: &Module) -> Result<Self> {
-        let mut plan = plan::plan(module)?;
+        let mut plan = plan::plan_with(module, &|dtype| {
+            dtype.size() == 2 && families::is_hopper_type(&gpu.facts, dtype)
+        })?;
         let moments = super::moments::gather(&mut plan, &gpu.facts);
         let stand_ins = buckets::for_plan(module, &plan, &gpu.options.expected_sizes, &gpu.facts);
         let posed =
