@@ -203,9 +203,10 @@ impl Runner for GpuRunner {
         let origin = second.iter().map(|[start, _]| *start).find(|&start| start != 0).unwrap_or(0);
         let mut now = origin;
         let times = second.iter().map(|&[_, end]| {
-            let start = now;
+            let start = time(now - origin);
             now = now.max(end);
-            StepTime { start: time(start - origin), duration: time(now - start) }
+            // Perfetto drops a step that overlaps the one before, even by a rounded nanosecond.
+            StepTime { start, duration: time(now - origin) - start }
         });
         Ok(times.collect())
     }
