@@ -5,6 +5,7 @@ use std::sync::{LazyLock, OnceLock};
 use wgpu::{CooperativeScalarType, DeviceType, Features, Limits};
 
 use super::device::Device;
+use super::trial;
 use crate::{Error, ErrorKind, Result};
 
 /// Set to 1, it keeps to WebGPU's least features and limits.
@@ -80,6 +81,7 @@ pub struct Adapter {
     limits: Limits,
     pub facts: Facts,
     device: OnceLock<Result<Device>>,
+    trusted: OnceLock<Facts>,
 }
 
 /// Discrete GPUs come first, and software last.
@@ -126,6 +128,12 @@ impl Adapter {
         self.device.get_or_init(open).as_ref().map_err(Error::clone)
     }
 
+    /// The facts by which to choose kernels.
+    pub fn trusted_facts(&'static self) -> Result<&'static Facts> {
+        let device = self.device()?;
+        Ok(self.trusted.get_or_init(|| trial::trusted_facts(device)))
+    }
+
     fn new(inner: wgpu::Adapter) -> Self {
         let info = inner.get_info();
         let (mut wanted, mut limits) = (Features::TIMESTAMP_QUERY, inner.limits());
@@ -164,7 +172,7 @@ impl Adapter {
             cuts_long_loops: info.driver == "llvmpipe",
             name: info.name,
         };
-        Self { inner, features, limits, facts, device: OnceLock::new() }
+        Self { inner, features, limits, facts, device: OnceLock::new(), trusted: OnceLock::new() }
     }
 }
 

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::adapter::Adapter;
+use super::adapter::{Adapter, Facts};
 use super::device::Device;
 use super::families;
 use super::pipelines::Pipelines;
@@ -19,6 +19,7 @@ use crate::{DType, Error, Result};
 
 pub struct Wgpu {
     pub device: &'static Device,
+    pub facts: &'static Facts,
     pub pipelines: Arc<Pipelines>,
     pub options: CompileOptions,
     pub tuning: Tuning,
@@ -35,14 +36,16 @@ pub fn open(options: &CompileOptions) -> Result<Arc<dyn Backend>> {
             "the wgpu target compiles only for an adapter that is present",
         ));
     }
-    let device = Adapter::get(options.device)?.device()?;
+    let adapter = Adapter::get(options.device)?;
+    let (device, facts) = (adapter.device()?, adapter.trusted_facts()?);
     let tuning = match Tuning::new(options)? {
-        Tuning::Quick if device.facts.is_software => Tuning::Off,
+        Tuning::Quick if facts.is_software => Tuning::Off,
         Tuning::Quick | Tuning::Exhaustive(_) if !device.has_timer() => Tuning::Off,
         tuning => tuning,
     };
     Ok(Arc::new(Wgpu {
         device,
+        facts,
         pipelines: Pipelines::new(device).into(),
         options: options.clone(),
         tuning,
@@ -51,7 +54,7 @@ pub fn open(options: &CompileOptions) -> Result<Arc<dyn Backend>> {
 
 impl Backend for Wgpu {
     fn description(&self) -> String {
-        self.device.facts.describe()
+        self.facts.describe()
     }
 
     fn compile(&self, module: Module) -> Result<Arc<dyn Compiled>> {
@@ -67,11 +70,11 @@ impl Backend for Wgpu {
     }
 
     fn has_attention_kernel(&self, dtype: DType, key_width: usize, value_width: usize) -> bool {
-        families::has_attention_kernel(self.device.facts, dtype, [key_width, value_width])
+        families::has_attention_kernel(self.facts, dtype, [key_width, value_width])
     }
 
     fn channel_multiple(&self, dtype: DType) -> usize {
-        if dtype == DType::F16 && self.device.facts.matrices.is_some() { 8 } else { 4 }
+        if dtype == DType::F16 && self.facts.matrices.is_some() { 8 } else { 4 }
     }
 
     fn has_device_memory(&self) -> bool {

@@ -38,7 +38,7 @@ impl<'a> Bench<'a> {
         unless_impossible(self.run(solution, estimate))
     }
 
-    fn run(
+    pub fn run(
         &mut self,
         Solution { problem, kernels }: &Solution<Facts>,
         estimate: f64,

@@ -13,6 +13,7 @@ mod pipelines;
 mod program;
 mod runner;
 mod status;
+mod trial;
 mod wgsl;
 
 pub use adapter::describe_adapters;

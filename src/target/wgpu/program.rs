@@ -39,7 +39,7 @@ pub struct Program {
 
 impl Program {
     pub fn compile(target: &Wgpu, module: &Module) -> Result<Self> {
-        let (plan, facts) = (plan::plan(module)?, target.device.facts);
+        let (plan, facts) = (plan::plan(module)?, target.facts);
         let stand_ins = buckets::for_plan(module, &plan, &target.options.expected_sizes, facts);
         let mut posed = Posed::new(&plan, &stand_ins, facts, |_| None);
         posed.distinct.iter_mut().try_for_each(keep_indices_short)?;
@@ -135,7 +135,7 @@ fn keep_indices_short(problem: &mut Problem<Facts>) -> Result<()> {
 /// One choice for each problem, with its kernels compiled.
 fn choose<'a>(target: &Wgpu, problems: &[Problem<'a, Facts>]) -> Result<Vec<Choice<'a, Facts>>> {
     let mut rig = WgpuRig { target, bench: None };
-    choose_by(target.tuning, &target.options, target.device.facts, problems, &mut rig)
+    choose_by(target.tuning, &target.options, target.facts, problems, &mut rig)
 }
 
 struct WgpuRig<'a> {
@@ -146,11 +146,11 @@ struct WgpuRig<'a> {
 
 impl Rig<Facts> for WgpuRig<'_> {
     fn compiler(&self) -> String {
-        self.target.device.facts.driver.clone()
+        self.target.facts.driver.clone()
     }
 
     fn compile(&mut self, kernels: Vec<&Kernel>) -> Result<()> {
-        let Wgpu { device, pipelines, options, .. } = self.target;
+        let Wgpu { facts, pipelines, options, .. } = self.target;
         // Nearly all buffers take one page. A kernel is compiled again for those that take more.
         let single_pages =
             |kernel: &Kernel| vec![1; View::all(&kernel.fields, &kernel.writes).len()];
@@ -158,7 +158,7 @@ impl Rig<Facts> for WgpuRig<'_> {
             kernels.into_iter().map(|kernel| (&kernel.source, kernel)).collect();
         let done = std::sync::atomic::AtomicUsize::new(0);
         distinct.par_iter().try_for_each(|(_, kernel)| {
-            let source = || wgsl::declare(kernel, &single_pages(kernel), device.facts.page_bytes);
+            let source = || wgsl::declare(kernel, &single_pages(kernel), facts.page_bytes);
             if options.dump_kernels.is_some() {
                 dump_file(options, kernel, "wgsl", source().as_bytes())?;
             }
