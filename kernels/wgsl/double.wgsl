@@ -2,12 +2,12 @@
 
 fn decode_f64(bits: vec2<u32>) -> f64 { return bitcast<f64>(u64(bits.x) | (u64(bits.y) << 32)); }
 fn encode_f64(x: f64) -> vec2<u32> { return vec2(u32(bitcast<u64>(x)), u32(bitcast<u64>(x) >> 32)); }
-fn f32_of_f64(x: f64) -> f32 { return f32(x); }
+fn f32_of_f64(x: f64) -> f32 { return rounded(f32(x)); }
 fn f64_of_f64(x: f64) -> f64 { return x; }
 fn swap_f64(x: f64, distance: i32) -> f64 { return decode_f64(swap_u64(encode_f64(x), distance)); }
 
 fn odd_of_f64(x: f64) -> f32 {
-  let nearest = f32(x);
+  let nearest = f32_of_f64(x);
   if is_nan_f64(x) || f64(nearest) == x { return nearest; }
   return decode_f32((encode_f32(nearest) - u32(abs(f64(nearest)) > abs(x))) | 1);
 }

@@ -10,7 +10,7 @@ fn encode_TYPE(x: Value) -> u32 { return u32(x) & (0xffffffffu >> (32 - WIDTH));
 fn widen_TYPE(x: Value) -> vec2<u32> { return vec2(u32(x), u32((x >> 31) >> 1)); }
 fn narrow_TYPE(x: vec2<u32>) -> Value { return decode_TYPE(x.x); }
 fn is_set_TYPE(x: Value) -> bool { return x != 0; }
-fn f32_of_TYPE(x: Value) -> f32 { return f32(x); }
+fn f32_of_TYPE(x: Value) -> f32 { return select(rounded(f32(x)), f32(x), WIDTH < 32); }
 fn f64_of_TYPE(x: Value) -> f64 { return f64(x); }
 
 fn odd_of_TYPE(x: Value) -> f32 {

@@ -27,7 +27,7 @@ fn leading_f32(x: vec2<u32>, bits: u32) -> f32 {
   let length = select(64 - countLeadingZeros(x.y), 32 - countLeadingZeros(x.x), x.y == 0);
   let dropped = vec2(max(length, bits) - bits, 0);
   let kept = shift_right_u64(x, dropped);
-  return f32(kept.x | u32(any(shift_left_u64(kept, dropped) != x))) * two_to_f32(i32(dropped.x));
+  return f32_of_u32(kept.x | u32(any(shift_left_u64(kept, dropped) != x))) * two_to_f32(i32(dropped.x));
 }
 
 fn is_negative_TYPE(x: Value) -> bool { return IS_SIGNED && i32(x.y) < 0; }

@@ -26,8 +26,8 @@ fn encode_f16(x: f32) -> u32 {
   let size = encode_f32(x) & 0x7fffffff;
   let normal = min((size - 0x37fff001 + ((size >> 13) & 1)) >> 13, 0x7c00);
   let subnormal = u32(round(decode_f32(size) * 0x1p24));
-  let rounded = select(select(normal, subnormal, size < 0x38800000), 0x7e00, size > 0x7f800000);
-  return rounded | ((encode_f32(x) >> 16) & 0x8000);
+  let nearest = select(select(normal, subnormal, size < 0x38800000), 0x7e00, size > 0x7f800000);
+  return nearest | ((encode_f32(x) >> 16) & 0x8000);
 }
 
 fn encode_bf16(x: f32) -> u32 {
@@ -62,8 +62,9 @@ fn div_f32(a: f32, b: f32) -> f32 {
 
 fn divide_by_plain(a: f32, b: f32) -> f32 { return div_f32(a, b); }
 
-// The test keeps the product from being fused into a later sum.
-fn rounded_product(a: f32, b: f32) -> f32 { return select(a * b, nan_f32(), is_nan_f32(a * b)); }
+// Makes a result keep its rounding. Compilers would fuse a product into a sum, and join conversions.
+fn rounded(x: f32) -> f32 { return select(x, nan_f32(), is_nan_f32(x)); }
+fn rounded_product(a: f32, b: f32) -> f32 { return rounded(a * b); }
 
 // A word of zeros, then the fraction of 2 / pi.
 const TWO_OVER_PI = array<u32, 8>(0, 0xa2f9836e, 0x4e441529, 0xfc2757d1, 0xf534ddc0, 0xdb629599, 0x3c439041, 0xfe5163ab);
