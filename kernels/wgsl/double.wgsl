@@ -22,12 +22,17 @@ fn nan_f64() -> f64 { return decode_f64(vec2(0u, 0x7ff80000)); }
 
 fn div_f64(a: f64, b: f64) -> f64 { return a / b; }
 
-// The first two parts of pi / 2 are short, so that their multiples are exact for angles up to 10^9.
+// Both the count of quarters and pi / 2 are cut into short parts, whose products are exact for
+// angles up to 10^15. The tests for NaN keep compilers from joining the parts again.
 fn quarter_turns_f64(x: f64) -> vec2<f64> {
   let quarters = round(x * (1 / HALF_PI));
-  let rough = unless_nan_f64(x - quarters * 1.570796251296997, x);
-  let rest = unless_nan_f64(rough - quarters * 7.549789415861596e-8, rough) - quarters * 5.390302858158119e-15;
-  return vec2(quarters - 4 * floor(quarters * 0.25), clamp(rest, -0.8, 0.8));
+  let high = floor(quarters * 0x1p-26) * 0x1p26;
+  let low = quarters - high;
+  var rest = unless_nan_f64(x - high * 1.570796251296997, x);
+  rest = unless_nan_f64(rest - low * 1.570796251296997, rest);
+  rest = unless_nan_f64(rest - high * 7.549789415861596e-8, rest);
+  rest = unless_nan_f64(rest - low * 7.549789415861596e-8, rest) - quarters * 5.390302858158119e-15;
+  return vec2(quarters - 4 * floor(quarters * 0.25), clamp(rest, -1, 1));
 }
 
 const INVERSE_ROOT_OF_PI = 0.5641895835477563;

@@ -13,6 +13,7 @@ use crate::{DType, Error, ErrorKind, Result, Tensor};
 /// A program with inputs, and its results on `ref`.
 pub struct Sample {
     pub name: String,
+    target: Target,
     program: Program,
     inputs: Vec<Tensor>,
     expected: Tensor,
@@ -110,7 +111,13 @@ impl Sample {
         let output = build(&mut builder)?;
         let (program, inputs) = (builder.b.finish(vec![output]).into(), builder.inputs);
         let expected = run_once(&program, Target::Ref, &inputs)?.remove(0);
-        Ok(Self { name: format!("{name} in {dtype:?}").to_lowercase(), program, inputs, expected })
+        Ok(Self {
+            name: format!("{name} in {dtype:?}").to_lowercase(),
+            target: Target::Gpu,
+            program,
+            inputs,
+            expected,
+        })
     }
 
     /// Samples for each kind of step, on ragged sizes.
@@ -148,6 +155,11 @@ impl Sample {
             }),
         ];
         gemms.into_iter().chain(others).collect()
+    }
+
+    /// The sample for `wgpu` in the place of `gpu`, unless it has fp8, which only that target meets.
+    pub fn on_wgpu(self) -> Option<Self> {
+        (self.inputs[0].dtype() != DType::F8).then_some(Self { target: Target::Wgpu, ..self })
     }
 
     /// The names of the kernels that could carry out each step, the likeliest to be fastest first.
@@ -189,7 +201,7 @@ impl Sample {
             kernel_filter: Some(Arc::new(filter)),
             ..options.clone()
         };
-        Executable::compile(&self.program, Target::Gpu, &options)
+        Executable::compile(&self.program, self.target, &options)
     }
 
     /// A few roundings of the largest result.

@@ -34,8 +34,8 @@ pub fn list(out: &mut dyn Write) -> Result<()> {
     Ok(())
 }
 
-/// Runs the best kernel of each family on each GPU, against `ref`.
-pub fn check(out: &mut dyn Write) -> Result<()> {
+/// Runs the best kernel of each family on each GPU, or on wgpu's first adapter, against `ref`.
+pub fn check(out: &mut dyn Write, wgpu: bool) -> Result<()> {
     let (version, system) = (env!("CARGO_PKG_VERSION"), (consts::OS, consts::ARCH));
     writeln!(out, "hipwright {version} on {} {}", system.0, system.1)?;
     for (name, value) in env::vars_os() {
@@ -44,35 +44,51 @@ pub fn check(out: &mut dyn Write) -> Result<()> {
             writeln!(out, "{name}={}", value.display())?;
         }
     }
-    let (devices, samples) = (Device::all()?, Sample::of_every_kind()?);
-    let (mut passed, mut failed) = (0, 0);
-    for (number, device) in devices.iter().enumerate() {
-        describe(out, number, device)?;
-        let options = CompileOptions { device: number, ..CompileOptions::default() };
-        for sample in &samples {
-            let (mut solutions, mut families) = (sample.solutions(&options)?, BTreeSet::new());
-            solutions.retain(|name| families.insert(name.split(' ').next().map(str::to_owned)));
-            for solution in solutions {
-                match sample.check(&options, &solution) {
-                    Ok(()) => {
-                        passed += 1;
-                        writeln!(out, " ok      {}: {solution}", sample.name)?;
-                    }
-                    Err(error) => {
-                        failed += 1;
-                        writeln!(out, " FAILED  {}: {solution}: {error}", sample.name)?;
-                    }
-                }
-                out.flush()?;
-            }
+    let mut outcomes = Vec::new();
+    if wgpu {
+        let options = CompileOptions::default();
+        writeln!(out, "wgpu 0: {}", Target::Wgpu.open(&options)?.description())?;
+        let samples = Sample::of_every_kind()?.into_iter().filter_map(Sample::on_wgpu);
+        outcomes = check_families(out, &samples.collect::<Vec<_>>(), &options)?;
+    } else {
+        let (devices, samples) = (Device::all()?, Sample::of_every_kind()?);
+        for (number, device) in devices.iter().enumerate() {
+            describe(out, number, device)?;
+            let options = CompileOptions { device: number, ..CompileOptions::default() };
+            outcomes.extend(check_families(out, &samples, &options)?);
         }
     }
+    let [failed, passed] =
+        [false, true].map(|kind| outcomes.iter().filter(|&&it| it == kind).count());
     ensure!(
         failed == 0,
         "{failed} of {} checks failed\n help: please report this, with the lines above",
         passed + failed
     );
     Ok(writeln!(out, "All {passed} checks passed.")?)
+}
+
+/// Prints a line for each check, and gives whether it passed.
+fn check_families(
+    out: &mut dyn Write,
+    samples: &[Sample],
+    options: &CompileOptions,
+) -> Result<Vec<bool>> {
+    let mut outcomes = Vec::new();
+    for sample in samples {
+        let (mut solutions, mut families) = (sample.solutions(options)?, BTreeSet::new());
+        solutions.retain(|name| families.insert(name.split(' ').next().map(str::to_owned)));
+        for solution in solutions {
+            let outcome = sample.check(options, &solution);
+            match &outcome {
+                Ok(()) => writeln!(out, " ok      {}: {solution}", sample.name)?,
+                Err(error) => writeln!(out, " FAILED  {}: {solution}: {error}", sample.name)?,
+            }
+            outcomes.push(outcome.is_ok());
+            out.flush()?;
+        }
+    }
+    Ok(outcomes)
 }
 
 fn describe(out: &mut dyn Write, number: usize, device: &Device) -> Result<()> {

@@ -81,6 +81,9 @@ enum Command {
         /// Run every kernel family on each GPU against the reference, and print a report
         #[arg(long)]
         check: bool,
+        /// Check the wgpu target, on its first adapter
+        #[arg(long, requires = "check")]
+        wgpu: bool,
     },
     /// List the primitives, or show one's attributes
     Op(primitives::Primitives),
@@ -113,8 +116,8 @@ impl Command {
                     writeln!(out, "{}: {ty}", name.escape_debug())?;
                 }
             }
-            Self::Devices { check: false } => devices::list(out)?,
-            Self::Devices { check: true } => devices::check(out)?,
+            Self::Devices { check: false, .. } => devices::list(out)?,
+            Self::Devices { check: true, wgpu } => devices::check(out, wgpu)?,
             Self::Onnx { list: _ } => writeln!(out, "{}", crate::onnx::operators().join("\n"))?,
             Self::Completions { shell } => {
                 let mut script = Vec::new();

@@ -174,7 +174,9 @@ fn the_least_that_an_adapter_may_have() {
 fn a_software_adapter_runs_only_when_asked_for() {
     on_wgpu(|| {
         let model = repository("models/example.onnx");
-        hipwright("verify --wgpu").arg(&model).stdout();
+        for command in ["verify", "run", "time -n 2", "perf -n 2", "compile"] {
+            hipwright(command).arg("--wgpu").arg(&model).stdout();
+        }
         assert_holds(&hipwright("devices").stdout(), &[&format!("wgpu 0: {}", adapter())]);
         assert!(!adapter().contains("software") || Target::best() != Target::Wgpu);
     });

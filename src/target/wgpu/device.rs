@@ -1,22 +1,27 @@
 //! An opened adapter: its memory, its queue, and its failures as errors.
 
-use std::sync::mpsc;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, OnceLock, mpsc};
+use std::time::Duration;
 
 use wgpu::{Buffer, BufferUsages, CommandEncoder, ErrorFilter};
 
 use super::adapter::Facts;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, interrupt};
 
 /// Buffers and bindings are multiples of the widest word.
 pub const WORD_BYTES: usize = 16;
 /// Longer copies go in pieces, so that staging them takes little memory.
 const COPY_BYTES: usize = 32 << 20;
 const COPY_ALIGNMENT: usize = wgpu::COPY_BUFFER_ALIGNMENT as usize;
+const CHECK_INTERVAL: Duration = Duration::from_millis(20);
 
 pub struct Device {
     pub inner: wgpu::Device,
     pub queue: wgpu::Queue,
     pub facts: &'static Facts,
+    /// Why the device was lost, once it has been.
+    loss: Arc<OnceLock<String>>,
 }
 
 /// What a buffer or a binding of this many bytes takes.
@@ -42,7 +47,10 @@ impl Device {
             pollster::block_on(adapter.request_device(&descriptor)).map_err(|cause| {
                 Error::new(ErrorKind::Unavailable, format!("{}: {cause}", facts.name))
             })?;
-        Ok(Self { inner, queue, facts })
+        let loss = Arc::<OnceLock<String>>::default();
+        let noted = loss.clone();
+        inner.set_device_lost_callback(move |_, cause| drop(noted.set(cause)));
+        Ok(Self { inner, queue, facts, loss })
     }
 
     /// Makes calls whose failure wgpu would otherwise report by a panic.
@@ -53,6 +61,9 @@ impl Device {
         let result = calls();
         let errors: Vec<_> =
             scopes.into_iter().rev().filter_map(|scope| pollster::block_on(scope.pop())).collect();
+        if let Some(cause) = self.loss.get() {
+            return Err(self.lost(cause));
+        }
         match errors.first() {
             None => Ok(result),
             Some(wgpu::Error::OutOfMemory { .. }) => Err(Error::new(
@@ -89,10 +100,23 @@ impl Device {
         })
     }
 
-    /// Waits for all that has been queued.
+    /// Waits for all that has been queued, or until the thread's work is interrupted.
     pub fn wait(&self) -> Result<()> {
-        let polled = self.checked(|| self.inner.poll(wgpu::PollType::wait_indefinitely()))?;
-        polled.map(drop).map_err(|cause| self.failure(cause))
+        let mut submission_index = None;
+        loop {
+            let timeout = interrupt::is_limited().then_some(CHECK_INTERVAL);
+            let wait = wgpu::PollType::Wait { submission_index: submission_index.clone(), timeout };
+            // wgpu panics if the device is lost meanwhile.
+            let polled = catch_unwind(AssertUnwindSafe(|| self.inner.poll(wait)));
+            match polled.map_err(|_| self.lost("it failed during a wait"))? {
+                Err(wgpu::PollError::Timeout) => interrupt::check()?,
+                polled => return polled.map(drop).map_err(|cause| self.failure(cause)),
+            }
+            // What other threads queue from here on is not waited for.
+            if submission_index.is_none() {
+                submission_index = Some(self.checked(|| self.queue.submit([]))?);
+            }
+        }
     }
 
     /// Overwrites the start of a buffer before the next commands run, with zeros up to a whole word.
@@ -140,6 +164,11 @@ impl Device {
             piece.copy_from_slice(&view[..piece.len()]);
         }
         Ok(())
+    }
+
+    fn lost(&self, cause: &str) -> Error {
+        Error::new(ErrorKind::DeviceLost, format!("{} was lost: {cause}", self.facts.name))
+            .help("restart the process")
     }
 
     fn failure(&self, cause: impl std::fmt::Display) -> Error {

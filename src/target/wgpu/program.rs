@@ -1,6 +1,7 @@
 //! A compiled module: the chosen kernels of each step, and its weights on the device.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
@@ -156,14 +157,14 @@ impl Rig<Facts> for WgpuRig<'_> {
             |kernel: &Kernel| vec![1; View::all(&kernel.fields, &kernel.writes).len()];
         let distinct: FxHashMap<_, _> =
             kernels.into_iter().map(|kernel| (&kernel.source, kernel)).collect();
-        let done = std::sync::atomic::AtomicUsize::new(0);
+        let done = AtomicUsize::new(0);
         distinct.par_iter().try_for_each(|(_, kernel)| {
             let source = || wgsl::declare(kernel, &single_pages(kernel), facts.page_bytes);
             if options.dump_kernels.is_some() {
                 dump_file(options, kernel, "wgsl", source().as_bytes())?;
             }
             pipelines.get(kernel, single_pages(kernel))?;
-            let done = done.fetch_add(1, std::sync::atomic::Ordering::Relaxed) + 1;
+            let done = done.fetch_add(1, Ordering::Relaxed) + 1;
             options.report("compiling kernels", done, distinct.len());
             Ok(())
         })

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use wgpu::Buffer;
 
@@ -155,10 +156,12 @@ impl Runner for WgpuRunner {
     }
 
     fn wait(&mut self) -> Result<()> {
-        match std::mem::take(&mut self.may_have_fault) {
-            true => status::take(self.device, &self.status, &self.program.faults),
-            false => self.device.wait(),
+        if !self.may_have_fault {
+            return self.device.wait();
         }
+        status::take(self.device, &self.status, &self.program.faults)?;
+        self.may_have_fault = false;
+        Ok(())
     }
 
     fn time_steps(
@@ -173,6 +176,15 @@ impl Runner for WgpuRunner {
         let times = device.time(&steps)?;
         self.wait()?;
         Ok(times)
+    }
+
+    fn time_repeats(&mut self, runs: usize, samples: usize) -> Result<Option<Vec<Duration>>> {
+        let Some((_, steps)) = self.bindings.last().filter(|_| self.device.has_timer()) else {
+            return Ok(None);
+        };
+        let sample: Vec<_> = std::iter::repeat_n(steps, runs).flatten().flatten().collect();
+        let times = self.device.time(&vec![sample; samples])?;
+        Ok(Some(times.iter().map(|time| time.duration.div_f64(runs as f64)).collect()))
     }
 
     fn copy_to_device(&mut self, from: &Tensor, to: &DeviceTensor) -> Result<()> {

@@ -12,12 +12,16 @@ use crate::{Error, Result};
 /// Each part of a joined buffer starts at a multiple of this many elements, as a buffer would.
 const ALIGNMENT: usize = 16;
 
+/// A symbolic size counts for nothing: stand-ins may be far larger than any run's.
+fn least_bytes(problem: &Problem, buffer: BufferId) -> usize {
+    let buffer = &problem.buffers[buffer];
+    buffer.elements.constant().map_or(0, |elements| elements as usize * buffer.dtype.size())
+}
+
 /// How many of a region's bindings are too many. One is left for the status word.
 fn excess(problem: &Problem, region: &Region) -> usize {
     let buffers: BTreeSet<_> = cost::accesses(region).map(|access| access.buffer).collect();
-    let pages = buffers.iter().map(|&id| &problem.buffers[id]).map(|buffer| {
-        problem.device.pages(problem.likely(&buffer.elements) as usize * buffer.dtype.size())
-    });
+    let pages = buffers.iter().map(|&id| problem.device.pages(least_bytes(problem, id)));
     (pages.sum::<usize>() + 1).saturating_sub(problem.device.bindings)
 }
 
@@ -59,10 +63,8 @@ pub fn build(solution: &mut Solution, region: &Region) -> Result<()> {
 
 /// At least two buffers of one type that fit in one binding, the smallest first.
 fn inputs_to_join(problem: &Problem, region: &Region) -> Result<Vec<BufferId>> {
-    let bytes = |id: BufferId| {
-        (problem.likely(&problem.buffers[id].elements) as usize + ALIGNMENT)
-            * problem.buffers[id].dtype.size()
-    };
+    let bytes =
+        |id: BufferId| least_bytes(problem, id) + ALIGNMENT * problem.buffers[id].dtype.size();
     let operands = if region.contraction.is_some() { 2 } else { 0 };
     let read: BTreeSet<_> = region.loads().map(|load| load.access.buffer).collect();
     let mut inputs: Vec<_> = read.into_iter().collect();

@@ -8,11 +8,12 @@ use super::scalar::{apply, decode, encode};
 use super::{Source, literal};
 use crate::DType;
 use crate::ir::{Dim, ScalarOp};
-use crate::plan::{Access, Affine, Expr, ExprId, Load, Region, Store};
+use crate::plan::{Access, Affine, Expr, ExprId, Load, Region, Store, Typed};
 use crate::target::gpu::codegen::{
     Arithmetic, Indexer, Lanes, Loops, PrintSizes, power_of_two_factor,
 };
 use crate::target::gpu::families::cost;
+use crate::tensor::Scalar;
 
 /// The widest load or store.
 const CHUNK_BYTES: usize = 16;
@@ -135,7 +136,7 @@ impl<'s, 'a> Printer<'s, 'a> {
         for id in self.missing(roots) {
             let typed = &self.region.body[id];
             match &typed.expr {
-                Expr::Constant(scalar) => self.assign(id, |_, _| literal(*scalar)),
+                Expr::Constant(scalar) => self.assign(id, |this, _| this.constant(id, *scalar)),
                 Expr::Product => self.assign(id, |this, lane| this.products[lane].clone()),
                 Expr::Index(affine) => self.assign(id, |this, lane| {
                     let moving = this.index(&Affine { offset: Dim::ZERO, ..affine.clone() }, lane);
@@ -222,6 +223,20 @@ impl<'s, 'a> Printer<'s, 'a> {
              fn locate_{function}(batch: i32, number: i32) -> {name}Row {{ return {name}Row({values}); }}\n{}",
             self.text
         ));
+    }
+
+    /// Drivers take `x * 0` for zero and `x / 0` for anything, so such a constant is hidden from them.
+    fn constant(&mut self, id: ExprId, scalar: Scalar) -> String {
+        let is_factor = |typed: &Typed| matches!(&typed.expr, Expr::Apply(ScalarOp::Mul | ScalarOp::Div, operands) if operands.contains(&id));
+        let (dtype, value) = (scalar.dtype(), scalar.to_f64());
+        if !dtype.is_float()
+            || (value != 0.0 && value.is_finite())
+            || !self.region.body.iter().any(is_factor)
+        {
+            return literal(scalar);
+        }
+        let bits = self.source.argument((value as f32).to_bits() as i32);
+        apply(ScalarOp::Cast(dtype.arithmetic()), DType::F32, &[format!("bitcast<f32>({bits})")])
     }
 
     fn apply(&self, id: ExprId, op: ScalarOp, operands: &[ExprId], lane: usize) -> String {
