@@ -16,8 +16,9 @@ fn first_query(block: i32) -> i32 { return remainder(block, ceil_div(rows(), QUE
 fn own_query(block: i32) -> i32 { return first_query(block) + quotient(thread, PARTS); }
 
 // The scores of four keys from `first` on, given their products with the query.
-fn score(products: vec4<f32>, row: BiasRow, first: i32) -> vec4<f32> {
-  let scores = products * score_scale() + fetch_bias(row, first);
+fn score(products: vec4<f32>, bias: vec4<f32>, first: i32) -> vec4<f32> {
+  let scores = products * score_scale() + bias;
+  if HAS_WHOLE_TILES { return scores; }
   return select(vec4(-infinity_f32()), scores, first + vec4(0, 1, 2, 3) < vec4(keys()));
 }
 
@@ -32,9 +33,7 @@ fn raise_peak(new_peak: f32) -> f32 {
 }
 
 fn weigh(scores: vec4<f32>) -> vec4<f32> {
-  let below = scores - peak;
-  let is_nan = (bitcast<vec4<u32>>(below) & vec4(0x7fffffffu)) > vec4(0x7f800000u);
-  let weights = select(exp(below), below, is_nan);
+  let weights = exp(scores - peak);
   weight += weights.x + weights.y + weights.z + weights.w;
   return weights;
 }

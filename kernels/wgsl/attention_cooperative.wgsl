@@ -1,12 +1,12 @@
 // Attention on cooperative matrices, whose elements a thread can reach only in workgroup memory.
-// A team has SIDE queries. Each part of a query takes a run of its scores, and one of its results.
+// A team has SIDE queries. The parts of a query take the quads of its scores and results in turn.
 
 const KEY_PACKS = KEY_STEPS * SIDE / PACK;
 const VALUE_PACKS = VALUE_STEPS * SIDE / PACK;
 const KEY_PITCH = 2 * (KEY_PACKS + 1);
 const VALUE_PITCH = 2 * (VALUE_PACKS + 1);
 const WEIGHT_PITCH = max(KEYS / 4 + 2, KEY_PITCH);
-const SPILL_PITCH = max(KEYS / 4, 2 * VALUE_PACKS) + 1;
+const SPILL_PITCH = max(KEYS / 4, 2 * VALUE_PACKS) + 2;
 
 var<workgroup> key_tile: array<Halves, KEYS * KEY_PITCH>;
 var<workgroup> value_tile: array<Halves, KEYS * VALUE_PITCH>;
@@ -19,6 +19,9 @@ var<private> queries: array<LeftMatrix, KEY_STEPS>;
 // The next tile, which is on its way while this one is used.
 var<private> key_packs: array<Pack, KEY_FETCHES>;
 var<private> value_packs: array<Pack, VALUE_FETCHES>;
+var<private> biases: array<vec4<f32>, SCORE_QUADS>;
+
+fn own_quad(number: i32) -> i32 { return number * PARTS + part(); }
 
 fn load_queries(block: i32) {
   for (var number = thread; number < QUERIES * KEY_PACKS; number += THREADS) {
@@ -38,6 +41,7 @@ fn fetch_tile(batch: i32, start: i32) {
   for (var i = 0; i < KEY_FETCHES; i++) { // unrolled
     let number = i * THREADS + thread;
     let key = start + quotient(number, KEY_PACKS);
+    key_packs[i] = Pack();
     if key < keys() { key_packs[i] = fetch_key(locate_key(batch, key), remainder(number, KEY_PACKS) * PACK); }
   }
   for (var i = 0; i < VALUE_FETCHES; i++) { // unrolled
@@ -78,18 +82,17 @@ fn spill_products() {
 }
 
 // Turns the spilled products into weights, and gives the factor that `mean` then needs.
-fn weigh_tile(row: BiasRow, start: i32) -> f32 {
+fn weigh_tile(start: i32) -> f32 {
   let line = quotient(thread, PARTS);
-  let first = part() * SCORE_QUADS;
   var scores: array<vec4<f32>, SCORE_QUADS>;
   var highest = peak;
   for (var i = 0; i < SCORE_QUADS; i++) { // unrolled
-    scores[i] = score(spill[line * SPILL_PITCH + first + i], row, start + 4 * (first + i));
+    scores[i] = score(spill[line * SPILL_PITCH + own_quad(i)], biases[i], start + 4 * own_quad(i));
     highest = max(highest, greatest(scores[i]));
   }
   let factor = raise_peak(across_max_f32(highest));
   for (var i = 0; i < SCORE_QUADS; i++) { // unrolled
-    weight_tile[line * WEIGHT_PITCH + first + i] = Halves(weigh(scores[i]));
+    weight_tile[line * WEIGHT_PITCH + own_quad(i)] = Halves(weigh(scores[i]));
   }
   return factor;
 }
@@ -112,28 +115,30 @@ fn run(block: i32) {
   let batch = batch_of(block);
   let number = min(own_query(block), rows() - 1);
   let bias_row = locate_bias(batch, number);
-  let first = part() * MEAN_QUADS;
   fetch_tile(batch, 0);
   load_queries(block);
   for (var start = 0; start < keys(); start += KEYS) {
     put_tile();
+    for (var i = 0; i < SCORE_QUADS; i++) { // unrolled
+      biases[i] = fetch_bias(bias_row, start + 4 * own_quad(i));
+    }
     workgroupBarrier();
-    if start + KEYS < keys() { fetch_tile(batch, start + KEYS); }
     spill_products();
     workgroupBarrier();
-    let factor = weigh_tile(bias_row, start);
+    let factor = weigh_tile(start);
     workgroupBarrier();
+    fetch_tile(batch, start + KEYS);
     spill_weighted_values();
     workgroupBarrier();
     for (var i = 0; i < MEAN_QUADS; i++) { // unrolled
-      mean[i] = mean[i] * factor + spill[quotient(thread, PARTS) * SPILL_PITCH + first + i];
+      mean[i] = mean[i] * factor + spill[quotient(thread, PARTS) * SPILL_PITCH + own_quad(i)];
     }
   }
 
   let total = across_add_f32(weight);
   if own_query(block) >= rows() { return; }
   let row = locate_result(batch, number);
-  for (var i = 0; i < MEAN_PACKS; i++) { // unrolled
-    finish(row, 4 * first + i * PACK, array(normalise(mean[2 * i], total), normalise(mean[2 * i + 1], total)));
+  for (var i = 0; i < MEAN_QUADS; i++) { // unrolled
+    finish(row, 4 * own_quad(i), array(normalise(mean[i], total)));
   }
 }

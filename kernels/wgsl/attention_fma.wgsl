@@ -33,6 +33,7 @@ fn run(block: i32) {
     stage(batch, start);
     workgroupBarrier();
     for (var group = part(); group < KEYS / 4; group += PARTS) {
+      let bias = fetch_bias(bias_row, start + 4 * group);
       let key_at = group * (4 * KEY_QUADS + 1);
       var products = vec4(0.0);
       for (var i = 0; i < KEY_QUADS; i++) { // unrolled
@@ -40,7 +41,7 @@ fn run(block: i32) {
         let four = mat4x4(key_tile[at], key_tile[at + KEY_QUADS], key_tile[at + 2 * KEY_QUADS], key_tile[at + 3 * KEY_QUADS]);
         products = combine(query[i], transpose(four), products);
       }
-      let scores = score(products, bias_row, start + 4 * group);
+      let scores = score(products, bias, start + 4 * group);
       let factor = raise_peak(max(peak, greatest(scores)));
       let weights = weigh(scores);
       let value_at = group * (4 * MEAN_QUADS + 1);

@@ -1,7 +1,7 @@
 // A GEMM or a convolution. A workgroup makes ROWS by COLUMNS results, from slabs of DEPTH terms.
 //
 // This file moves the slabs, a `Pack` of PACK terms at a time. fma.wgsl or cooperative.wgsl keeps
-// them in workgroup memory (`put_left`, `put_right`), and supplies `multiply` and `drain`.
+// STAGES of them in workgroup memory (`put_left`, `put_right`), and supplies `multiply` and `drain`.
 
 const PACKS = DEPTH / PACK;
 
@@ -44,18 +44,22 @@ fn run(block: i32) {
   for (var i = 0; i < RIGHT_FETCHES; i++) { // unrolled
     right_rows[i] = locate_right(batch, min(first_column + right_place(i).x, columns() - 1));
   }
+  // The last slab is fetched twice: a branch here would make the threads wait for their loads.
+  let last = max(ceil_div(depth(), DEPTH) - 1, 0) * DEPTH;
   fetch_slab(0);
+  var stage = 0;
   for (var start = 0; start < depth(); start += DEPTH) {
-    workgroupBarrier();
+    if STAGES == 1 { workgroupBarrier(); }
     for (var i = 0; i < LEFT_FETCHES; i++) { // unrolled
-      put_left(left_place(i).x, left_place(i).y, left_packs[i]);
+      put_left(stage, left_place(i).x, left_place(i).y, left_packs[i]);
     }
     for (var i = 0; i < RIGHT_FETCHES; i++) { // unrolled
-      put_right(right_place(i).x, right_place(i).y, right_packs[i]);
+      put_right(stage, right_place(i).x, right_place(i).y, right_packs[i]);
     }
+    fetch_slab(min(start + DEPTH, last));
     workgroupBarrier();
-    if start + DEPTH < depth() { fetch_slab(start + DEPTH); }
-    multiply();
+    multiply(stage);
+    stage ^= STAGES - 1;
   }
   drain(batch, first_row, first_column);
 }

@@ -5,29 +5,31 @@ const TEAMS_ACROSS = COLUMNS / (ACROSS * SIDE);
 const PITCH = 2 * (PACKS + 1);
 const SPILL_PITCH = COLUMNS / 4 + 1;
 
-var<workgroup> left_slab: array<Halves, ROWS * PITCH>;
-var<workgroup> right_slab: array<Halves, COLUMNS * PITCH>;
+var<workgroup> left_slab: array<Halves, STAGES * ROWS * PITCH>;
+var<workgroup> right_slab: array<Halves, STAGES * COLUMNS * PITCH>;
 // One row of each team's matrices, on its way to the epilogue.
 var<workgroup> spill: array<vec4<f32>, ROWS / DOWN * SPILL_PITCH>;
 var<private> sums: array<SumMatrix, DOWN * ACROSS>;
 
-fn put_left(line: i32, pack: i32, terms: Pack) {
-  left_slab[line * PITCH + 2 * pack] = bitcast<Halves>(terms.xy);
-  left_slab[line * PITCH + 2 * pack + 1] = bitcast<Halves>(terms.zw);
+fn put_left(stage: i32, line: i32, pack: i32, terms: Pack) {
+  let at = (stage * ROWS + line) * PITCH + 2 * pack;
+  left_slab[at] = bitcast<Halves>(terms.xy);
+  left_slab[at + 1] = bitcast<Halves>(terms.zw);
 }
 
-fn put_right(line: i32, pack: i32, terms: Pack) {
-  right_slab[line * PITCH + 2 * pack] = bitcast<Halves>(terms.xy);
-  right_slab[line * PITCH + 2 * pack + 1] = bitcast<Halves>(terms.zw);
+fn put_right(stage: i32, line: i32, pack: i32, terms: Pack) {
+  let at = (stage * COLUMNS + line) * PITCH + 2 * pack;
+  right_slab[at] = bitcast<Halves>(terms.xy);
+  right_slab[at + 1] = bitcast<Halves>(terms.zw);
 }
 
 // Teams take turns down the rows, so that each spill is a run of them.
 fn team_row() -> i32 { return quotient(team(), TEAMS_ACROSS) * SIDE; }
 fn team_column() -> i32 { return remainder(team(), TEAMS_ACROSS) * (ACROSS * SIDE); }
 
-fn multiply() {
-  let left_at = team_row() * PITCH;
-  let right_at = team_column() * PITCH;
+fn multiply(stage: i32) {
+  let left_at = (stage * ROWS + team_row()) * PITCH;
+  let right_at = (stage * COLUMNS + team_column()) * PITCH;
   for (var step = 0; step < STEPS; step++) { // unrolled
     var right: array<RightMatrix, ACROSS>;
     for (var j = 0; j < ACROSS; j++) { // unrolled

@@ -6,22 +6,24 @@ const THREADS_ACROSS = COLUMNS / (4 * QUADS);
 const THREADS_DOWN = ROWS / THREAD_ROWS;
 
 // By pack and then by line. The extra line spreads a line's packs over the banks.
-var<workgroup> left_slab: array<Pack, PACKS * (ROWS + 1)>;
-var<workgroup> right_slab: array<Pack, PACKS * (COLUMNS + 1)>;
+var<workgroup> left_slab: array<Pack, STAGES * PACKS * (ROWS + 1)>;
+var<workgroup> right_slab: array<Pack, STAGES * PACKS * (COLUMNS + 1)>;
 var<private> sums: array<vec4<Sum>, THREAD_ROWS * QUADS>;
 
-fn put_left(line: i32, pack: i32, terms: Pack) { left_slab[pack * (ROWS + 1) + line] = terms; }
-
-// The first columns of all groups come first, so that neighbouring threads read neighbouring packs.
-fn put_right(line: i32, pack: i32, terms: Pack) {
-  right_slab[pack * (COLUMNS + 1) + (line & 3) * (COLUMNS / 4) + (line >> 2)] = terms;
+fn put_left(stage: i32, line: i32, pack: i32, terms: Pack) {
+  left_slab[(stage * PACKS + pack) * (ROWS + 1) + line] = terms;
 }
 
-fn multiply() {
+// The first columns of all groups come first, so that neighbouring threads read neighbouring packs.
+fn put_right(stage: i32, line: i32, pack: i32, terms: Pack) {
+  right_slab[(stage * PACKS + pack) * (COLUMNS + 1) + (line & 3) * (COLUMNS / 4) + (line >> 2)] = terms;
+}
+
+fn multiply(stage: i32) {
   for (var pack = 0; pack < PACKS; pack++) {
-    let left_at = pack * (ROWS + 1) + quotient(thread, THREADS_ACROSS);
+    let left_at = (stage * PACKS + pack) * (ROWS + 1) + quotient(thread, THREADS_ACROSS);
     for (var quad = 0; quad < QUADS; quad++) { // unrolled
-      let right_at = pack * (COLUMNS + 1) + remainder(thread, THREADS_ACROSS) + quad * THREADS_ACROSS;
+      let right_at = (stage * PACKS + pack) * (COLUMNS + 1) + remainder(thread, THREADS_ACROSS) + quad * THREADS_ACROSS;
       let a = right_slab[right_at];
       let b = right_slab[right_at + COLUMNS / 4];
       let c = right_slab[right_at + COLUMNS / 4 * 2];

@@ -157,7 +157,7 @@ impl Adapter {
             api: info.backend,
             is_software: info.device_type == DeviceType::Cpu,
             multiprocessors: match info.device_type {
-                DeviceType::DiscreteGpu => 96,
+                DeviceType::DiscreteGpu => 128,
                 DeviceType::Cpu => 2,
                 _ => 16,
             },

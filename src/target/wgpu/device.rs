@@ -114,7 +114,7 @@ impl Device {
             }
             // What other threads queue from here on is not waited for.
             if submission_index.is_none() {
-                submission_index = Some(self.checked(|| self.queue.submit([]))?);
+                submission_index = self.checked(|| self.queue.submit([]))?;
             }
         }
     }

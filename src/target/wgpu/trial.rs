@@ -6,7 +6,7 @@ use super::device::Device;
 use super::pipelines::Pipelines;
 use crate::ir::{Builder, Type};
 use crate::target::gpu::codegen::{Machine, Problem};
-use crate::target::gpu::tuning::bench::agree;
+use crate::target::gpu::tuning::trials::agree;
 use crate::{DType, Error, ErrorKind, Result, plan};
 
 /// The device's facts, without cooperative matrices unless they work.
@@ -34,7 +34,7 @@ fn compare_with_plain_sums(device: &'static Device) -> Result<()> {
         let candidate = candidate.ok_or_else(|| Error::unsupported("no tile fits the adapter"))?;
         Ok::<_, Error>(bench.run(&candidate.solve(&problem)?, f64::INFINITY)?.1)
     };
-    match agree(&results("thin")?, &results("cooperative")?) {
+    match agree(&problem.work, &results("thin")?, &results("cooperative")?) {
         true => Ok(()),
         false => Err(Error::new(ErrorKind::Device, "their products are wrong")),
     }

@@ -6,7 +6,7 @@ mod database;
 mod field;
 mod key;
 mod rig;
-mod trials;
+pub mod trials;
 
 use std::time::Instant;
 

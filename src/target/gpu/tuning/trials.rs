@@ -51,7 +51,7 @@ fn witnesses<D: Machine>(field: &Field<D>) -> Vec<usize> {
     plain
 }
 
-fn agree(work: &Work, expected: &[Tensor], found: &[Tensor]) -> bool {
+pub fn agree(work: &Work, expected: &[Tensor], found: &[Tensor]) -> bool {
     let tolerance =
         if matches!(work, Work::Attention(_)) { ATTENTION_TOLERANCE } else { TOLERANCE };
     expected.iter().zip(found).all(|(a, b)| a == b || is_close(a, b, tolerance))

@@ -37,7 +37,7 @@ impl Tile {
         let tiles = match self.matrices {
             None => 4 * self.keys * (key + value + 2),
             Some(_) => {
-                let by_query = 2 * (self.keys.max(key) + 8) + 4 * (self.keys.max(value) + 4);
+                let by_query = 2 * (self.keys.max(key) + 8) + 4 * (self.keys.max(value) + 8);
                 2 * self.keys * (key + value + 16) + self.queries() * by_query
             }
         };
@@ -85,7 +85,7 @@ fn tiles(device: &Facts, dtype: DType, widths: [usize; 2]) -> Vec<Tile> {
     }));
     if let Some(it) = device.matrices.filter(|_| dtype == DType::F16) {
         let parts = it.threads / it.side;
-        let widths = widths.map(|width| width.next_multiple_of(it.side.max(8 * parts)));
+        let widths = widths.map(|width| width.next_multiple_of(it.side.max(4 * parts)));
         all.extend([(4, 64), (4, 32), (2, 64), (2, 32)].map(|(teams, keys)| Tile {
             threads: teams * it.threads,
             parts,
@@ -110,8 +110,7 @@ pub fn candidates<'a>(problem: &Problem, attention: &'a Attention) -> Vec<Candid
     let widths = [&attention.k, &attention.v].map(|it| problem.likely(&it.shape[3]) as usize);
     let candidate = |tile: Tile| {
         let family = if tile.matrices.is_some() { "cooperative" } else { "fma" };
-        let name =
-            format!("{family}_attention {}x{} parts={}", tile.queries(), tile.keys, tile.parts);
+        let name = format!("{family} {}x{} parts={}", tile.queries(), tile.keys, tile.parts);
         Candidate::new(name, tile.estimate(problem, attention), move |solution| {
             build(solution, attention, tile)
         })
@@ -136,7 +135,6 @@ fn build(solution: &mut Solution, attention: &Attention, tile: Tile) -> Result<(
             ("VALUE_FETCHES", (tile.keys * value_width / 8).div_ceil(tile.threads)),
             ("SCORE_QUADS", tile.keys / tile.parts / 4),
             ("MEAN_QUADS", value_width / tile.parts / 4),
-            ("MEAN_PACKS", value_width / tile.parts / 8),
         ]);
     } else {
         (source, pack) = (Source::new(problem, &[SKELETON, FMA]), QUAD);
@@ -146,6 +144,8 @@ fn build(solution: &mut Solution, attention: &Attention, tile: Tile) -> Result<(
     source.define_parts(tile.parts, 1);
     source.define_constants(&[("KEYS", tile.keys)]);
     source.define_sizes(&[("rows", &q.shape[2]), ("keys", &k.shape[2])]);
+    let is_whole = k.shape[2].exact_div(&tile.keys.into()).is_some();
+    source.define(&format!("const HAS_WHOLE_TILES = {is_whole};"));
     source.define(&format!(
         "const ZERO_EMPTY_ROWS = {zero_empty_rows};\nfn score_scale() -> f32 {{ return {}; }}",
         literal(scale.cast(DType::F32))
@@ -171,7 +171,7 @@ fn build(solution: &mut Solution, attention: &Attention, tile: Tile) -> Result<(
     let (mut region, access) = walk(output, Role::Column);
     let value = region.push(Expr::Product, problem.buffers[output.buffer].dtype);
     region.stores.push(Store { access, value });
-    define_epilogue(&mut source, &region, DType::F32, pack.elements());
+    define_epilogue(&mut source, &region, DType::F32, 4);
     let kernel = source.finish("attention", "run", tile.blocks(attention), tile.threads)?;
     solution.kernels.push(kernel);
     Ok(())

@@ -15,34 +15,38 @@ const SKELETON: &str = include_str!("../../../../kernels/wgsl/contraction.wgsl")
 const FMA: &str = include_str!("../../../../kernels/wgsl/fma.wgsl");
 const COOPERATIVE: &str = include_str!("../../../../kernels/wgsl/cooperative.wgsl");
 
-/// A tiling: the workers down and across, the pieces of each down and across, and a slab's depth.
-type Tiling = ([usize; 2], [usize; 2], usize);
+/// The workers down and across, the pieces of each down and across, a slab's depth, and the stages.
+type Tiling = ([usize; 2], [usize; 2], usize, usize);
 
 /// A worker is a thread, and a piece is four columns of one row.
-const FMA_TILINGS: [Tiling; 8] = [
-    ([16, 16], [8, 2], 16),
-    ([16, 8], [8, 2], 16),
-    ([16, 16], [8, 1], 16),
-    ([8, 16], [8, 1], 32),
-    ([16, 16], [4, 1], 16),
-    ([16, 8], [8, 1], 16),
-    ([8, 16], [4, 1], 32),
-    ([16, 8], [2, 1], 32),
+const FMA_TILINGS: [Tiling; 9] = [
+    ([16, 16], [8, 2], 16, 2),
+    ([16, 8], [8, 2], 16, 2),
+    ([16, 8], [8, 2], 16, 1),
+    ([16, 16], [8, 1], 16, 1),
+    ([8, 16], [8, 1], 32, 1),
+    ([16, 16], [4, 1], 16, 1),
+    ([16, 8], [8, 1], 16, 1),
+    ([8, 16], [4, 1], 32, 1),
+    ([16, 8], [2, 1], 32, 1),
 ];
 
 /// A worker is a subgroup, and a piece is a matrix.
-const COOPERATIVE_TILINGS: [Tiling; 11] = [
-    ([1, 8], [8, 2], 32),
-    ([1, 4], [8, 2], 64),
-    ([2, 2], [4, 4], 32),
-    ([2, 4], [4, 2], 32),
-    ([2, 2], [4, 2], 64),
-    ([2, 2], [4, 2], 32),
-    ([2, 2], [2, 2], 64),
-    ([2, 2], [2, 2], 128),
-    ([4, 1], [2, 2], 32),
-    ([2, 2], [1, 2], 128),
-    ([2, 2], [1, 1], 128),
+const COOPERATIVE_TILINGS: [Tiling; 14] = [
+    ([1, 8], [8, 2], 32, 1),
+    ([1, 4], [8, 2], 64, 1),
+    ([1, 4], [8, 2], 32, 1),
+    ([1, 4], [6, 2], 32, 2),
+    ([2, 4], [4, 2], 32, 1),
+    ([2, 4], [4, 2], 16, 2),
+    ([2, 2], [4, 2], 64, 1),
+    ([2, 2], [4, 2], 32, 2),
+    ([2, 2], [4, 2], 32, 1),
+    ([2, 2], [2, 2], 64, 2),
+    ([2, 2], [2, 2], 128, 1),
+    ([4, 1], [2, 2], 32, 1),
+    ([2, 2], [1, 2], 128, 1),
+    ([2, 2], [1, 1], 128, 1),
 ];
 
 #[derive(Clone, Copy)]
@@ -50,6 +54,8 @@ struct Tile {
     workers: [usize; 2],
     pieces: [usize; 2],
     depth: usize,
+    /// With two, a slab is stored while the one before is still in use.
+    stages: usize,
     matrices: Option<Matrices>,
 }
 
@@ -80,8 +86,11 @@ impl Tile {
     fn is_legal(self, device: &Facts) -> bool {
         let ([rows, columns], packs, threads) = (self.size(), self.packs_in_line(), self.threads());
         let held_packs = match self.matrices {
-            Some(_) => (rows + columns) * (packs + 1) + rows / self.pieces[0] * (columns / 4 + 1),
-            None => (rows + columns + 2) * packs,
+            Some(_) => {
+                self.stages * (rows + columns) * (packs + 1)
+                    + rows / self.pieces[0] * (columns / 4 + 1)
+            }
+            None => self.stages * (rows + columns + 2) * packs,
         };
         16 * held_packs <= device.workgroup_bytes
             && threads <= device.threads
@@ -99,7 +108,12 @@ impl Tile {
     fn name(self) -> String {
         let ([rows, columns], family) =
             (self.size(), if self.matrices.is_some() { "cooperative" } else { "fma" });
-        format!("{family} {rows}x{columns}x{} threads={}", self.depth, self.threads())
+        format!(
+            "{family} {rows}x{columns}x{} threads={} stages={}",
+            self.depth,
+            self.threads(),
+            self.stages
+        )
     }
 
     /// For a region whose sum is cut into `slices`.
@@ -109,7 +123,7 @@ impl Tile {
         let (slabs, fetches) =
             ((depth / self.depth as f64).ceil(), self.fetches().iter().sum::<usize>());
         let multiplying = match self.matrices {
-            Some(it) => self.depth / it.side * (6 * down * across + 8 * (down + across)),
+            Some(it) => self.depth / it.side * (6 * down * across + 5 * (down + across)),
             None => self.depth * (4 * down * across + down + 4 * across),
         };
         let finishing = (rows * columns / self.threads()) as f64
@@ -117,9 +131,10 @@ impl Tile {
         let effort = Effort {
             blocks: problem.likely(&self.blocks(region)) * slices as f64,
             threads: self.threads(),
-            instructions: 100.0 + slabs * (multiplying + 20 * fetches) as f64 + finishing / 2.0,
-            round_trips: 2.0 + slabs * 0.8,
-            requested_bytes: slabs * (16 * fetches) as f64,
+            instructions: 100.0 + slabs * (multiplying + 12 * fetches) as f64 + finishing / 4.0,
+            round_trips: 2.0 + slabs * 0.5,
+            // Tiles come from the L2 cache, which is a third as fast as the cost model's.
+            requested_bytes: 3.0 * slabs * (16 * fetches) as f64,
             bytes: cost::accesses(region)
                 .map(|access| cost::footprint(problem, region, access))
                 .sum(),
@@ -141,7 +156,9 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Result<Vec<Candi
         solution.run(region.as_reduction())
     }));
 
-    let tile = |matrices| move |(workers, pieces, depth)| Tile { workers, pieces, depth, matrices };
+    let tile = |matrices| {
+        move |(workers, pieces, depth, stages)| Tile { workers, pieces, depth, stages, matrices }
+    };
     let mut tiles = Vec::new();
     if matches!(sum, DType::F32 | DType::I32 | DType::U32) {
         tiles.extend(FMA_TILINGS.map(tile(None)));
@@ -215,6 +232,7 @@ fn build(solution: &mut Solution, region: &Region, sum: DType, tile: Tile) -> Re
         ("ROWS", rows),
         ("COLUMNS", columns),
         ("DEPTH", tile.depth),
+        ("STAGES", tile.stages),
         ("LEFT_FETCHES", fetches[0]),
         ("RIGHT_FETCHES", fetches[1]),
     ]);

@@ -9,7 +9,7 @@ use crate::{DType, Result};
 const SHORTEST_SLICE: f64 = 128.0;
 /// What a slice of the innermost loop is a multiple of.
 const GRAIN: i64 = 32;
-const LAUNCH_MICROSECONDS: f64 = 2.5;
+const LAUNCH_MICROSECONDS: f64 = 3.5;
 /// For one multiprocessor.
 const BYTES_PER_MICROSECOND: f64 = 15e3;
 
