@@ -1,37 +1,126 @@
 //! `devices`.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::env::{self, consts};
 use std::io::Write;
 
 use anyhow::{Result, ensure};
+use serde::Serialize;
 
 use crate::check::Sample;
 use crate::target::gpu::compiler::Compiler;
-use crate::target::gpu::driver::{Device, DeviceFacts};
+use crate::target::gpu::driver::{Device, DeviceFacts, DeviceProperties};
+use crate::target::gpu::opencl;
 use crate::target::{CompileOptions, Target};
 
+/// One device of one target.
+#[derive(Serialize)]
+struct Entry {
+    target: &'static str,
+    index: usize,
+    description: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    compiler: Option<String>,
+    #[serde(flatten)]
+    properties: Option<DeviceProperties>,
+}
+
+impl Entry {
+    fn new(target: &'static str, index: usize, description: String) -> Self {
+        Self { target, index, description, compiler: None, properties: None }
+    }
+
+    fn of_gpu(index: usize, device: &Device) -> crate::Result<Self> {
+        let DeviceFacts { name, architecture, multiprocessors, memory_bytes, .. } = device.facts();
+        let size = format!("{multiprocessors} multiprocessors, {} MiB", memory_bytes >> 20);
+        let (major, minor) = device.driver_version();
+        let compiler = Compiler::for_device(device).describe();
+        Ok(Self {
+            compiler: Some(compiler.unwrap_or_else(|error| error.to_string())),
+            properties: Some(device.properties()?),
+            ..Self::new(
+                "gpu",
+                index,
+                format!("{name} ({architecture}, {size}, driver API {major}.{minor})"),
+            )
+        })
+    }
+
+    fn of_opencl(index: usize, device: opencl::Device) -> crate::Result<Self> {
+        let properties = device.properties()?;
+        let entry =
+            Self::new("opencl", index, format!("{}, for code objects only", properties.name));
+        Ok(Self { properties: Some(properties), ..entry })
+    }
+
+    fn write(&self, out: &mut dyn Write) -> Result<()> {
+        let Self { target, index, description, .. } = self;
+        match *target {
+            "cpu" | "ref" => writeln!(out, "{target}: {description}")?,
+            _ => writeln!(out, "{target} {index}: {description}")?,
+        }
+        self.compiler.iter().try_for_each(|compiler| writeln!(out, " compiler: {compiler}"))?;
+        let properties = serde_json::to_value(&self.properties)?;
+        for (name, value) in
+            properties.as_object().into_iter().flatten().filter(|it| !it.1.is_null())
+        {
+            writeln!(
+                out,
+                " {name}: {}",
+                value.as_str().map_or_else(|| value.to_string(), String::from)
+            )?;
+        }
+        Ok(())
+    }
+}
+
+/// Each target's devices, or the reason that it has none.
+fn survey() -> Vec<(&'static str, crate::Result<Vec<Entry>>)> {
+    let host = |name, target: Target| {
+        let backend = target.open(&CompileOptions::default());
+        (name, backend.map(|it| vec![Entry::new(name, 0, it.description())]))
+    };
+    let gpus = Device::all()
+        .and_then(|all| (0..).zip(all).map(|(at, it)| Entry::of_gpu(at, it)).collect());
+    let others = opencl::Device::all()
+        .and_then(|all| (0..).zip(all).map(|(at, it)| Entry::of_opencl(at, it)).collect());
+    vec![
+        ("gpu", gpus),
+        #[cfg(feature = "wgpu")]
+        (
+            "wgpu",
+            crate::target::wgpu::describe_adapters()
+                .map(|all| (0..).zip(all).map(|(at, it)| Entry::new("wgpu", at, it)).collect()),
+        ),
+        host("cpu", Target::Cpu),
+        host("ref", Target::Ref),
+        ("opencl", others),
+    ]
+}
+
 pub fn list(out: &mut dyn Write) -> Result<()> {
-    let devices = Device::all();
-    if let Err(error) = &devices {
-        writeln!(out, "gpu: unavailable: {error}")?;
-    }
-    for (number, device) in devices.unwrap_or_default().iter().enumerate() {
-        describe(out, number, device)?;
-    }
-    #[cfg(feature = "wgpu")]
-    match crate::target::wgpu::describe_adapters() {
-        Err(error) => writeln!(out, "wgpu: unavailable: {error}")?,
-        Ok(adapters) => {
-            for (number, adapter) in adapters.iter().enumerate() {
-                writeln!(out, "wgpu {number}: {adapter}")?;
-            }
+    for (target, entries) in survey() {
+        match entries {
+            Ok(entries) => entries.iter().try_for_each(|entry| entry.write(out))?,
+            Err(error) => writeln!(out, "{target}: unavailable: {error}")?,
         }
     }
-    for target in [Target::Cpu, Target::Ref] {
-        writeln!(out, "{target}: {}", target.open(&CompileOptions::default())?.description())?;
-    }
     Ok(())
+}
+
+pub fn list_as_json(out: &mut dyn Write) -> Result<()> {
+    let (mut devices, mut unavailable) = (Vec::new(), BTreeMap::new());
+    for (target, entries) in survey() {
+        match entries {
+            Ok(entries) => devices.extend(entries),
+            Err(error) => drop(unavailable.insert(target, error.to_string())),
+        }
+    }
+    Ok(writeln!(
+        out,
+        "{:#}",
+        serde_json::json!({ "devices": devices, "unavailable": unavailable })
+    )?)
 }
 
 /// Runs the best kernel of each family on each GPU, or on wgpu's first adapter, against `ref`.
@@ -53,7 +142,7 @@ pub fn check(out: &mut dyn Write, wgpu: bool) -> Result<()> {
     } else {
         let (devices, samples) = (Device::all()?, Sample::of_every_kind()?);
         for (number, device) in devices.iter().enumerate() {
-            describe(out, number, device)?;
+            Entry::of_gpu(number, device)?.write(out)?;
             let options = CompileOptions { device: number, ..CompileOptions::default() };
             outcomes.extend(check_families(out, &samples, &options)?);
         }
@@ -89,13 +178,4 @@ fn check_families(
         }
     }
     Ok(outcomes)
-}
-
-fn describe(out: &mut dyn Write, number: usize, device: &Device) -> Result<()> {
-    let DeviceFacts { name, architecture, multiprocessors, memory_bytes, .. } = device.facts();
-    let size = format!("{multiprocessors} multiprocessors, {} MiB", memory_bytes >> 20);
-    let (major, minor) = device.driver_version();
-    writeln!(out, "gpu {number}: {name} ({architecture}, {size}, driver API {major}.{minor})")?;
-    let compiler = Compiler::for_device(device).describe();
-    Ok(writeln!(out, " compiler: {}", compiler.unwrap_or_else(|error| error.to_string()))?)
 }

@@ -76,7 +76,7 @@ enum Command {
     Gemm(Box<gemm::Gemm>),
     /// Search for a model's or a file's fastest kernels, and write or show override files
     Tune(tune::Tune),
-    /// List the targets, and what each lacks on this machine
+    /// List the devices with their properties, and what each target lacks on this machine
     Devices {
         /// Run every kernel family on each GPU against the reference, and print a report
         #[arg(long)]
@@ -84,6 +84,9 @@ enum Command {
         /// Check the wgpu target, on its first adapter
         #[arg(long, requires = "check")]
         wgpu: bool,
+        /// Print the list as JSON
+        #[arg(long, conflicts_with = "check")]
+        json: bool,
     },
     /// List the primitives, or show one's attributes
     Op(primitives::Primitives),
@@ -116,8 +119,9 @@ impl Command {
                     writeln!(out, "{}: {ty}", name.escape_debug())?;
                 }
             }
-            Self::Devices { check: false, .. } => devices::list(out)?,
-            Self::Devices { check: true, wgpu } => devices::check(out, wgpu)?,
+            Self::Devices { check: true, wgpu, .. } => devices::check(out, wgpu)?,
+            Self::Devices { json: true, .. } => devices::list_as_json(out)?,
+            Self::Devices { .. } => devices::list(out)?,
             Self::Onnx { list: _ } => writeln!(out, "{}", crate::onnx::operators().join("\n"))?,
             Self::Completions { shell } => {
                 let mut script = Vec::new();

@@ -15,6 +15,7 @@ pub mod families;
 pub mod interop;
 pub(super) mod linker;
 mod moments;
+pub mod opencl;
 pub(super) mod posing;
 pub(super) mod program;
 mod runner;

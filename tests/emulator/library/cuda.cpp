@@ -65,8 +65,15 @@ extern "C" int cuDeviceTotalMem_v2(size_t* bytes, int device) {
 extern "C" int cuDeviceGetAttribute(int* value, int attribute, int device) {
   return device_call(device, [&] {
     switch (attribute) {
+      case 1 ... 3: *value = 1024; break;  // a block's limits
+      case 4: *value = 64; break;
+      case 5: *value = 0x7fffffff; break;  // a grid's
+      case 6 ... 7: *value = 65535; break;
+      case 13: *value = 1500000; break;  // kHz
       case 16: *value = gpu.multiprocessors; break;
       case 18: *value = false; break;  // integrated
+      case 33: *value = 3; break;      // PCI bus and device
+      case 34: *value = 1; break;
       case 38: *value = gpu.l2_bytes; break;
       case 75: *value = gpu.capability / 10; break;
       case 76: *value = gpu.capability % 10; break;

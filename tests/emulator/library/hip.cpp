@@ -24,6 +24,12 @@ extern "C" int hipGetDevicePropertiesR0600(char* properties, int ordinal) {
     put(288, gpu.memory_bytes);
     put(296, size_t(gpu.shared_per_block));
     put(308, gpu.wave_size);
+    for (size_t offset : {320, 324, 328, 332}) put(offset, 1024);
+    put(336, 0x7fffffff);
+    for (size_t offset : {340, 344}) put(offset, 65536);
+    put(348, 1500000);  // kHz
+    put(584, 3);        // PCI bus and device
+    put(588, 1);
     put(388, gpu.multiprocessors);
     put(616, int(gpu.l2_bytes));
     snprintf(properties + 1160, 256, "%s%s", gpu.architecture.c_str(),

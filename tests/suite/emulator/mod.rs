@@ -37,6 +37,13 @@ pub fn hipwright(architecture: &str, words: &str) -> Invocation {
     Invocation(command)
 }
 
+/// The calling test, started again with an emulated GPU.
+pub fn this_test(architecture: &str) -> Invocation {
+    let name = thread::current().name().expect("test threads have names").to_owned();
+    let tests = Invocation(command(architecture)).arg(env::current_exe().unwrap());
+    tests.arg("--include-ignored").arg("--exact").arg(name)
+}
+
 /// Runs `test` once with each emulated GPU. A process has one set of devices, so the calling test
 /// starts itself again for each, and must do nothing outside this call.
 pub fn on_each(architectures: &[&str], test: impl FnOnce()) {
@@ -47,10 +54,8 @@ pub fn on_each(architectures: &[&str], test: impl FnOnce()) {
             test();
         }
     } else if is_available() {
-        let name = thread::current().name().expect("test threads have names").to_owned();
         for architecture in architectures {
-            let this_test = Invocation(command(architecture)).arg(env::current_exe().unwrap());
-            let report = this_test.arg("--include-ignored").arg("--exact").arg(&name).stdout();
+            let report = this_test(architecture).stdout();
             assert!(report.contains(" 1 passed"), "{report}");
         }
     }
@@ -66,7 +71,7 @@ fn load(text: &str) -> (Device, Module) {
 }
 
 /// Runs a kernel whose parameter is one pointer to `words`, and gives what it left there.
-fn run_in_place(
+pub fn run_in_place(
     device: &Device,
     kernel: &Function,
     launch: Launch,

@@ -2,6 +2,7 @@
 
 mod autotuner;
 mod client;
+mod code_objects;
 mod database;
 mod overrides;
 mod problems;

@@ -7,7 +7,9 @@ use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::ptr;
 
 use super::library::entry_points;
-use super::{Arguments, DeviceAddress, DeviceFacts, Launch, TensorMap, TensorMapLayout};
+use super::{
+    Arguments, DeviceAddress, DeviceFacts, DeviceProperties, Launch, TensorMap, TensorMapLayout,
+};
 use crate::{Error, ErrorKind, Result};
 
 /// An object of the runtime: a context, stream, event, module, function or graph.
@@ -89,6 +91,9 @@ pub(super) trait Runtime: Send + Sync {
     fn describe(&self, status: c_int) -> String;
 
     fn facts(&self, ordinal: c_int) -> Result<DeviceFacts>;
+
+    /// Adds the launch limits, the clock and the PCI position to what the facts tell.
+    fn properties(&self, ordinal: c_int, known: DeviceProperties) -> Result<DeviceProperties>;
 
     /// The context that the whole process shares on a device, where the runtime has contexts.
     fn context(&self, _ordinal: c_int) -> Result<Handle> {

@@ -15,8 +15,8 @@ use cudarc::driver::sys::{
 use super::api::{CUDA_NAMES, Handle, Runtime, SharedCalls};
 use super::library::{self, Search, entry_points};
 use super::{
-    Architecture, Arguments, DeviceAddress, DeviceFacts, Launch, Swizzle, TensorMap,
-    TensorMapLayout,
+    Architecture, Arguments, DeviceAddress, DeviceFacts, DeviceProperties, Launch, Swizzle,
+    TensorMap, TensorMapLayout,
 };
 use crate::{DType, Result};
 
@@ -65,6 +65,13 @@ impl Cuda {
         })
     }
 
+    fn attribute(&self, device: c_int, attribute: DeviceAttribute) -> Result<usize> {
+        let mut value = 0;
+        // SAFETY: writes one integer.
+        let status = unsafe { (self.calls.device_attribute)(&mut value, attribute, device) };
+        self.check(status, "reading its properties").map(|()| value as usize)
+    }
+
     fn device(&self, ordinal: c_int) -> Result<c_int> {
         let mut device = 0;
         // SAFETY: writes one integer.
@@ -92,12 +99,7 @@ impl Runtime for Cuda {
         use DeviceAttribute as A;
         const DOING: &str = "reading its properties";
         let device = self.device(ordinal)?;
-        let read = |attribute| {
-            let mut value = 0;
-            // SAFETY: writes one integer.
-            let status = unsafe { (self.calls.device_attribute)(&mut value, attribute, device) };
-            self.check(status, DOING).map(|()| value as usize)
-        };
+        let read = |attribute| self.attribute(device, attribute);
         let (mut name, mut memory_bytes) = ([0; 256], 0);
         // SAFETY: each call writes within its first argument.
         unsafe {
@@ -118,6 +120,29 @@ impl Runtime for Cuda {
             memory_bytes,
             integrated: read(A::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
             ..DeviceFacts::typical(architecture)
+        })
+    }
+
+    fn properties(&self, ordinal: c_int, known: DeviceProperties) -> Result<DeviceProperties> {
+        use DeviceAttribute as A;
+        let device = self.device(ordinal)?;
+        let read = |attribute| self.attribute(device, attribute);
+        Ok(DeviceProperties {
+            max_threads_per_block: read(A::CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?,
+            max_threads_dim: [
+                read(A::CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_X)?,
+                read(A::CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Y)?,
+                read(A::CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Z)?,
+            ],
+            max_grid_size: [
+                read(A::CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X)?,
+                read(A::CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Y)?,
+                read(A::CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Z)?,
+            ],
+            clock_rate: read(A::CU_DEVICE_ATTRIBUTE_CLOCK_RATE)?,
+            pci_bus_id: read(A::CU_DEVICE_ATTRIBUTE_PCI_BUS_ID)?,
+            pci_device_id: read(A::CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID)?,
+            ..known
         })
     }
 
@@ -154,7 +179,7 @@ impl Runtime for Cuda {
         arguments: &Arguments,
         stream: Handle,
     ) -> c_int {
-        let mut parameters = [arguments.as_parameter()];
+        let mut parameters = arguments.as_parameters();
         // SAFETY: the caller vouches for the kernel; CUDA copies the parameter before it returns.
         with_config(launch, stream, |config| unsafe {
             (self.calls.launch)(config, function, parameters.as_mut_ptr(), ptr::null_mut())

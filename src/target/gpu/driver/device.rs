@@ -9,7 +9,7 @@ use super::api::{Handle, NO_DEVICE, NOT_READY, Runtime, SUCCESS, SharedCalls};
 use super::cuda::{self, Cuda};
 use super::hip::{self, Hip};
 use super::memory::Budget;
-use super::{Architecture, TensorMap, TensorMapLayout, Vendor};
+use super::{Architecture, DeviceProperties, TensorMap, TensorMapLayout, Vendor};
 use crate::{Error, ErrorKind, Result, fork};
 
 /// What choosing and launching kernels needs to know of a GPU.
@@ -85,6 +85,10 @@ impl Device {
 
     pub fn facts(&self) -> &DeviceFacts {
         &self.0.facts
+    }
+
+    pub fn properties(&self) -> Result<DeviceProperties> {
+        self.0.runtime.properties(self.0.ordinal, DeviceProperties::of_facts(self.facts()))
     }
 
     pub fn architecture(&self) -> Architecture {

@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::api::{HIP_NAMES, Handle, Runtime, SharedCalls};
 use super::library::{self, Search, entry_points};
-use super::{Architecture, Arguments, DeviceFacts, Launch};
+use super::{Architecture, Arguments, DeviceFacts, DeviceProperties, Launch};
 use crate::Result;
 
 pub(super) const LIBRARY: Search = Search {
@@ -41,11 +41,19 @@ pub(super) struct Properties {
     _identifiers: [u32; 8],
     pub total_memory: u64,
     pub shared_per_block: u64,
-    _launch_limits: [u32; 21],
+    _registers_and_pitch: [u32; 4],
+    pub threads_per_block: u32,
+    pub block_limits: [u32; 3],
+    pub grid_limits: [u32; 3],
+    pub clock_khz: u32,
+    _versions_and_alignments: [u32; 9],
     pub multiprocessors: u32,
     _timeout: u32,
     pub integrated: u32,
-    _textures: [[u32; 27]; 2],
+    _textures: [[u32; 23]; 2],
+    pub pci_bus: u32,
+    pub pci_device: u32,
+    _bus_and_clocks: [u32; 6],
     pub l2_bytes: u32,
     _capabilities: [[u32; 27]; 5],
     pub architecture: [u8; 256],
@@ -55,6 +63,8 @@ pub(super) struct Properties {
 
 const _: () = {
     assert!(size_of::<Properties>() == 1472);
+    assert!(std::mem::offset_of!(Properties, clock_khz) == 348);
+    assert!(std::mem::offset_of!(Properties, pci_bus) == 584);
     assert!(std::mem::offset_of!(Properties, multiprocessors) == 388);
     assert!(std::mem::offset_of!(Properties, l2_bytes) == 616);
     assert!(std::mem::offset_of!(Properties, architecture) == 1160);
@@ -67,6 +77,13 @@ pub(super) struct Hip {
 }
 
 impl Hip {
+    fn read_properties(&self, ordinal: c_int) -> Result<Properties> {
+        let mut properties = Properties::zeroed();
+        // SAFETY: `Properties` has the size and alignment of the C struct.
+        let status = unsafe { (self.calls.properties)(&mut properties, ordinal) };
+        self.check(status, "reading its properties").map(|()| properties)
+    }
+
     pub(super) fn load() -> Result<Self> {
         let library = library::keep(LIBRARY.load_runtime()?);
         Ok(Self {
@@ -89,10 +106,7 @@ impl Runtime for Hip {
     }
 
     fn facts(&self, ordinal: c_int) -> Result<DeviceFacts> {
-        let mut properties = Properties::zeroed();
-        // SAFETY: `Properties` has the size and alignment of the C struct.
-        let status = unsafe { (self.calls.properties)(&mut properties, ordinal) };
-        self.check(status, "reading its properties")?;
+        let properties = self.read_properties(ordinal)?;
         let text = |bytes| CStr::from_bytes_until_nul(bytes).unwrap_or_default().to_string_lossy();
         let architecture: Architecture = text(&properties.architecture).parse()?;
         Ok(DeviceFacts {
@@ -104,6 +118,19 @@ impl Runtime for Hip {
             memory_bytes: properties.total_memory as usize,
             integrated: properties.integrated != 0,
             ..DeviceFacts::typical(architecture)
+        })
+    }
+
+    fn properties(&self, ordinal: c_int, known: DeviceProperties) -> Result<DeviceProperties> {
+        let properties = self.read_properties(ordinal)?;
+        Ok(DeviceProperties {
+            max_threads_per_block: properties.threads_per_block as usize,
+            max_threads_dim: properties.block_limits.map(|limit| limit as usize),
+            max_grid_size: properties.grid_limits.map(|limit| limit as usize),
+            clock_rate: properties.clock_khz as usize,
+            pci_bus_id: properties.pci_bus as usize,
+            pci_device_id: properties.pci_device as usize,
+            ..known
         })
     }
 
@@ -120,7 +147,7 @@ impl Runtime for Hip {
         stream: Handle,
     ) -> c_int {
         let ([gx, gy, gz], [bx, by, bz]) = (launch.grid, launch.block);
-        let mut parameters = [arguments.as_parameter()];
+        let mut parameters = arguments.as_parameters();
         let (parameters, extra) = (parameters.as_mut_ptr(), ptr::null_mut());
         let shared = launch.shared_bytes;
         // SAFETY: the caller vouches for the kernel; HIP copies the parameter before it returns.

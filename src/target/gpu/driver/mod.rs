@@ -10,9 +10,11 @@ mod device;
 mod hip;
 #[cfg(test)]
 mod hip_headers;
+pub(super) mod image;
 pub(super) mod library;
 mod memory;
 mod module;
+mod properties;
 mod stream;
 mod tensor_map;
 
@@ -20,5 +22,6 @@ pub use architecture::{Architecture, Family, Vendor};
 pub use device::{Device, DeviceFacts};
 pub use memory::{DeviceAddress, DeviceBuffer, PinnedBuffer};
 pub use module::{Arguments, Function, Launch, Module};
+pub use properties::DeviceProperties;
 pub use stream::{Event, Graph, Stream};
 pub use tensor_map::{Swizzle, TensorMap, TensorMapLayout};

@@ -1,13 +1,14 @@
 //! Loaded code objects, their kernels, and what a launch passes to one.
 
 use std::ffi::{CString, c_int, c_void};
+use std::path::Path;
 use std::sync::Arc;
 
 use bytemuck::{NoUninit, Pod, Zeroable};
 
 use super::api::Handle;
-use super::{Device, TensorMap};
-use crate::{Error, Result};
+use super::{Device, TensorMap, image};
+use crate::{Error, Result, file};
 
 /// A code object on a device. It stays loaded while any of its functions lives.
 #[derive(Clone, Debug)]
@@ -22,9 +23,16 @@ struct Loaded {
 }
 
 impl Device {
-    /// Loads what the compiler made: a cubin or an AMD code object.
+    pub fn load_module_file(&self, path: &Path) -> Result<Module> {
+        self.load_module(&file::read(path)?).map_err(|error| error.at(path.display()))
+    }
+
+    /// Loads an AMD code object or bundle, or NVIDIA's cubin, fat binary or PTX.
     pub fn load_module(&self, image: &[u8]) -> Result<Module> {
-        let (image, mut handle) = (Arc::<[u8]>::from(image), Handle::default());
+        image::check(image, Some(self.architecture()), &self.facts().name)?;
+        // Zeros end PTX, and keep a driver that looks for a header within the image.
+        let (image, mut handle) =
+            (Arc::<[u8]>::from([image, &[0; 64]].concat()), Handle::default());
         // SAFETY: writes one handle; the image outlives the module.
         self.call("loading a kernel", |c| unsafe { (c.module_load)(&mut handle, image.as_ptr()) })?;
         Ok(Module(Arc::new(Loaded { device: self.clone(), handle, _image: image })))
@@ -42,7 +50,7 @@ impl Module {
     /// The `extern "C"` kernel of this name.
     pub fn function(&self, name: &str) -> Result<Function> {
         let symbol =
-            CString::new(name).map_err(|_| Error::internal("a kernel's name has a NUL"))?;
+            CString::new(name).map_err(|_| Error::invalid_input("a kernel's name has a NUL"))?;
         let mut handle = Handle::default();
         // SAFETY: reads a C string and writes one handle.
         self.0.device.call(&format!("looking up kernel `{name}`"), |c| unsafe {
@@ -52,7 +60,7 @@ impl Module {
     }
 }
 
-/// A kernel. It takes one struct, by value.
+/// A kernel.
 #[derive(Clone, Debug)]
 pub struct Function {
     module: Module,
@@ -113,12 +121,13 @@ impl Launch {
     }
 }
 
-/// A kernel's argument struct, built field by field under C's layout rules.
+/// A kernel's parameters, or the fields of its one struct, under C's layout rules.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Arguments {
     /// Whole lines, so that the struct's tail padding can be read too.
     lines: Vec<Line>,
     bytes: usize,
+    offsets: Vec<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
@@ -139,6 +148,7 @@ impl Arguments {
     /// Appends a field at a multiple of `alignment` and returns its offset.
     pub fn push_bytes(&mut self, field: &[u8], alignment: usize) -> usize {
         let offset = self.bytes.next_multiple_of(alignment);
+        self.offsets.push(offset);
         self.bytes = offset + field.len();
         self.lines.resize(self.bytes.div_ceil(size_of::<Line>()), Line::zeroed());
         bytemuck::cast_slice_mut(&mut self.lines)[offset..self.bytes].copy_from_slice(field);
@@ -149,11 +159,13 @@ impl Arguments {
         &bytemuck::cast_slice(&self.lines)[..self.bytes]
     }
 
-    /// The address that a runtime reads the struct from. An empty C++ struct has one byte.
-    pub(super) fn as_parameter(&self) -> *mut c_void {
+    /// The address of each. A runtime reads as many as the kernel has parameters, so the first
+    /// serves for a struct of them all. An empty C++ struct has one byte.
+    pub(super) fn as_parameters(&self) -> Vec<*mut c_void> {
         static EMPTY: Line = Line([0; 64]);
         let start = if self.lines.is_empty() { &raw const EMPTY } else { self.lines.as_ptr() };
-        start.cast_mut().cast()
+        let offsets = if self.offsets.is_empty() { &[0][..] } else { &self.offsets };
+        offsets.iter().map(|&offset| start.wrapping_byte_add(offset).cast_mut().cast()).collect()
     }
 }
 
@@ -170,6 +182,10 @@ mod tests {
         assert_eq!(arguments.push_tensor_map(&TensorMap([4; 16])), 64);
         assert_eq!(arguments.push(5u16), 192);
         assert_eq!(arguments.as_bytes()[..9], [1, 0, 0, 0, 2, 0, 0, 0, 3]);
-        assert_eq!(arguments.as_parameter() as usize % 64, 0);
+        let parameters = arguments.as_parameters();
+        assert_eq!(
+            (parameters[0].addr() % 64, parameters[4].addr() - parameters[0].addr()),
+            (0, 192)
+        );
     }
 }

@@ -173,7 +173,7 @@ impl Stream {
     /// Queues a kernel. The arguments are copied at once.
     ///
     /// # Safety
-    /// `arguments` must be the struct that the kernel declares. The function, and all memory that
+    /// `arguments` must be those that the kernel declares. The function, and all memory that
     /// it touches, must live until it has run.
     pub unsafe fn launch(
         &self,
