@@ -31,3 +31,9 @@ struct Readme;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/library.md")]
 struct LibraryPage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/gemm.md")]
+#[doc = include_str!("../docs/tuning.md")]
+#[doc = include_str!("../docs/code-objects.md")]
+struct GemmPages;

@@ -116,6 +116,11 @@ impl TargetFlags {
     /// Where and how to compile a model. A saved program's settings stand in for absent flags.
     pub fn settings(&self, model: &Model, sizes: &Sizes) -> Result<(Target, CompileOptions)> {
         let (target, mut options) = self.with_saved(model, sizes)?;
+        if self.gemm_overrides.is_some() && matches!(target, Target::Cpu | Target::Ref) {
+            tracing::warn!(
+                "the overrides have no effect: the {target} target has no choice of kernels"
+            );
+        }
         if self.quantization.calibrates() {
             let ranges = self.quantization.calibrate(&model.program, target, &options)?;
             options.quantization.ranges = ranges.into();

@@ -2,7 +2,7 @@
 
 use super::cells::{Cells, column};
 use super::{COLUMNS, OverrideRow};
-use crate::gemm::DataType;
+use crate::gemm::{DataType, ensure};
 use crate::{Error, Result};
 
 /// The three stride columns, which Tensile's shorter form leaves out.
@@ -86,24 +86,30 @@ fn starts_row(text: &str) -> bool {
         || (names_type && words.len() >= FEWEST_CELLS)
 }
 
-/// Names a row's cells by the header, or else by their count, since a file may mix both forms.
+/// Names a row's cells by their count, since a file may mix both of Tensile's forms, unless the
+/// header has other columns or another order.
 fn named(header: &[String], cells: &[String]) -> Result<Cells> {
-    let needed = header.iter().rposition(|name| column(name).is_some()).map(|last| last + 1);
     let bare = &cells[cells.iter().take_while(|cell| cell.is_empty()).count()..];
-    let mut names = COLUMNS.to_vec();
-    let (names, values) = match bare.len() {
-        _ if needed.is_some_and(|needed| (needed..=header.len()).contains(&cells.len())) => {
+    let mut standard = COLUMNS.to_vec();
+    if bare.len() < standard.len() {
+        standard.drain(STRIDES);
+    }
+    let is_in_place =
+        |(name, usual): (&String, &&str)| column(name).is_none_or(|it| Some(it) == column(usual));
+    let is_standard = bare.len() == standard.len();
+    let is_usual =
+        is_standard && header.len() == bare.len() && header.iter().zip(&standard).all(is_in_place);
+    let needed = header.iter().rposition(|name| column(name).is_some()).map(|last| last + 1);
+    let (names, values) = match needed {
+        Some(needed) if !is_usual && (needed..=header.len()).contains(&cells.len()) => {
             (header.iter().map(String::as_str).collect(), cells)
         }
-        18 => (names, bare),
-        15 => {
-            names.drain(STRIDES);
-            (names, bare)
-        }
+        _ if is_standard => (standard, bare),
         _ => return Err(misshapen(cells)),
     };
     let mut named = Cells::default();
     names.iter().zip(values).for_each(|(name, value)| named.insert(name, value));
+    ensure!(named.has("solutionindex"), "the header has no column `solution_index`");
     Ok(named)
 }
 

@@ -54,6 +54,7 @@ fn files_from_spreadsheets_and_by_hand_read_the_same() {
     for text in [
         format!("\u{feff}{}", TENSILE.replace('\n', "\r\n")),
         TENSILE.replace('\n', "\r"),
+        TENSILE.replace("batch_count", "batches"),
         format!(
             "sep=;\nTuned in May;;;\n;;;\n{}",
             TENSILE.replace(',', ";").replace("0.5", "0,5").replace("1024", "1 024")
