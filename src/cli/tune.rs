@@ -17,6 +17,7 @@ use crate::target::tuning::DEFAULT_BUDGET;
 
 #[derive(clap::Args)]
 #[command(mut_arg("model", |model| model.required_unless_present_any(["from", "show"])))]
+#[command(override_usage = "hipwright tune [OPTIONS] <MODEL|--from FILE|--show FILE>")]
 pub struct Tune {
     /// Tune the GEMMs of an override file or of a rocBLAS profile log, and print the rows
     #[arg(long, value_name = "FILE", conflicts_with_all = ["model", "test", "gemm_overrides"])]

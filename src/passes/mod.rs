@@ -82,7 +82,10 @@ pub fn names() -> Vec<&'static str> {
 /// Runs one pass, if there is one of that name.
 pub fn apply(name: &str, module: &Module, backend: &dyn Backend) -> Result<Option<Module>> {
     let pass = PASSES.iter().find(|(known, _)| *known == name).copied();
-    names().contains(&name).then(|| run(pass.as_slice(), module, backend, &mut |_, _| {})).transpose()
+    names()
+        .contains(&name)
+        .then(|| run(pass.as_slice(), module, backend, &mut |_, _| {}))
+        .transpose()
 }
 
 /// For calibration: a module that gives the greatest magnitude in each input channel of each layer

@@ -18,7 +18,7 @@ use super::target::TargetFlags;
 use super::usage::Misuse;
 use crate::autotune::{AutotuneConfig, Autotuner, Solver, Strategy, solution_index};
 use crate::gemm::{BenchLine, Fill, Operands, Problem, ProblemOptions};
-use crate::target::tuning::{DEFAULT_BUDGET, Pin};
+use crate::target::tuning::{DEFAULT_BUDGET, Pin, WRONG_RESULT};
 use crate::target::{CompileOptions, Precision, Target};
 
 /// `-v 1` checks as many elements as take about this many products.
@@ -198,8 +198,9 @@ impl Gemm {
         };
         let mut tuner = Autotuner::for_problem(trial.problem, trial.target, &options)?;
         let mut results = tuner.add_all_solutions().autotune(&config)?.steps.remove(0).results;
+        // A wrong solution stays, for the reference to judge.
         results.retain(|result| match (&result.solution, &result.outcome) {
-            (Some(name), Err(reason)) => {
+            (Some(name), Err(reason)) if reason != WRONG_RESULT => {
                 tracing::warn!("`{name}` is not timed: {reason}");
                 false
             }

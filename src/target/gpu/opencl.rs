@@ -83,7 +83,7 @@ impl Device {
         let read = || {
             let (shared_mem_per_block, limits) =
                 (own.local_mem_size()? as usize, own.max_work_item_sizes()?);
-            let amd = own.topology_amd().map(|it| [it.bus as u8, it.device as u8].map(u32::from));
+            let amd = own.topology_amd().map(|it| [it.bus, it.device].map(u32::from));
             let nvidia = || Ok::<_, ClError>([own.pci_bus_id_nv()?, own.pci_slot_id_nv()? >> 3]);
             let [pci_bus_id, pci_device_id] =
                 amd.or_else(|_| nvidia()).unwrap_or_default().map(|it| it as usize);

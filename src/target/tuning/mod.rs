@@ -26,6 +26,8 @@ pub(crate) use solution::{admitted, uses_matrix_units};
 
 use crate::gemm::{Overrides, ProblemKey, Requirements};
 
+/// Why a solution fails that ran, and differs from those that agree.
+pub const WRONG_RESULT: &str = "its result is wrong";
 /// How long an exhaustive search may take, unless the options say otherwise.
 pub const DEFAULT_BUDGET: Duration = Duration::from_secs(300);
 

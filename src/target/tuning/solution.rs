@@ -28,7 +28,7 @@ pub fn engine_of(solution: &str) -> &str {
 pub fn solution_index(solution: &str) -> i64 {
     let hash = (xxh3_64(solution.as_bytes()) >> 1) as i64;
     match engine_of(solution) == FITTED_ENGINE.0 {
-        true => FITTED_ENGINE.1 << 24 | hash % (1 << 24),
+        true => (FITTED_ENGINE.1 << 24) | (hash % (1 << 24)),
         false => FIRST_INDEX + 1 + hash % (FIRST_INDEX - 1),
     }
 }

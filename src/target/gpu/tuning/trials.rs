@@ -9,7 +9,7 @@ use super::field::Field;
 use super::{Choice, Contest, Rig};
 use crate::plan::Work;
 use crate::target::gpu::codegen::{Candidate, Machine, Solution};
-use crate::target::tuning::{Chooser, Footprint, Trials, uses_matrix_units};
+use crate::target::tuning::{Chooser, Footprint, Trials, WRONG_RESULT, uses_matrix_units};
 use crate::tensor::Scalar;
 use crate::{Error, ErrorKind, Result, Tensor};
 
@@ -174,7 +174,7 @@ impl<D: Machine> Trials for FieldTrials<'_, '_, D> {
         let wrong = |message: &str| Err(Error::new(ErrorKind::Mismatch, message));
         match &self.verdicts[&step] {
             Some((_, right)) if agree(field.work(), right, &samples) => Ok(time),
-            Some(_) => wrong("its result is wrong"),
+            Some(_) => wrong(WRONG_RESULT),
             None => wrong("its result cannot be confirmed, since no two solutions agree"),
         }
     }
