@@ -23,7 +23,7 @@ class NodeArg:
 
     name: str
     type: str | None
-    shape: list[int | str] | None
+    shape: list[int | str | None] | None
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,10 @@ class ModelMetadata:
 
 
 def _node_arg(name: str, ty: "_native._Described | None") -> NodeArg:
-    return NodeArg(name, onnx_name(ty[0]), ty[1]) if ty else NodeArg(name, None, None)
+    if ty is None:
+        return NodeArg(name, None, None)
+    # The importer makes up a name with a # for a size that the model leaves unnamed.
+    return NodeArg(name, onnx_name(ty[0]), [None if "#" in str(it) else it for it in ty[1]])
 
 
 class InferenceSession:

@@ -12,7 +12,7 @@ use numpy::PyUntypedArray;
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::{PyDict, PyList};
 
 use crate::arrays;
 use crate::background::interruptibly;
@@ -94,13 +94,25 @@ impl Compiled {
                     options.set_output(position, buffer.map_err(|error| raise(error.at(&name)))?);
                 }
                 (port, _) => {
-                    let argument = convert(&value)?;
+                    let argument = convert(&self.typed(&name, value)?)?;
                     check_format(port, &argument)?;
                     arguments.insert(name, argument);
                 }
             }
         }
         Ok(arguments)
+    }
+
+    /// A list has no element type of its own, and so takes its parameter's.
+    fn typed<'py>(&self, name: &str, value: Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        let mut parameters = self.session.executable().parameters().iter();
+        match parameters.find(|(known, _)| value.is_instance_of::<PyList>() && known == name) {
+            Some((_, ty)) => {
+                let dtype = arrays::dtype(value.py(), ElementType::Plain(ty.dtype))?;
+                value.py().import("numpy")?.call_method1("asarray", (&value, dtype))
+            }
+            None => Ok(value),
+        }
     }
 
     fn argument(&self, value: &Bound<PyAny>, stream: Option<NativeStream>) -> PyResult<Argument> {

@@ -21,11 +21,15 @@ def expected(example: Path, images: np.ndarray) -> np.ndarray:
     return onnxruntime.InferenceSession(example).run(None, {"image": images})[0]
 
 
+def existing(variable: str, default: str) -> Path:
+    """The path that a variable names, or else one in the repository. The test skips without it."""
+    path = Path(os.environ.get(variable, Path(__file__).parents[3] / default))
+    if not path.exists():
+        assert os.environ.get("HIPWRIGHT_REQUIRE_ALL") != "1", f"{path} is missing"
+        pytest.skip(f"{path} is missing; scripts/test sets it up")
+    return path
+
+
 @pytest.fixture
-def models(pytestconfig: pytest.Config) -> Path:
-    """The folder that `models/fetch.py` fills."""
-    folder = Path(os.environ.get("HIPWRIGHT_MODELS", pytestconfig.rootpath / "models"))
-    if not (folder / "minilm").is_dir():
-        assert os.environ.get("HIPWRIGHT_REQUIRE_ALL") != "1", f"{folder} lacks the models"
-        pytest.skip(f"{folder} lacks the models; scripts/test sets them up")
-    return folder
+def models() -> Path:
+    return existing("HIPWRIGHT_MODELS", "models")

@@ -138,7 +138,7 @@ def test_bound_buffers_may_be_updated_in_place_or_unaligned() -> None:
 
 def test_cycles_give_back_device_memory_and_a_cap_holds() -> None:
     before = migraphx.device_memory()
-    for _ in range(20):
+    for _ in range(1000):
         migraphx.InferenceSession(graphs.LOOKUP).run(None, {"i": np.array([1])})
     assert migraphx.device_memory() == before
 

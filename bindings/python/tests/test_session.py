@@ -1,5 +1,6 @@
 """ONNX Runtime's interface, against ONNX Runtime."""
 
+import pickle
 import re
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import unittest
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import graphs
 import numpy as np
 import onnx
 import onnx.backend.test
@@ -32,6 +34,19 @@ def test_any_strides_go_in(example: Path, images: np.ndarray, expected: np.ndarr
     backwards = np.asfortranarray(images)[::-1]
     (found,) = session.run(["probabilities"], {"image": backwards})
     assert_allclose(found, expected[::-1], rtol=1e-4)
+
+
+def test_lists_take_the_model_s_type_and_unnamed_sizes_are_none() -> None:
+    model = graphs.model("g (float[?] x) => (float[?] y) { y = Neg(x) }")
+    for runtime in hipwright, onnxruntime:
+        session = runtime.InferenceSession(model)
+        assert session.get_inputs()[0].shape == [None]
+        assert session.run(None, {"x": [1, 2.5]})[0].tolist() == [-1, -2.5]
+
+
+def test_a_session_pickles(example: Path, images: np.ndarray, expected: np.ndarray) -> None:
+    session = pickle.loads(pickle.dumps(hipwright.InferenceSession(example)))
+    assert_allclose(session.run(None, {"image": images})[0], expected, rtol=1e-4)
 
 
 def test_threads_share_a_session_and_keep_their_results(
@@ -94,7 +109,9 @@ def test_the_command_line_is_installed(example: Path) -> None:
     assert subprocess.run([command, "run", "absent.onnx"], capture_output=True).returncode == 1
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/python.md", "docs/onnxruntime.md", "docs/serving.md"]
+)
 def test_the_documented_examples_run(page: str, pytestconfig: pytest.Config) -> None:
     root = pytestconfig.rootpath
     examples = re.findall(r"```python\n(.*?)```", (root / page).read_text(), re.DOTALL)
