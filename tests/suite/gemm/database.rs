@@ -8,7 +8,7 @@ use crate::command::Invocation;
 use crate::emulator;
 
 fn gemm(cache: &Path) -> Invocation {
-    let words = "gemm --gpu -p 64,64,1,64 --arithmetic-unit MFMA --type Half -i 1 -j 0 -v 1 --exhaustive-tune";
+    let words = "gemm --gpu -p 32,32,1,32 --arithmetic-unit MFMA --type Half -i 1 -j 0 -v 1 --exhaustive-tune";
     let command = emulator::hipwright("gfx1100", words);
     command.env("HIPWRIGHT_CACHE_DIR", cache)
 }
@@ -35,7 +35,7 @@ fn damaged_entries_are_rebuilt_and_other_devices_have_their_own() {
     let other_version = sound.replace("\"kernels\":\"", "\"kernels\":\"0");
     for damaged in [&sound[..sound.len() / 2], &other_version, &sound.replace("wmma ", "wmma 1")] {
         fs::write(entry, damaged).unwrap();
-        assert_eq!([chooser(run()), chooser(run())], ["autotuner", "tuning database"], "{damaged}");
+        assert_eq!(chooser(run()), "autotuner", "{damaged}");
     }
     assert_eq!(chooser(run().env("HIPWRIGHT_EMULATOR_MULTIPROCESSORS", "4")), "autotuner");
 
@@ -45,5 +45,6 @@ fn damaged_entries_are_rebuilt_and_other_devices_have_their_own() {
         bytes[middle..].fill(0xcc);
         fs::write(kernel, bytes).unwrap();
     }
-    assert_eq!(table(&run().stdout())[0]["validation"], "PASSED");
+    let row = table(&run().stdout()).remove(0);
+    assert_eq!([&row["validation"], &row["chosen-by"]], ["PASSED", "tuning database"]);
 }

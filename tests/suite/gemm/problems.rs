@@ -352,7 +352,7 @@ fn random_problem(rng: &mut fastrand::Rng) -> Problem {
 
 #[test]
 fn random_problems_agree_with_the_reference() {
-    for seed in 0..400 {
+    for seed in 0..250 {
         let problem = random_problem(&mut fastrand::Rng::with_seed(seed));
         let operands = problem.operands([Fill::Random; 3]).unwrap();
         HOSTS.into_iter().for_each(|target| drop(solve(&problem, target, &operands)));

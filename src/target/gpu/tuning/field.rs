@@ -4,15 +4,16 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::database::{Database, Thoroughness};
 use super::{Choice, Contest, Tuning, key};
-use crate::Result;
 use crate::gemm::{PerformanceMetric, Requirements};
 use crate::ir::Dim;
 use crate::plan::{Step, Work};
 use crate::target::CompileOptions;
 use crate::target::gpu::codegen::{Candidate, Machine, Problem, Solution};
 use crate::target::tuning::{
-    AutotuneResult, Chooser, Footprint, Offer, Outcome, Search, StepRecord, admitted,
+    AutotuneResult, Chooser, Footprint, Offer, Outcome, Search, StepRecord, WRONG_RESULT, admitted,
+    engine_of,
 };
+use crate::{Error, ErrorKind, Result};
 
 /// A quick timing takes candidates whose estimate is within this factor of the best.
 const QUICK_SLACK: f64 = 1.6;
@@ -215,6 +216,11 @@ impl<'p, 'a, D: Machine> Field<'p, 'a, D> {
         if let Some(at) = self.pinned {
             return settled(self.choice(at, Chooser::Override)?);
         }
+        let is_wrong =
+            |it: &AutotuneResult| it.outcome.as_ref().is_err_and(|why| why == WRONG_RESULT);
+        if outcome.results.iter().any(is_wrong) {
+            return self.after_wrong_results(outcome).and_then(settled);
+        }
         // A search that found nothing has spent its time, and may have found faults.
         let tuning = if outcome.results.is_empty() { tuning } else { Tuning::Off };
         if let Some(at) = self.saved().filter(|_| !matches!(tuning, Tuning::Exhaustive(_))) {
@@ -236,6 +242,19 @@ impl<'p, 'a, D: Machine> Field<'p, 'a, D> {
                 worth: Some(Thoroughness::Quick),
             }),
         }
+    }
+
+    /// With no success to go by, no engine that has given a wrong result is trusted.
+    fn after_wrong_results(&self, outcome: &Outcome) -> Result<Choice<'a, D>> {
+        let names = self.names();
+        let has_failed =
+            |name| outcome.failed.iter().any(|&at| engine_of(names[at]) == engine_of(name));
+        let at = names.iter().position(|name| !has_failed(name)).ok_or_else(|| {
+            Error::new(ErrorKind::Device, "every engine that may solve it gives a wrong result")
+                .at(self.step())
+                .help("`hipwright devices --check` tests this GPU")
+        })?;
+        self.choice(at, Chooser::CostModel)
     }
 
     /// The contest among a search's fastest. Only the user's own candidates bind it to the winner.
