@@ -31,6 +31,7 @@ enum Memory {
     Device(DeviceTensor),
 }
 
+pub type Arguments = Vec<Argument>;
 pub type Parameters = BTreeMap<String, Argument>;
 
 impl Argument {
@@ -83,7 +84,7 @@ impl Argument {
 }
 
 handle!(Argument, migraphx_argument_destroy, migraphx_argument_assign_to);
-handle!(Vec<Argument>, migraphx_arguments_destroy, migraphx_arguments_assign_to);
+handle!(Arguments, migraphx_arguments_destroy, migraphx_arguments_assign_to);
 handle!(Parameters, migraphx_program_parameters_destroy, migraphx_program_parameters_assign_to);
 
 #[unsafe(no_mangle)]
@@ -152,17 +153,14 @@ extern "C" fn migraphx_argument_load(out: Out<Box<Argument>>, path: Text) -> Sta
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn migraphx_arguments_size(
-    out: Out<usize>,
-    arguments: Option<&Vec<Argument>>,
-) -> Status {
+extern "C" fn migraphx_arguments_size(out: Out<usize>, arguments: Option<&Arguments>) -> Status {
     answer(out, || Ok(given(arguments)?.len()))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn migraphx_arguments_get<'a>(
     out: Out<&'a Argument>,
-    arguments: Option<&'a Vec<Argument>>,
+    arguments: Option<&'a Arguments>,
     position: usize,
 ) -> Status {
     answer(out, || element(given(arguments)?, position))

@@ -10,10 +10,10 @@ use hipwright::session::{Model, RunOptions, output_position, within};
 use hipwright::target::{EightBit, NativeStream, Precision};
 use hipwright::{Error, Result};
 
-use crate::argument::{Argument, Parameters};
+use crate::argument::{Argument, Arguments, Parameters};
 use crate::call::{Out, Status, Text, answer, c_text, change, create, given, guard, handle, list};
 use crate::options::{Calibration, CompileOptions, FileOptions, OnnxOptions, Target};
-use crate::shape::{NamedShapes, Shape};
+use crate::shape::{NamedShapes, Shape, Shapes};
 
 #[derive(Clone, Default)]
 struct Program {
@@ -35,7 +35,7 @@ impl Program {
         self.model.as_mut().ok_or_else(empty)
     }
 
-    fn run(&self, parameters: &Parameters, stream: Option<NativeStream>) -> Result<Vec<Argument>> {
+    fn run(&self, parameters: &Parameters, stream: Option<NativeStream>) -> Result<Arguments> {
         let (model, mut options) = (self.model()?, RunOptions::default());
         let session = model.session()?;
         options.stream = stream.filter(|_| session.device().is_some());
@@ -175,7 +175,7 @@ extern "C" fn migraphx_program_get_parameter_shapes(
 
 #[unsafe(no_mangle)]
 extern "C" fn migraphx_program_get_output_shapes(
-    out: Out<Box<Vec<Shape>>>,
+    out: Out<Box<Shapes>>,
     program: Option<&Program>,
 ) -> Status {
     create(out, || {
@@ -200,7 +200,7 @@ extern "C" fn migraphx_program_sort(program: Option<&Program>) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn migraphx_program_run(
-    out: Out<Box<Vec<Argument>>>,
+    out: Out<Box<Arguments>>,
     program: Option<&Program>,
     parameters: Option<&Parameters>,
 ) -> Status {
@@ -209,7 +209,7 @@ extern "C" fn migraphx_program_run(
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn migraphx_program_run_async(
-    out: Out<Box<Vec<Argument>>>,
+    out: Out<Box<Arguments>>,
     program: Option<&Program>,
     parameters: Option<&Parameters>,
     stream: *mut c_void,

@@ -107,13 +107,14 @@ fn too_large() -> Error {
 
 type Optimals = Vec<usize>;
 pub type Ranges = Vec<SizeRange>;
+pub type Shapes = Vec<Shape>;
 pub type NamedShapes = Vec<(CString, Shape)>;
 
 handle!(Optimals, migraphx_optimals_destroy, migraphx_optimals_assign_to);
 handle!(SizeRange, migraphx_dynamic_dimension_destroy, migraphx_dynamic_dimension_assign_to);
 handle!(Ranges, migraphx_dynamic_dimensions_destroy, migraphx_dynamic_dimensions_assign_to);
 handle!(Shape, migraphx_shape_destroy, migraphx_shape_assign_to);
-handle!(Vec<Shape>, migraphx_shapes_destroy, migraphx_shapes_assign_to);
+handle!(Shapes, migraphx_shapes_destroy, migraphx_shapes_assign_to);
 handle!(
     NamedShapes,
     migraphx_program_parameter_shapes_destroy,
@@ -318,14 +319,14 @@ extern "C" fn migraphx_shape_index(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn migraphx_shapes_size(out: Out<usize>, shapes: Option<&Vec<Shape>>) -> Status {
+extern "C" fn migraphx_shapes_size(out: Out<usize>, shapes: Option<&Shapes>) -> Status {
     answer(out, || Ok(given(shapes)?.len()))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn migraphx_shapes_get<'a>(
     out: Out<&'a Shape>,
-    shapes: Option<&'a Vec<Shape>>,
+    shapes: Option<&'a Shapes>,
     position: usize,
 ) -> Status {
     answer(out, || element(given(shapes)?, position))

@@ -33,7 +33,9 @@ def test_no_row_is_lost_when_a_worker_is_killed(
     program.compile(hipwright.get_target("cpu"))
     hipwright.save(program, saved := str(tmp_path / "double.hwp"))
 
-    class Doomed(example["Scorer"]):  # type: ignore[misc, valid-type]
+    scorer: Any = example["Scorer"]
+
+    class Doomed(scorer):
         def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
             if ROWS // 2 in batch["id"] and not victim.exists():
                 victim.write_text(str(os.getpid()))
@@ -41,7 +43,7 @@ def test_no_row_is_lost_when_a_worker_is_killed(
             return super().__call__(batch) | {"worker": np.full(len(batch["id"]), os.getpid())}
 
     ray.init(
-        "local", num_cpus=2, num_gpus=0, include_dashboard=False, object_store_memory=100 << 20
+        "local", num_cpus=3, num_gpus=0, include_dashboard=False, object_store_memory=100 << 20
     )
     try:
         ids = np.arange(ROWS).reshape(-1, 32)
