@@ -1,5 +1,7 @@
 //! Reads files without a copy, and writes them so that a crash leaves the old contents or the new.
 
+mod mapped;
+
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Read, Write};
 use std::ops::Range;
@@ -8,6 +10,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use bytes::Bytes;
+pub(crate) use mapped::copy_once;
 
 use crate::{Error, Result};
 
@@ -20,7 +23,7 @@ fn contents(file: &File) -> io::Result<Bytes> {
     if file.metadata()?.is_file() {
         // SAFETY: the map is only read, and is dropped when loading ends. As with any mapped
         // file, another process must not truncate it meanwhile.
-        return Ok(Bytes::from_owner(unsafe { memmap2::Mmap::map(file) }?));
+        return Ok(mapped::share(unsafe { memmap2::Mmap::map(file) }?));
     }
     let mut bytes = Vec::new();
     file.take(i32::MAX as u64).read_to_end(&mut bytes)?;
@@ -43,7 +46,7 @@ fn stamp(file: &File) -> io::Result<Stamp> {
 }
 
 impl Held {
-    const MOST_KEPT_BYTES: u64 = 16 << 20;
+    const MOST_KEPT_BYTES: u64 = 2 << 20;
 
     pub fn open(path: &Path) -> Result<Self> {
         let open = || {

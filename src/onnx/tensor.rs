@@ -62,7 +62,7 @@ pub(super) fn decode(proto: &TensorProto, source: Option<&Path>) -> Result<Tenso
             return Err(mismatch(bytes.len()));
         }
         tensor = zeros()?;
-        tensor.bytes_mut()[..length].copy_from_slice(&bytes);
+        crate::file::copy_once(&bytes, &mut tensor.bytes_mut()[..length]);
     }
     if bits < 8 {
         unpack(tensor.bytes_mut(), bits, element.storage() == DType::I8);

@@ -92,13 +92,17 @@ fn scale_in_place(weights: &mut Tensor, axis: usize, factors: &[f64]) -> f64 {
     // Channels are the first axis or the last, so a row has one factor or all of them.
     let length = if inner == 1 { factors.len() } else { inner };
     let scale_row = |(position, row): (usize, &mut [u8])| {
-        let factors = if inner == 1 { factors } else { &factors[position..=position] };
         let mut greatest = 0.0_f64;
         with_element!(dtype, T => {
-            for (weight, factor) in bytemuck::cast_slice_mut::<u8, T>(row).iter_mut().zip(factors.iter().cycle()) {
+            let mut scale = |(weight, factor): (&mut T, &f64)| {
                 let scaled = Element::to_f64(*weight) * factor;
                 *weight = Element::from_f64(scaled);
-                greatest = greatest.max(scaled.abs());
+                greatest = if scaled.abs() > greatest { scaled.abs() } else { greatest };
+            };
+            let row = bytemuck::cast_slice_mut::<u8, T>(row).iter_mut();
+            match inner {
+                1 => row.zip(factors).for_each(scale),
+                _ => row.for_each(|weight| scale((weight, &factors[position]))),
             }
         });
         greatest

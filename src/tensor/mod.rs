@@ -1,5 +1,6 @@
 //! Tensors in host memory.
 
+mod block;
 mod dtype;
 mod float8;
 pub mod msgpack;
@@ -11,6 +12,8 @@ mod strided;
 use std::fmt;
 use std::sync::Arc;
 
+use block::Block;
+pub(crate) use block::Pages;
 pub use dtype::{Bool, DType, Element};
 pub use float8::Float8;
 pub use half::{bf16, f16};
@@ -27,20 +30,18 @@ pub struct Tensor {
     dtype: DType,
     narrow: Option<Narrow>,
     shape: Vec<usize>,
-    /// Words, so that the bytes are aligned for every element type.
-    words: Arc<Vec<u64>>,
+    block: Arc<Block>,
 }
 
 impl Tensor {
     /// A tensor of zeros, or an error if it does not fit in memory.
     pub fn zeros(dtype: DType, shape: &[usize]) -> Result<Self> {
         let bytes = dtype.bytes_for(shape);
-        let words = bytes.and_then(|bytes| bytemuck::try_zeroed_vec(bytes.div_ceil(8)).ok());
-        let words = words.ok_or_else(|| {
+        let block = bytes.and_then(Block::zeroed).ok_or_else(|| {
             let message = format!("a {dtype} tensor of shape {shape:?} does not fit in memory");
             Error::new(ErrorKind::OutOfMemory, message)
         })?;
-        Ok(Self { dtype, narrow: None, shape: shape.to_vec(), words: Arc::new(words) })
+        Ok(Self { dtype, narrow: None, shape: shape.to_vec(), block: Arc::new(block) })
     }
 
     /// Copies little-endian elements.
@@ -91,7 +92,7 @@ impl Tensor {
             dtype: value.dtype(),
             narrow: None,
             shape: Vec::new(),
-            words: Arc::new(vec![value.bits()]),
+            block: Arc::new(Block::Heap(vec![value.bits()], 0)),
         }
     }
 
@@ -124,18 +125,17 @@ impl Tensor {
 
     /// Whether another tensor holds the same elements, so that writing would copy them first.
     pub fn is_shared(&self) -> bool {
-        Arc::strong_count(&self.words) > 1
+        Arc::strong_count(&self.block) > 1
     }
 
     pub fn bytes(&self) -> &[u8] {
-        &bytemuck::cast_slice(&self.words)[..self.len() * self.dtype.size()]
+        &self.block.bytes()[..self.len() * self.dtype.size()]
     }
 
     /// The bytes for writing; they are copied first if a clone shares them.
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         let length = self.len() * self.dtype.size();
-        &mut bytemuck::cast_slice_mut::<u64, u8>(Arc::make_mut(&mut self.words).as_mut_slice())
-            [..length]
+        &mut Arc::make_mut(&mut self.block).bytes_mut()[..length]
     }
 
     pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
@@ -172,7 +172,7 @@ impl Tensor {
             return Err(Error::invalid_input(format!("cannot view {self:?} as {dtype} {shape:?}")));
         }
         let narrow = self.narrow.filter(|_| dtype == self.dtype);
-        Ok(Self { dtype, narrow, shape: shape.to_vec(), words: self.words.clone() })
+        Ok(Self { dtype, narrow, shape: shape.to_vec(), block: self.block.clone() })
     }
 
     pub fn reshape(&self, shape: &[usize]) -> Result<Self> {
@@ -195,7 +195,7 @@ impl Tensor {
 impl PartialEq for Tensor {
     fn eq(&self, other: &Self) -> bool {
         (self.dtype, &self.shape) == (other.dtype, &other.shape)
-            && (Arc::ptr_eq(&self.words, &other.words) || self.bytes() == other.bytes())
+            && (Arc::ptr_eq(&self.block, &other.block) || self.bytes() == other.bytes())
     }
 }
 

@@ -2,15 +2,13 @@
 
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
-use memmap2::MmapMut;
-
 use super::bands::Held;
 use super::gemm::Rows;
 use super::pool::Pool;
 use super::simd::Isa;
 use super::tile::Registers;
 use crate::plan::BufferId;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, tensor};
 
 /// The size of a cache line, and the alignment of everything that this target allocates.
 pub const LINE: usize = 64;
@@ -19,33 +17,30 @@ pub const LINE: usize = 64;
 pub const CACHED: usize = 128 << 10;
 
 /// Zeroed pages, which take up memory only once they are touched.
-pub struct Pages(MmapMut);
+pub struct Pages(tensor::Pages);
 
 impl Pages {
     pub fn new(bytes: usize) -> Result<Self> {
-        let pages = MmapMut::map_anon(bytes.max(LINE)).map_err(|cause| {
+        let pages = tensor::Pages::new(bytes).map_err(|cause| {
             Error::new(ErrorKind::OutOfMemory, format!("cannot allocate {bytes} bytes: {cause}"))
         })?;
-        // Huge pages are only faster, so a refusal does not matter.
-        #[cfg(target_os = "linux")]
-        let _ = pages.advise(memmap2::Advice::HugePage);
         Ok(Self(pages))
     }
 
     pub fn len(&self) -> usize {
-        self.0.len()
+        self.0.bytes().len()
     }
 
     pub fn as_ptr<T>(&self) -> *const T {
-        self.0.as_ptr().cast()
+        self.0.bytes().as_ptr().cast()
     }
 
     pub fn as_floats(&self) -> &[f32] {
-        bytemuck::cast_slice(&self.0)
+        bytemuck::cast_slice(self.0.bytes())
     }
 
     pub fn as_mut_ptr<T>(&mut self) -> *mut T {
-        self.0.as_mut_ptr().cast()
+        self.0.bytes_mut().as_mut_ptr().cast()
     }
 }
 

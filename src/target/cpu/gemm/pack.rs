@@ -10,7 +10,7 @@ use crate::target::cpu::finish::Matrix;
 use crate::target::cpu::memory::{Address, Workspace};
 use crate::target::cpu::nest::Nest;
 use crate::target::cpu::pool::Pool;
-use crate::target::cpu::simd::{self, Isa};
+use crate::target::cpu::simd::{self, Isa, dispatch};
 use crate::target::cpu::tile::Size;
 use crate::tensor::{bf16, f16};
 use crate::{DType, Result};
@@ -154,14 +154,14 @@ impl Packer {
         // SAFETY: the caller's promise.
         unsafe {
             if !self.dtype.is_float() {
-                self.pack_integers(source, columns, to);
+                dispatch!(self.isa, _simd => self.pack_integers(source, columns, to));
             } else if let Some(order) = &self.transposed_rows {
                 let from = |column: usize| {
                     source.cast::<f32>().wrapping_offset(columns[column]).cast_const()
                 };
                 let size = Size { rows: columns.len(), lanes: order.len() };
                 simd::transpose(self.isa, size, from, to.stride as usize, |at| to.at(order[at], 0));
-            } else if columns.windows(2).all(|pair| pair[1] == pair[0] + 1) {
+            } else if is_contiguous(columns) {
                 gather(
                     source,
                     self.dtype,
@@ -175,8 +175,10 @@ impl Packer {
         }
     }
 
+    #[inline(always)]
     unsafe fn pack_integers(&self, source: *const u8, columns: &[isize], to: Matrix) {
-        let (per_word, is_signed) = (self.operation.values_per_word(), self.dtype == DType::I8);
+        let (per_word, sign) =
+            (self.operation.values_per_word(), if self.dtype == DType::I8 { 128 } else { 0 });
         let (bits, has_offsets) = (32 / per_word, self.operation == Operation::Bytes);
         // SAFETY: the caller's promise.
         let words = unsafe {
@@ -185,6 +187,7 @@ impl Packer {
                 self.panels.depth * to.stride as usize,
             )
         };
+        let are_neighbours = is_contiguous(columns);
         words.fill(0);
         let (offsets, words) = words.split_at_mut(usize::from(has_offsets) * to.stride as usize);
         for (position, row) in self.rows.iter().enumerate() {
@@ -192,20 +195,33 @@ impl Packer {
                 &mut words[position / per_word * to.stride as usize..],
                 position % per_word * bits,
             );
-            for (word, column) in words.iter_mut().zip(columns) {
-                // SAFETY: the caller's promise.
-                let byte = unsafe { *source.offset(row + column) };
-                let value = if is_signed { i32::from(byte as i8) } else { i32::from(byte) };
+            let add = |(word, &byte): (&mut i32, &u8)| {
+                let value = (i32::from(byte) ^ sign) - sign;
                 *word |= (value & ((1 << bits) - 1)) << shift;
+            };
+            // SAFETY: the caller's promise.
+            unsafe {
+                if are_neighbours {
+                    let bytes =
+                        std::slice::from_raw_parts(source.offset(row + columns[0]), columns.len());
+                    words.iter_mut().zip(bytes).for_each(add);
+                } else {
+                    let bytes = columns.iter().map(|column| &*source.offset(row + column));
+                    words.iter_mut().zip(bytes).for_each(add);
+                }
             }
         }
         for words in words.chunks(to.stride as usize) {
             for (offset, word) in offsets.iter_mut().zip(words) {
-                let sum: i32 = word.to_le_bytes().iter().map(|&byte| i32::from(byte as i8)).sum();
+                let sum: i32 = [0, 8, 16, 24].iter().map(|shift| word << shift >> 24).sum();
                 *offset = offset.wrapping_sub(128 * sum);
             }
         }
     }
+}
+
+fn is_contiguous(offsets: &[isize]) -> bool {
+    offsets.windows(2).all(|pair| pair[1] == pair[0] + 1)
 }
 
 /// If the offsets are `0..n` in some order, the position of each.
