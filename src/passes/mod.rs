@@ -21,6 +21,7 @@ mod siblings;
 mod simplify;
 mod stages;
 mod submodules;
+mod taps;
 #[cfg(test)]
 mod testing;
 
@@ -58,6 +59,7 @@ const PASSES: &[(&str, Pass)] = &[
     ("narrow_precision", narrow::run),
     ("fold_constants", fold::run),
     ("align_channels", align::run),
+    ("spread_taps", taps::run),
     ("fold_constants", fold::run),
     ("defer_norms", norms::run),
     ("stage_reductions", stages::run),

@@ -34,6 +34,10 @@ impl Backend for Optimizing {
         width == 32
     }
 
+    fn spreads_taps(&self) -> bool {
+        true
+    }
+
     fn reduces_in_stages(&self) -> bool {
         true
     }

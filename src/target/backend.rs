@@ -55,6 +55,11 @@ pub trait Backend: Send + Sync {
         false
     }
 
+    /// Whether a convolution with very few outputs should arrive with an output for each tap.
+    fn spreads_taps(&self) -> bool {
+        false
+    }
+
     /// Whether a long reduction to one value should arrive as two, since each result is one thread's work.
     fn reduces_in_stages(&self) -> bool {
         false

@@ -31,15 +31,12 @@ pub struct Corner {
 struct Plane {
     buffer: BufferId,
     index: Index,
+    stride: isize,
 }
 
 impl Plane {
-    /// There is one loop of columns, so that of the rows is the last but one.
     fn matrix(&self, frame: &Frame, counters: &[usize]) -> Matrix {
-        Matrix {
-            start: frame.element(self.buffer, self.index.at(counters)),
-            stride: self.index.strides[counters.len() - 2],
-        }
+        Matrix { start: frame.element(self.buffer, self.index.at(counters)), stride: self.stride }
     }
 }
 
@@ -69,6 +66,9 @@ pub struct Epilogue {
     bounds: Option<(f32, f32)>,
     rest: Rest,
     streams: Vec<Plane>,
+    /// Like the streams, but each is a matrix only within the innermost loops, as a transposed
+    /// convolution's results are.
+    interleaved: Vec<Plane>,
 }
 
 impl Epilogue {
@@ -84,8 +84,11 @@ impl Epilogue {
             let has_one_row_stride =
                 rows.len() == 1 || rows.clone().all(|at| index.strides[at] == 0);
             let is_contiguous = columns.len() == 1 && index.strides[columns.start] == 1;
-            Ok((has_one_row_stride && is_contiguous)
-                .then_some(Plane { buffer: access.buffer, index }))
+            Ok((has_one_row_stride && is_contiguous).then_some(Plane {
+                buffer: access.buffer,
+                stride: index.strides[rows.end - 1],
+                index,
+            }))
         };
 
         let (mut addends, mut bounds) = (Vec::new(), None);
@@ -131,7 +134,7 @@ impl Epilogue {
             Some(plane) => Rest::Store(plane),
             None => Rest::Program(Program::new(region, Some(sums), nest.clone(), tiling, binder)?),
         };
-        let mut streams = Vec::new();
+        let (mut streams, mut interleaved) = (Vec::new(), Vec::new());
         if nest.extent(Role::Row).saturating_mul(nest.extent(Role::Column)) > CACHED {
             // Whatever a window reads is among the loads too, and is not the epilogue's.
             let loads = region.loads().filter(|load| {
@@ -145,13 +148,16 @@ impl Epilogue {
             {
                 let streams_words = binder.plan.buffers[access.buffer].dtype.size() == 4
                     && !binder.passed.contains(&access.buffer);
-                streams.extend(
-                    plane(access)?
-                        .filter(|plane| streams_words && plane.index.strides[row_loop] != 0),
-                );
+                let index = nest.index(&access.at, binder.sizes)?;
+                let stride = index.strides[row_loop];
+                if streams_words && stride != 0 && index.strides[column_loop] == 1 {
+                    let kind =
+                        if plane(access)?.is_some() { &mut streams } else { &mut interleaved };
+                    kind.push(Plane { buffer: access.buffer, index, stride });
+                }
             }
         }
-        Ok(Self { nest, addends, bounds, rest, streams })
+        Ok(Self { nest, addends, bounds, rest, streams, interleaved })
     }
 
     /// How many values to reserve for `rows` rows of sums, `stride` apart.
@@ -225,6 +231,9 @@ impl Epilogue {
                     rows: reach.rows.min(size.rows - row),
                     lanes: reach.lanes.min(size.lanes - column),
                 };
+                for plane in self.interleaved.iter().filter(|_| !is_turned) {
+                    plane.matrix(frame, counters).from(part.rows, 0).prefetch(part);
+                }
                 let mut product = sums.from(row, column);
                 // SAFETY: the caller's promise; the part stays within its two loops and the tiling.
                 unsafe {

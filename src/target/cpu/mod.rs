@@ -42,6 +42,8 @@ const MOST_THREADS: usize = 1024;
 struct Cpu {
     isa: Isa,
     pool: Arc<Pool>,
+    /// What Winograd's transforms are taken to cost. Tests lower it, to reach them with small layers.
+    transform_cost: usize,
     precision: super::Precision,
     quantization: super::Quantization,
 }
@@ -57,6 +59,7 @@ pub(super) fn open(options: &CompileOptions) -> Result<Arc<dyn Backend>> {
     Ok(Arc::new(Cpu {
         isa: Isa::choose()?,
         pool: Arc::new(Pool::new(threads)),
+        transform_cost: winograd::TRANSFORM_COST,
         precision: options.precision,
         quantization: options.quantization.clone(),
     }))
@@ -86,6 +89,10 @@ impl Backend for Cpu {
         drop(module);
         let weights = weights::pack(&mut plan, self)?;
         Ok(Arc::new(Program { plan, weights, cpu: self.clone() }))
+    }
+
+    fn spreads_taps(&self) -> bool {
+        true
     }
 
     fn reduces_in_stages(&self) -> bool {

@@ -42,7 +42,7 @@ pub fn pack(plan: &mut Plan, cpu: &Cpu) -> Result<Vec<Option<Weights>>> {
         let Work::Region(region) = &step.work else { continue };
         let Some(problem) = Problem::of(region, cpu.isa) else { continue };
         let Some(right) = problem.right.filter(|right| is_fixed(&problem, right)) else { continue };
-        let (id, winograd) = (right.access.buffer, Scheme::choose(&problem));
+        let (id, winograd) = (right.access.buffer, Scheme::choose(&problem, cpu));
         let buffer = &mut plan.buffers[id];
         let Home::Constant(tensor) = &buffer.home else { continue };
         let crosses = Balanced::suits(&problem, cpu.isa);

@@ -277,6 +277,11 @@ impl<S: Simd, const OPERATION: u8, const ROWS: usize, const VECTORS: usize>
             for step in 0..if Self::OPERATION.is_window() { 1 } else { run.length } {
                 // SAFETY: the caller's promise.
                 unsafe { self.step(product, rows, step as isize, columns) };
+                if const { !Self::OPERATION.is_window() } {
+                    simd::prefetch(self.upcoming);
+                    simd::prefetch(self.upcoming.wrapping_add(LINE));
+                    self.upcoming = self.upcoming.wrapping_add(product.upcoming.step);
+                }
             }
         }
     }
@@ -290,11 +295,6 @@ impl<S: Simd, const OPERATION: u8, const ROWS: usize, const VECTORS: usize>
                 *words = unsafe { self.panel.cast::<S::f32s>().add(vector).read_unaligned() };
             }
             self.panel = self.panel.wrapping_offset(product.panel.stride);
-        }
-        if const { !Self::OPERATION.is_window() } {
-            simd::prefetch(self.upcoming);
-            simd::prefetch(self.upcoming.wrapping_add(LINE));
-            self.upcoming = self.upcoming.wrapping_add(product.upcoming.step);
         }
         row
     }

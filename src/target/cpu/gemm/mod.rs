@@ -27,7 +27,7 @@ use crate::ir::Dim;
 use crate::plan::{BufferId, Role};
 
 /// The sums that go through the epilogue together.
-const CHUNK: usize = 1536;
+const CHUNK: usize = 3072;
 
 /// The least number of multiply-adds worth a task: a few microseconds.
 const TASK: usize = 1 << 18;

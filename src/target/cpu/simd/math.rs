@@ -4,7 +4,8 @@
 //! Each function takes several registers and steps through them together: one alone would leave
 //! the processor waiting on a long chain of dependent operations.
 
-use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, FRAC_PI_2, LOG2_E};
+use std::f64::consts::FRAC_1_PI;
 
 #[cfg(target_arch = "x86_64")]
 use fearless_simd::Level;
@@ -146,6 +147,65 @@ pub fn log<S: Simd, const N: usize>(simd: S, x: Registers<S, N>) -> Registers<S,
 }
 
 #[inline(always)]
+pub fn expm1<S: Simd, const N: usize>(simd: S, x: Registers<S, N>) -> Registers<S, N> {
+    let factorials = [2.0, 6.0, 24.0, 120.0, 720.0, 5040.0, 40320.0, 362880.0, 3628800.0_f32];
+    let (curve, far) = (polynomial(simd, x, &factorials.map(f32::recip)), exp(simd, x));
+    each!(x, curve, far => x.abs().simd_lt(1.0).select((curve * x).mul_add(x, x), far - 1.0).copysign(x))
+}
+
+#[inline(always)]
+pub fn log1p<S: Simd, const N: usize>(simd: S, x: Registers<S, N>) -> Registers<S, N> {
+    let sum = each!(x => x + 1.0);
+    let rough = log(simd, sum);
+    // The slope of the logarithm carries over what rounding took from the sum.
+    each!(x, sum, rough => {
+        let corrected = (rough + (x - (sum - 1.0)) / sum).copysign(x);
+        rough.abs().simd_lt(f32::INFINITY).select(corrected, rough)
+    })
+}
+
+#[inline(always)]
+pub fn atan<S: Simd, const N: usize>(simd: S, x: Registers<S, N>) -> Registers<S, N> {
+    let series = [
+        -0.33333233,
+        0.1999547,
+        -0.14223836,
+        0.10713275,
+        -0.07647862,
+        0.04429216,
+        -0.017007409,
+        0.0030752998,
+    ];
+    let small =
+        each!(x => x.abs().simd_gt(1.0).select(S::f32s::splat(simd, 1.0) / x.abs(), x.abs()));
+    let curve = polynomial(simd, each!(small => small * small), &series);
+    each!(x, small, curve => {
+        let angle = (curve * (small * small)).mul_add(small, small);
+        x.abs().simd_gt(1.0).select(-angle + FRAC_PI_2, angle).copysign(x)
+    })
+}
+
+/// `sin(x + half_turns * pi)`, for `half_turns` of 0 or 1/2. It works in f64, in loops that the
+/// compiler vectorises, and leaves huge angles to the standard library.
+#[inline(always)]
+pub fn sine<const N: usize>(x: [f32; N], half_turns: f64) -> [f32; N] {
+    /// Pi in two parts. The first has so few bits that its multiples are exact.
+    const PI: [f64; 2] = [f64::from_bits(0x4009_21fb_5440_0000), 1.215_420_101_301_238_4e-10];
+    const SHIFT: f64 = (3_u64 << 51) as f64;
+    const FACTORIALS: [f64; 6] = [6227020800.0, -39916800.0, 362880.0, -5040.0, 120.0, -6.0];
+    if x.iter().fold(false, |is_huge, x| is_huge | (x.abs() > 1e6)) {
+        return x.map(if half_turns == 0.0 { f32::sin } else { f32::cos });
+    }
+    each!(x => {
+        let shifted = (f64::from(x) * FRAC_1_PI + half_turns) + SHIFT;
+        let turns = (shifted - SHIFT) - half_turns;
+        let rest = (f64::from(x) - turns * PI[0]) - turns * PI[1];
+        let curve = FACTORIALS.iter().fold(0.0, |sum, factorial| (sum + 1.0 / factorial) * (rest * rest));
+        f64::from_bits((rest * (curve + 1.0)).to_bits() ^ shifted.to_bits() << 63) as f32
+    })
+}
+
+#[inline(always)]
 pub fn sigmoid<S: Simd, const N: usize>(simd: S, x: Registers<S, N>) -> Registers<S, N> {
     let small = exp(simd, each!(x => -x.abs()));
     each!(x, small => x.simd_lt(0.0).select(small, S::f32s::splat(simd, 1.0)) / (small + 1.0))
@@ -233,6 +293,14 @@ mod tests {
         function(simd, [S::f32s::splat(simd, x)])[0][0]
     }
 
+    fn sin<S: Simd>(simd: S, [x]: [S::f32s; 1]) -> [S::f32s; 1] {
+        [S::f32s::splat(simd, sine([x[0]], 0.0)[0])]
+    }
+
+    fn cos<S: Simd>(simd: S, [x]: [S::f32s; 1]) -> [S::f32s; 1] {
+        [S::f32s::splat(simd, sine([x[0]], 0.5)[0])]
+    }
+
     macro_rules! check {
         ($function:ident, $exact:expr, $floor:expr) => {
             for (isa, x) in Isa::available().into_iter().flat_map(|isa| samples().into_iter().map(move |x| (isa, x))) {
@@ -252,6 +320,11 @@ mod tests {
         let least = 1.5e-45;
         check!(exp, f64::exp, least);
         check!(log, f64::ln, least);
+        check!(expm1, f64::exp_m1, least);
+        check!(log1p, f64::ln_1p, least);
+        check!(atan, f64::atan, least);
+        check!(sin, f64::sin, least);
+        check!(cos, f64::cos, least);
         check!(tanh, f64::tanh, least);
         check!(erf, libm::erf, least);
         check!(sigmoid, |x: f64| 1.0 / (1.0 + (-x).exp()), least);

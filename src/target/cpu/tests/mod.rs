@@ -66,6 +66,7 @@ fn cpu(isa: Isa, threads: usize) -> Cpu {
     Cpu {
         isa,
         pool: Arc::new(Pool::new(threads)),
+        transform_cost: 0,
         precision: Default::default(),
         quantization: Default::default(),
     }

@@ -1,15 +1,19 @@
 //! Moves tiles between buffers and registers.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{BLOCK, Chain, Size, Tile, ValueId, View};
 use crate::plan::BufferId;
 use crate::target::cpu::nest::{Guard, Index};
-use crate::target::cpu::simd::transpose;
+use crate::target::cpu::simd::{Isa, dispatch, transpose};
 use crate::tensor::Scalar;
 
 /// Up to this length, a call to copy each row would cost more than the copying.
 const SHORT_ROW: usize = 256;
+
+/// The lanes whose indices are checked together.
+const LOOKED_UP: usize = 64;
 
 /// Calls a method that is generic over the unsigned type of an element's size.
 macro_rules! by_size {
@@ -186,9 +190,17 @@ impl Gather {
                 to[..span.start].fill(fill);
                 to[span.end..].fill(fill);
                 if looks_up_lanes {
-                    for lane in span {
-                        let moved = self.look_up(tile, views, row, lane);
-                        to[lane] = moved.map_or(fill, |moved| *from(lane, moved));
+                    for first in span.clone().step_by(LOOKED_UP) {
+                        let lanes = first..span.end.min(first + LOOKED_UP);
+                        let all = self.look_up_all(tile.frame.isa, views, row, lanes.clone());
+                        for (at, lane) in lanes.enumerate() {
+                            to[lane] = match &all {
+                                Some(moved) => *from(lane, moved[at]),
+                                None => self
+                                    .look_up(tile, views, row, lane)
+                                    .map_or(fill, |moved| *from(lane, moved)),
+                            };
+                        }
                     }
                 } else if let Some(moved) = self.look_up(tile, views, row, 0) {
                     let to = &mut to[span.clone()];
@@ -198,6 +210,28 @@ impl Gather {
                 }
             }
         }
+    }
+
+    /// How far the lookups move each of some lanes, unless an index is out of range.
+    unsafe fn look_up_all(
+        &self,
+        isa: Isa,
+        views: &[View],
+        row: usize,
+        lanes: Range<usize>,
+    ) -> Option<[isize; LOOKED_UP]> {
+        let (mut moved, mut is_valid) = ([0_isize; LOOKED_UP], true);
+        dispatch!(isa, _simd => for &Lookup { indices, bound, stride, .. } in &self.lookups {
+            let (first, step) = (views[indices].element(row, lanes.start, 8), usize::from(views[indices].block != 0));
+            for (at, moved) in moved[..lanes.len()].iter_mut().enumerate() {
+                // SAFETY: the indices are i64 values that cover the tile.
+                let index = unsafe { *first.cast::<i64>().add(at * step) };
+                let index = if index < 0 { index + bound as i64 } else { index };
+                is_valid &= (index as u64) < bound as u64;
+                *moved = moved.wrapping_add((index as isize).wrapping_mul(stride));
+            }
+        });
+        is_valid.then_some(moved)
     }
 
     /// How far the lookups move an element. An index out of range is recorded in the frame.
@@ -234,6 +268,8 @@ unsafe fn copy<T: Copy>(
     unsafe {
         match (from_stride, to_stride) {
             (1, 1) => to.copy_from_nonoverlapping(from, count),
+            // A known stride becomes shuffles.
+            (2, 1) => (0..count).for_each(|step| *to.add(step) = *from.add(2 * step)),
             (0, 1) => std::slice::from_raw_parts_mut(to, count).fill(*from),
             _ => {
                 for step in 0..count as isize {

@@ -22,6 +22,9 @@ pub enum Link {
     Sqrt,
     Exp,
     Log,
+    Expm1,
+    Log1p,
+    Atan,
     Tanh,
     Erf,
     Sigmoid,
@@ -176,6 +179,15 @@ impl Chain {
                         }
                     };
                 }
+                // All at once, a long formula would run out of registers.
+                macro_rules! in_halves {
+                    ($function:ident) => {
+                        for _ in 0..2 {
+                            let [a, b, c, d] = math::$function(simd, [x[0], x[1], x[2], x[3]]);
+                            x = [x[4], x[5], x[6], x[7], a, b, c, d];
+                        }
+                    };
+                }
                 macro_rules! integer {
                     ($value:expr) => {
                         $value.bitcast::<S::i32s>()
@@ -188,12 +200,15 @@ impl Chain {
                     Link::Ceil => each!(|x| x.ceil()),
                     Link::Round => each!(|x| x.round_ties_even()),
                     Link::Sqrt => each!(|x| x.sqrt()),
-                    Link::Exp => x = math::exp(simd, x),
-                    Link::Log => x = math::log(simd, x),
-                    Link::Tanh => x = math::tanh(simd, x),
-                    Link::Erf => x = math::erf(simd, x),
-                    Link::Sigmoid => x = math::sigmoid(simd, x),
-                    Link::Gelu => x = math::gelu(simd, x),
+                    Link::Exp => in_halves!(exp),
+                    Link::Log => in_halves!(log),
+                    Link::Expm1 => in_halves!(expm1),
+                    Link::Log1p => in_halves!(log1p),
+                    Link::Atan => in_halves!(atan),
+                    Link::Tanh => in_halves!(tanh),
+                    Link::Erf => in_halves!(erf),
+                    Link::Sigmoid => in_halves!(sigmoid),
+                    Link::Gelu => in_halves!(gelu),
                     Link::Square => each!(|x| x * x),
                     Link::Add => with_a!(|x, a| x + a),
                     Link::Sub => with_a!(|x, a| x - a),

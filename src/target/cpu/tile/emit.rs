@@ -65,7 +65,7 @@ impl Program {
     /// Gives each value memory, reusing that of dead ones so that a tile stays in cache.
     fn allocate(&mut self) {
         let mut last_use: Vec<_> = (0..self.instructions.len()).collect();
-        for Pass { instructions, repeats } in &self.passes {
+        for Pass { instructions, repeats, .. } in &self.passes {
             for user in instructions.clone() {
                 for operand in self.instructions[user].action.operands() {
                     let is_running = matches!(self.instructions[operand].action, Action::Fold(..));
@@ -194,7 +194,7 @@ impl Emitter<'_> {
         }
         let instructions = self.pass_start..self.program.instructions.len();
         if !instructions.is_empty() {
-            self.program.passes.push(Pass { instructions, repeats });
+            self.program.passes.push(Pass { instructions, live: Vec::new(), repeats });
         }
         Ok(())
     }

@@ -16,6 +16,9 @@ fn links_for(op: ScalarOp, dtype: DType, side: usize) -> Option<&'static [Link]>
         (Sqrt, F32, _) => &[Link::Sqrt],
         (Exp, F32, _) => &[Link::Exp],
         (Log, F32, _) => &[Link::Log],
+        (Expm1, F32, _) => &[Link::Expm1],
+        (Log1p, F32, _) => &[Link::Log1p],
+        (Atan, F32, _) => &[Link::Atan],
         (Tanh, F32, _) => &[Link::Tanh],
         (Erf, F32, _) => &[Link::Erf],
         (Sigmoid, F32, _) => &[Link::Sigmoid],
@@ -52,11 +55,15 @@ impl Program {
             operands.dedup();
             operands.into_iter().for_each(|operand| readers[operand] += 1);
         }
-        for pass in self.passes.iter().map(|pass| pass.instructions.clone()).collect::<Vec<_>>() {
+        for position in 0..self.passes.len() {
+            let pass = self.passes[position].instructions.clone();
             for value in pass.clone() {
                 self.link_one(value, &|operand| pass.contains(&operand) && readers[operand] == 1);
                 self.instructions[value].is_only_stored = readers[value] == 1;
             }
+            let is_live =
+                |&value: &ValueId| !matches!(self.instructions[value].action, Action::Absorbed);
+            self.passes[position].live = pass.filter(is_live).collect();
         }
     }
 

@@ -149,6 +149,8 @@ struct Instruction {
 /// Instructions that run once for a tile, or else at each tile of the reduced loops.
 struct Pass {
     instructions: Range<usize>,
+    /// Those of them that no chain has absorbed.
+    live: Vec<ValueId>,
     repeats: bool,
 }
 
@@ -192,7 +194,7 @@ impl Program {
                 let size =
                     if pass.repeats { self.tiling.size_at(&self.nest, counters) } else { size };
                 let tile = Tile { frame, tiling: &self.tiling, counters, size, is_first };
-                for value in pass.instructions.clone() {
+                for &value in &pass.live {
                     // SAFETY: operands come first, and `emit` gave each value room for a whole tile.
                     unsafe { self.execute(value, &tile, memory, &mut registers.views, product) };
                 }

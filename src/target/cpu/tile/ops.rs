@@ -5,7 +5,7 @@ use half::slice::HalfFloatSliceExt;
 use super::{BLOCK, Size, View};
 use crate::DType;
 use crate::ir::ScalarOp;
-use crate::target::cpu::simd::{Isa, dispatch};
+use crate::target::cpu::simd::{Isa, dispatch, math};
 use crate::target::reference;
 use crate::tensor::{Scalar, bf16, f16};
 
@@ -117,16 +117,31 @@ macro_rules! on_lanes {
     };
 }
 
+fn by_library(call: &Call, function: fn(f32) -> f32) {
+    // SAFETY: a `Call` covers whole blocks.
+    for_each_block(call, |[x, ..], out| unsafe {
+        out.cast::<[f32; BLOCK]>()
+            .write_unaligned(x.cast::<[f32; BLOCK]>().read_unaligned().map(function));
+    });
+}
+
 fn f32_kernel(op: ScalarOp) -> Option<Kernel> {
     use ScalarOp::*;
     let kernel: Kernel = match op {
         Equal => on_lanes!(|a: f32, b: f32| u8::from(a == b)),
         Less => on_lanes!(|a: f32, b: f32| u8::from(a < b)),
         LessEqual => on_lanes!(|a: f32, b: f32| u8::from(a <= b)),
-        Expm1 => on_lanes!(|x: f32| x.exp_m1()),
-        Log1p => on_lanes!(|x: f32| x.ln_1p()),
-        Sin => on_lanes!(|x: f32| x.sin()),
-        Cos => on_lanes!(|x: f32| x.cos()),
+        Sin => on_blocks!(|x: f32| math::sine(x, 0.0)),
+        Cos => on_blocks!(|x: f32| math::sine(x, 0.5)),
+        Tan => |_, call| by_library(call, f32::tan),
+        Asin => |_, call| by_library(call, f32::asin),
+        Acos => |_, call| by_library(call, f32::acos),
+        Sinh => |_, call| by_library(call, f32::sinh),
+        Cosh => |_, call| by_library(call, f32::cosh),
+        Asinh => |_, call| by_library(call, libm::asinhf),
+        Acosh => |_, call| by_library(call, libm::acoshf),
+        Atanh => |_, call| by_library(call, libm::atanhf),
+        Rem => on_lanes!(|a: f32, b: f32| a % b),
         Pow => on_lanes!(|a: f32, b: f32| a.powf(b)),
         _ => return None,
     };

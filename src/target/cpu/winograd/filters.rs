@@ -16,6 +16,9 @@ const FEW_CHANNELS: usize = 16;
 /// With fewer tiles, reading the larger weights costs more than the products that they save.
 const FEW_TILES: usize = 12;
 
+/// The products that take as long as transforming one value along one axis. Two axes share the overhead.
+pub const TRANSFORM_COST: usize = 44;
+
 /// The largest transformed weights of one convolution, in words.
 const LARGEST: usize = 5 << 20;
 
@@ -57,7 +60,7 @@ pub struct Scheme {
 
 impl Scheme {
     /// For an ungrouped channels-last f32 convolution of stride 1: 3x3, or along one axis.
-    pub fn choose(problem: &Problem) -> Option<Self> {
+    pub fn choose(problem: &Problem, cpu: &Cpu) -> Option<Self> {
         let (region, left) = (problem.region, problem.left);
         let (rows, reduced) = (region.loops_of(Role::Row), region.loops_of(Role::Reduced));
         let count = |dim: &Dim| usize::try_from(dim.constant()?).ok();
@@ -106,7 +109,8 @@ impl Scheme {
             pairs.iter().map(|&(position, _)| count(&region.loops[position].extent).unwrap_or(240));
         let images: usize =
             region.loops[..rows.end - rank].iter().filter_map(|each| count(&each.extent)).product();
-        let direct = images * extents.clone().product::<usize>() * axes[0].taps * axes[1].taps;
+        let outputs = images * extents.clone().product::<usize>();
+        let direct = (outputs + FEW_TILES) * axes[0].taps * axes[1].taps * channels * columns;
         let candidates = choices.iter().filter_map(|&(points, outputs)| {
             let mut scheme = Self { axes, channels };
             scheme.axes[2 - rank..]
@@ -117,11 +121,12 @@ impl Scheme {
                 * along
                     .map(|(extent, axis)| extent.div_ceil(axis.group()) * axis.dilation)
                     .product::<usize>();
-            // Reading a weight from memory takes about as long as this many products.
-            let cost = (tiles + FEW_TILES) * scheme.points() * scheme.axes[1].pieces();
+            // Reading a weight from memory takes about as long as `FEW_TILES` products.
+            let products = (tiles + FEW_TILES) * scheme.depth() * columns;
+            let transforms = tiles * (scheme.depth() + columns) * cpu.transform_cost / rank;
+            let cost = scheme.points() * (products + transforms);
             let fits = scheme.points() * scheme.depth() * columns <= LARGEST;
-            (tiles >= FEW_TILES && fits && cost < direct + FEW_TILES * axes[0].taps * axes[1].taps)
-                .then_some((cost, scheme))
+            (tiles >= FEW_TILES && fits && cost < direct).then_some((cost, scheme))
         });
         candidates.min_by_key(|(cost, _)| *cost).map(|(_, scheme)| scheme)
     }

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use block::Block;
-pub use filters::Scheme;
+pub use filters::{Scheme, TRANSFORM_COST};
 
 use super::epilogue::Epilogue;
 use super::gemm::{Gemm, Panels, Problem};
