@@ -98,7 +98,7 @@ def main() -> int:
     parser.add_argument("workloads", nargs="*", help="default: all in the folder")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=1, help="the length of one timing")
+    parser.add_argument("--seconds", type=float, default=0.4, help="the length of one timing")
     args = parser.parse_args()
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 

@@ -49,14 +49,29 @@ def read_tensors(folder: Path, side: str) -> Inputs:
     return {tensor.name: onnx.numpy_helper.to_array(tensor).copy() for tensor in tensors}
 
 
+def write_tensors(folder: Path, side: str, tensors: Inputs) -> None:
+    for position, (name, array) in enumerate(tensors.items()):
+        tensor = onnx.numpy_helper.from_array(array, name)
+        onnx.save_tensor(tensor, folder / f"{side}_{position}.pb")
+
+
+def run_times(run: Run, inputs: Inputs, count: int) -> list[float]:
+    """Each run's time, in milliseconds."""
+    times = []
+    for _ in range(count):
+        start = time.perf_counter()
+        run(inputs)
+        times.append((time.perf_counter() - start) * 1e3)
+    return times
+
+
 def worst_error(found: list[np.ndarray], data: Path) -> float:
     """The largest difference from an expected output, over that output's largest magnitude."""
     pairs = list(zip(found, read_tensors(data, "output").values(), strict=True))
     if any(ours.shape != expected.shape for ours, expected in pairs):
         return float("inf")
-    return float(
-        np.max([abs(ours - expected).max() / abs(expected).max() for ours, expected in pairs])
-    )
+    differences = [abs(ours.astype(float) - expected).max() for ours, expected in pairs]
+    return float(np.max(np.divide(differences, [abs(expected).max() for _, expected in pairs])))
 
 
 def resident_mib(field: str) -> float:
@@ -75,10 +90,7 @@ def main() -> None:
     first_ms, peak_mib = (time.perf_counter() - start) * 1e3, resident_mib("VmHWM") - memory_before
     error = worst_error(outputs, data)
     run(inputs)
-    start = time.perf_counter()
-    for _ in range(runs):
-        run(inputs)
-    run_ms = (time.perf_counter() - start) * 1e3 / runs
+    run_ms = float(np.mean(run_times(run, inputs, runs)))
     print(
         json.dumps({"run_ms": run_ms, "first_ms": first_ms, "peak_mib": peak_mib, "error": error})
     )
