@@ -44,12 +44,14 @@ impl Balanced {
     /// Whether a product with constant weights has a shape that gains.
     pub fn suits(problem: &Problem, isa: Isa) -> bool {
         let extent = |role| problem.region.extent(role).estimate();
+        // A window's rows are gathered before they are staged, which doubles the cost.
+        let passes = if problem.region.loops_of(Role::Reduced).len() > 1 { 2 } else { 1 };
         let innermost = problem.loops.len() - 1;
         isa.has_spare_adders()
             && problem.operation == Operation::Floats
             && problem.region.loops_of(Role::Batch).is_empty()
             && TERMS.contains(&extent(Role::Reduced))
-            && extent(Role::Column) >= FEW_COLUMNS
+            && extent(Role::Column) >= passes * FEW_COLUMNS
             && extent(Role::Row) >= FEW_ROWS
             && problem.left.access.at.strides[innermost] == 1
             && problem.loops[innermost].extent.estimate() >= LANES as i64

@@ -20,6 +20,8 @@ pub struct Primitive {
     op: Op,
     inputs: Vec<Dense>,
     outputs: Vec<Dense>,
+    /// For a sort, as [`sort::wanted`].
+    wanted: usize,
 }
 
 /// A row-major tensor that fills its buffer.
@@ -36,11 +38,13 @@ impl Primitive {
             let dtype = binder.plan.buffers[*buffer].dtype;
             Ok(Dense { buffer: *buffer, dtype, shape: shape.collect::<Result<_>>()? })
         };
-        Ok(Self {
-            op: primitive.op.clone(),
-            inputs: primitive.inputs.iter().map(dense).collect::<Result<_>>()?,
-            outputs: primitive.outputs.iter().map(dense).collect::<Result<_>>()?,
-        })
+        let inputs = primitive.inputs.iter().map(dense).collect::<Result<_>>()?;
+        let outputs = primitive.outputs.iter().map(dense).collect::<Result<Vec<_>>>()?;
+        let wanted = match primitive.op {
+            Op::Sort { axis, .. } => sort::wanted(axis, &outputs, binder)?,
+            _ => 0,
+        };
+        Ok(Self { op: primitive.op.clone(), inputs, outputs, wanted })
     }
 
     /// # Safety
@@ -54,7 +58,8 @@ impl Primitive {
                     with_element!(x.dtype, T => scan::run::<T>(frame, workspace, kind, axis, x, out));
                 }
                 (&Op::Sort { axis, descending }, [x], [values, positions]) => {
-                    let sort = sort::Sort { axis, descending, x, values, positions };
+                    let sort =
+                        sort::Sort { axis, descending, wanted: self.wanted, x, values, positions };
                     with_element!(x.dtype, T => sort.run::<T>(frame, workspace));
                 }
                 (&Op::Scatter { axis, combine }, [data, updates, indices @ ..], [out]) => {

@@ -32,7 +32,13 @@ pub unsafe fn run<T: Element>(
                 // SAFETY: each band of each outer position belongs to one task.
                 let to = unsafe { out.part::<T>(frame, start, width) };
                 let pairs = to.iter_mut().zip(&from[start..]);
-                if T::DTYPE.is_float() {
+                if T::DTYPE.is_float() && kind == ReduceKind::Sum && at > 0 {
+                    // Without the tests below, this loop becomes vector instructions.
+                    for ((to, x), total) in pairs.zip(&mut floats) {
+                        *total += x.to_f64();
+                        *to = T::from_f64(*total);
+                    }
+                } else if T::DTYPE.is_float() {
                     for ((to, x), total) in pairs.zip(&mut floats) {
                         let x = x.to_f64();
                         *total = if at == 0 { x } else { combine_floats(kind, *total, x) };

@@ -46,7 +46,7 @@ fn every_height_width_and_epilogue() {
         b.abs(b.transpose(b.matmul(input(b, F32, [n, 33.into()]), weight(b, F32, &[33, 65]))))
     });
     check(HALF, &[9], |b, n| b.matmul(input(b, F16, [n, 40.into()]), weight(b, F16, &[40, 64])));
-    check(EXACT, &[3], |b, n| convolve(b, &[7.into(), n], &[64, 16, 3, 3], sliding(2, 2, 1, 1)));
+    check(EXACT, &[3], |b, n| convolve(b, &[7.into(), n], &[128, 16, 3, 3], sliding(2, 2, 1, 1)));
 }
 
 #[test]

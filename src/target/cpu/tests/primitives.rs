@@ -34,6 +34,19 @@ fn sorts_are_stable_either_way() {
 }
 
 #[test]
+fn a_sort_gives_all_that_is_read_of_it() {
+    for (axis, start, count) in [(2, 0, 1), (2, 3, 5), (2, 60, 10), (1, 0, 0), (1, 1, 20)] {
+        check_with(EXACT, &[45], add_extremes, |b, n| {
+            let sort = Op::Sort { axis, descending: start == 0 };
+            let sorted = b.instruction_results(sort, &[cube(b, F32, n)])?;
+            let (values, positions) =
+                (b.narrow(sorted[0], axis, 0, count), b.narrow(sorted[1], axis, start, count));
+            b.concat(&[values?, b.cast(b.reverse(positions, axis), F32)?], 0)
+        });
+    }
+}
+
+#[test]
 fn scatters_apply_repeated_indices_in_order() {
     let kinds = [None, Some(ReduceKind::Sum), Some(ReduceKind::Max)];
     for (dtype, combine) in TYPES.into_iter().zip(kinds.into_iter().cycle()) {
