@@ -168,6 +168,20 @@ fn the_real_hip_runtime_has_every_function() {
 }
 
 #[test]
+fn a_runtime_that_the_process_has_loaded_is_found_wherever_it_lies() {
+    let Some(compiler) = or_skip(Compiler::new("gfx942".parse().unwrap()).describe()) else {
+        return;
+    };
+    let hiprtc = compiler.trim_start_matches("hipRTC (").trim_end_matches(')');
+    let runtime = hiprtc.replace("libhiprtc", "libamdhip64");
+    let mut devices = command::hipwright("devices");
+    devices.0.env_clear();
+    let listed = devices.env("LD_PRELOAD", runtime).env("HIP_VISIBLE_DEVICES", "-1");
+    let listed = listed.env("CUDA_VISIBLE_DEVICES", "-1").stdout();
+    assert_holds(&listed, &["HIP runtime is installed but finds no GPU"]);
+}
+
+#[test]
 fn a_transformer_and_a_convolutional_network_verify_in_both_wave_sizes() {
     let Some(minilm) = or_skip(model_folder("minilm")).filter(|_| is_available()) else { return };
     for architecture in ["gfx942", "gfx1100"] {
