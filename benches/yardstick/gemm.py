@@ -46,7 +46,7 @@ class Case(NamedTuple):
     @property
     def is_aligned(self) -> bool:
         """Whether every row of A, B and C starts at a multiple of 8 elements."""
-        a, b = self.form
+        a, b = self.form[0], self.form[1]
         rows = (self.m if a == "T" else self.k, self.k if b == "T" else self.n, self.n)
         return all(length % 8 == 0 for length in rows)
 
