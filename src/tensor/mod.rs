@@ -13,7 +13,6 @@ use std::fmt;
 use std::sync::Arc;
 
 use block::Block;
-pub(crate) use block::Pages;
 pub use dtype::{Bool, DType, Element};
 pub use float8::Float8;
 pub use half::{bf16, f16};
@@ -92,7 +91,7 @@ impl Tensor {
             dtype: value.dtype(),
             narrow: None,
             shape: Vec::new(),
-            block: Arc::new(Block::Heap(vec![value.bits()], 0)),
+            block: Arc::new(Block::of_word(value.bits())),
         }
     }
 

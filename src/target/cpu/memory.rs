@@ -2,13 +2,15 @@
 
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
+use memmap2::MmapMut;
+
 use super::bands::Held;
 use super::gemm::Rows;
 use super::pool::Pool;
 use super::simd::Isa;
 use super::tile::Registers;
 use crate::plan::BufferId;
-use crate::{Error, ErrorKind, Result, tensor};
+use crate::{Error, ErrorKind, Result};
 
 /// The size of a cache line, and the alignment of everything that this target allocates.
 pub const LINE: usize = 64;
@@ -17,30 +19,42 @@ pub const LINE: usize = 64;
 pub const CACHED: usize = 128 << 10;
 
 /// Zeroed pages, which take up memory only once they are touched.
-pub struct Pages(tensor::Pages);
+pub struct Pages {
+    map: MmapMut,
+    bytes: usize,
+}
 
 impl Pages {
     pub fn new(bytes: usize) -> Result<Self> {
-        let pages = tensor::Pages::new(bytes).map_err(|cause| {
+        const HUGE_PAGE: usize = 2 << 20;
+        // Linux starts a mapping at a huge page only if it is a whole number of them long.
+        let rounded =
+            bytes.checked_next_multiple_of(if bytes < HUGE_PAGE { LINE } else { HUGE_PAGE });
+        let map = MmapMut::map_anon(rounded.unwrap_or(bytes).max(LINE)).map_err(|cause| {
             Error::new(ErrorKind::OutOfMemory, format!("cannot allocate {bytes} bytes: {cause}"))
         })?;
-        Ok(Self(pages))
+        // Huge pages are only faster, so a refusal does not matter.
+        #[cfg(target_os = "linux")]
+        if bytes >= HUGE_PAGE {
+            let _ = map.advise_range(memmap2::Advice::HugePage, 0, bytes / HUGE_PAGE * HUGE_PAGE);
+        }
+        Ok(Self { map, bytes })
     }
 
     pub fn len(&self) -> usize {
-        self.0.bytes().len()
+        self.bytes
     }
 
     pub fn as_ptr<T>(&self) -> *const T {
-        self.0.bytes().as_ptr().cast()
+        self.map.as_ptr().cast()
     }
 
     pub fn as_floats(&self) -> &[f32] {
-        bytemuck::cast_slice(self.0.bytes())
+        bytemuck::cast_slice(&self.map)
     }
 
     pub fn as_mut_ptr<T>(&mut self) -> *mut T {
-        self.0.bytes_mut().as_mut_ptr().cast()
+        self.map.as_mut_ptr().cast()
     }
 }
 
