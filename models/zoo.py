@@ -152,4 +152,7 @@ if __name__ == "__main__":
     small = {row[0]: partial(transformer, *row) for row in TRANSFORMERS}
     small |= {row[0]: partial(vision, *row) for row in VISION}
     full = {f"seeded_{name}": write for name, write in transformers_from(seeded).items()}
-    main(full | with_both_exporters(dict(small)), __doc__)
+    models = full | with_both_exporters(dict(small))
+    # PyTorch 2.11 cannot decompose it.
+    del models["t5_dynamo"]
+    main(models, __doc__)

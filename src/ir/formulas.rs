@@ -194,7 +194,7 @@ impl Builder {
         self.slice(x, shape.iter().map(|size| Range::new(0, size)).collect())
     }
 
-    /// Broadcasts as NumPy does. A symbolic size is assumed to match, not to be 1.
+    /// Broadcasts as NumPy does. A symbolic size is assumed to match, unless it cannot exceed 1.
     pub fn broadcast(&self, x: impl IntoValue, shape: &[Dim]) -> Result<Value> {
         let x = x.into_value()?;
         let own = self.shape(x);
@@ -209,7 +209,7 @@ impl Builder {
         let kept: Shape = padded
             .iter()
             .zip(shape)
-            .map(|(from, to)| if *from == 1 { from } else { to }.clone())
+            .map(|(from, to)| if stretches(from, to) { Dim::ONE } else { to.clone() })
             .collect();
         let x = self.conform(self.reshape(x, &padded), &kept)?;
         if kept == shape { Ok(x) } else { self.instruction(Op::Broadcast(shape.to_vec()), &[x]) }
@@ -341,6 +341,11 @@ impl Builder {
     }
 }
 
+/// Whether a size is taken to be 1, and to broadcast to another.
+fn stretches(size: &Dim, to: &Dim) -> bool {
+    *size == 1 || (size.bounds() == (0, 1) && to.bounds().1 > 1)
+}
+
 /// The shape that two shapes broadcast to. Of two sizes that may be equal, a constant is preferred.
 pub fn broadcast_shapes(a: &[Dim], b: &[Dim]) -> Result<Shape> {
     let rank = a.len().max(b.len());
@@ -348,8 +353,8 @@ pub fn broadcast_shapes(a: &[Dim], b: &[Dim]) -> Result<Shape> {
         (axis + shape.len()).checked_sub(rank).map_or(Dim::ONE, |own| shape[own].clone())
     };
     let common = |axis| match (size(a, axis), size(b, axis)) {
-        (x, y) if x == 1 => Ok(y),
-        (x, y) if y == 1 => Ok(x),
+        (x, y) if stretches(&x, &y) => Ok(y),
+        (x, y) if stretches(&y, &x) => Ok(x),
         (x, y) if x.differs_from(&y) => {
             Err(Error::invalid_model(format!("the shapes {a:?} and {b:?} do not broadcast")))
         }

@@ -65,8 +65,10 @@ fn from_start(b: &Builder, node: &Node, positions: Value, lengths: &[Dim]) -> Re
 fn clamped(b: &Builder, is_tracked: bool, start: &Dim, end: &Dim, step: i64, size: &Dim) -> Range {
     let step = step.clamp(-SYMBOL_LIMIT, SYMBOL_LIMIT);
     let (start, span) = if step > 0 {
-        let start = start.greatest(0);
-        (start.clone(), end.least(size) - start)
+        let (first, end) = (start.greatest(0), end.least(size));
+        // Written so, the last few elements are known to be at most that many.
+        let few = (&end - start).constant().filter(|_| first != *start);
+        (first.clone(), few.map_or_else(|| &end - first, |few| end.least(few)))
     } else {
         let start = start.greatest(0).least(size - 1);
         (start.clone(), start - end.greatest(-1))

@@ -1,6 +1,7 @@
 //! Tests on small models that are written here.
 
 mod damage;
+mod growth;
 mod malformed;
 mod random;
 mod variants;

@@ -81,6 +81,20 @@ fn a_shape_from_data_needs_no_second_import() {
 }
 
 #[test]
+fn a_last_element_broadcasts_without_a_variant() {
+    let inputs = vec![declared("x", FLOAT, &["n"]), declared("z", FLOAT, &["n"])];
+    let mut graph = graph(inputs, &["last = Slice z start end", "y = Sub x last"]);
+    graph.initializer = vec![integers("start", &[-1]), integers("end", &[i64::MAX])];
+    let (mut context, imports) = counted(import(graph).unwrap());
+    let mut centred =
+        |n| run(&mut context, [("x", counting(&[n])), ("z", counting(&[n]))]).unwrap();
+    assert_eq!(centred(3).as_slice::<f32>().unwrap(), [-2.0, -1.0, 0.0]);
+    assert_eq!(centred(1).as_slice::<f32>().unwrap(), [0.0]);
+    assert_eq!(imports(), 0);
+    assert!(centred(0).is_empty());
+}
+
+#[test]
 fn axes_from_data_are_compiled_once_each() {
     let inputs = vec![declared("x", FLOAT, &["n"]), declared("axes", INT64, &["1"])];
     let program = import(graph(inputs, &["y = Unsqueeze x axes"])).unwrap();
