@@ -47,8 +47,6 @@ def score(
         batch_size=batch_size,
         num_cpus=1,
         num_gpus=gpus,
-        max_restarts=-1,
-        max_task_retries=-1,
     )
 
 
