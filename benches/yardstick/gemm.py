@@ -1,4 +1,4 @@
-"""Check and time GEMMs beside cuBLAS: python gemm.py BINARY [--dtype f32] [--forms NT] [MxNxK...]
+"""Check and time GEMMs beside cuBLAS: python gemm.py BINARY [--dtype f32] [--form NT] [MxNxK...]
 
 Both compute the row-major C[m,n] = op(A) * op(B) on normally distributed numbers. A form names the
 two operations: NT has A[m,k] and B[n,k]. Neither operand is a constant, so hipwright packs nothing
@@ -148,16 +148,17 @@ def main() -> int:
     parser.add_argument("binary")
     parser.add_argument("shapes", nargs="*", default=SHAPES)
     parser.add_argument("--dtype", choices=["f16", "f32"], default="f16")
-    parser.add_argument("--forms", nargs="+", choices=FORMS, default=FORMS)
+    parser.add_argument("--form", action="append", choices=FORMS, help="default: all four")
     parser.add_argument("--rotate", action="store_true", help="take one form a shape, in turn")
     parser.add_argument("--tuning", choices=["off", "quick", "exhaustive"], default="quick")
     parser.add_argument("--cost-model", action="store_true")
     parser.add_argument("--budget", default="300", help="seconds for each search of --cost-model")
     args = parser.parse_intermixed_args()
+    forms = args.form or FORMS
     cases = [
         Case(form, *map(int, shape.split("x")))
         for number, shape in enumerate(args.shapes or SHAPES)
-        for form in ([args.forms[number % len(args.forms)]] if args.rotate else args.forms)
+        for form in ([forms[number % len(forms)]] if args.rotate else forms)
     ]
     if args.cost_model:
         judge_cost_model(args.binary, cases, args.dtype, args.budget)
