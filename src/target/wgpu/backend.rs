@@ -27,7 +27,12 @@ pub struct Wgpu {
 
 /// Whether a real GPU can be opened.
 pub fn has_hardware() -> bool {
-    Adapter::get(0).is_ok_and(|adapter| !adapter.facts.is_software && adapter.device().is_ok())
+    // Loading Vulkan's drivers takes time, and Mesa's print errors where there is no display.
+    let nodes = ["/dev/dri", "/dev/nvidiactl", "/dev/dxg", "/dev/mali0"];
+    let has_node = nodes.iter().any(|node| std::path::Path::new(node).exists());
+    (has_node || !cfg!(target_os = "linux"))
+        && Adapter::get(0)
+            .is_ok_and(|adapter| !adapter.facts.is_software && adapter.device().is_ok())
 }
 
 pub fn open(options: &CompileOptions) -> Result<Arc<dyn Backend>> {

@@ -56,7 +56,8 @@ fn saved_kernels_need_no_compiler() {
         invocation.env("HIPWRIGHT_CACHE_DIR", scratch.path().join("empty"))
     };
     let fresh = hipwright("compile models/example.onnx --arch sm_90a").stdout();
-    assert_eq!(bare("compile --arch sm_90a").stdout(), fresh);
+    let expected = fresh.replace("by cost model", "by saved program");
+    assert_eq!(bare("compile --arch sm_90a").stdout(), expected);
     bare("compile --arch sm_80").refuses(1, &["NVRTC"]);
     assert_holds(&bare("run").exits(0).stderr, &["compiling it again for cpu"]);
 }
