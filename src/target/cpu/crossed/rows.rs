@@ -6,6 +6,9 @@ use super::weights::Balanced;
 use super::{HEIGHT, LANES};
 use crate::target::cpu::simd::{self, Isa, dispatch_wide};
 
+/// The square of a balanced term that counts as large.
+const LARGE_SQUARE: f32 = 1.0 / 1024.0;
+
 /// A register's worth of steps: for each row, the terms from each third of it.
 pub type Group = [[[f32; LANES]; 3]; HEIGHT];
 
@@ -15,7 +18,8 @@ pub struct Header {
     pub scales: [f32; HEIGHT],
     /// For each row, minus the sum of the products of its crossed terms.
     pub offsets: [f32; HEIGHT],
-    /// A bit for each row that could not be balanced, being extreme or not finite.
+    /// A bit for each row that could not be balanced, being extreme, not finite, or ruled by a few
+    /// terms, whose rounding would spoil the outputs that ignore them.
     pub unbalanced: u8,
 }
 
@@ -88,9 +92,19 @@ impl Strip {
                     }
                 }
             }
-            for group in 0..groups {
-                for (row, &factor) in factors[..rows].iter().enumerate() {
-                    (*place(group, row)).iter_mut().for_each(|term| *term *= factor);
+            let (one, large_square) =
+                (S::f32s::splat(simd, 1.0), S::f32s::splat(simd, LARGE_SQUARE));
+            for (row, &factor) in factors[..rows].iter().enumerate() {
+                let mut large = zero;
+                for group in 0..groups {
+                    let [a, b, c] = &mut *place(group, row);
+                    (*a, *b, *c) = (*a * factor, *b * factor, *c * factor);
+                    // Counting by threes is cheaper, and errs towards the plain kernel.
+                    let squares = a.mul_add(*a, b.mul_add(*b, *c * *c));
+                    large += large_square.simd_lt(squares).select(one, zero);
+                }
+                if header.scales[row] != 0.0 && large.reduce_sum() < weights.least_large_terms {
+                    header.unbalanced |= 1 << row;
                 }
             }
             self.header().write(header);

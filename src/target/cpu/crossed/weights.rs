@@ -1,7 +1,7 @@
 //! Decides which products are crossed, and balances their weights.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::rows::nearest_root;
 use super::{LANES, WIDTH};
@@ -37,6 +37,8 @@ pub struct Balanced {
     pub(super) terms: usize,
     /// What was taken out of each term, and goes into the left operand. A register of padding follows.
     pub(super) factors: Vec<f32>,
+    /// A row needs this many large terms. Then no column ignores most of them.
+    pub(super) least_large_terms: f32,
     pages: Pages,
 }
 
@@ -103,18 +105,24 @@ impl Balanced {
             .collect();
         let absent = means.iter().filter(|&&mean| mean < FAINTEST).count();
 
-        let is_dense = AtomicBool::new(true);
+        let most_faint = AtomicUsize::new(0);
         for_each_panel(panels.count(), &|panel, rows| {
             if panel >= sampled {
                 pack(panel, rows);
             }
-            let most_faint = absent + (terms - absent) / 4;
-            if !dispatch_wide!(cpu.isa, _simd => balance(rows, &factors, most_faint)) {
-                is_dense.store(false, Relaxed);
-            }
+            let faint = dispatch_wide!(cpu.isa, _simd => balance(rows, &factors));
+            most_faint.fetch_max(faint, Relaxed);
         });
         factors.resize(panels.depth + LANES, 0.0);
-        Ok(is_dense.into_inner().then_some(Self { panels, terms, factors, pages }))
+        let faint = most_faint.into_inner().saturating_sub(absent);
+        let least_large_terms = 2.0 * faint as f32 + 4.0;
+        Ok((faint <= (terms - absent) / 16).then_some(Self {
+            panels,
+            terms,
+            factors,
+            least_large_terms,
+            pages,
+        }))
     }
 
     pub fn words(&self) -> usize {
@@ -170,11 +178,11 @@ fn sum_squares(rows: &[Row], sums: &mut [f32]) {
     }
 }
 
-/// Takes the terms' factors out of a levelled panel, and fills its last two rows. Gives whether it
-/// is finite, with few faint weights in each column that is not zero.
+/// Takes the terms' factors out of a levelled panel, and fills its last two rows. Gives the most
+/// faint weights in any column that is not zero, or `usize::MAX` if one is not finite.
 #[inline(always)]
-fn balance(rows: &mut [Row], factors: &[f32], most_faint: usize) -> bool {
-    let [rows @ .., offsets, scales] = rows else { return false };
+fn balance(rows: &mut [Row], factors: &[f32]) -> usize {
+    let [rows @ .., offsets, scales] = rows else { return usize::MAX };
     let (mut squares, mut faint) = ([0.0_f32; WIDTH], [0_u32; WIDTH]);
     for (row, factor) in rows.iter_mut().zip(factors) {
         let inverse = 1.0 / factor;
@@ -199,10 +207,14 @@ fn balance(rows: &mut [Row], factors: &[f32], most_faint: usize) -> bool {
         }
     }
     *offsets = products.map(|sum| sum as f32);
-    (0..WIDTH).all(|column| {
+    let faint_in = |column: usize| {
         let is_zero = scales[column] == 0.0;
         scales[column] *= roots[column].0;
-        let is_dense = scales[column].is_normal() && faint[column] as usize <= most_faint;
-        squares[column].is_finite() && (is_zero || is_dense)
-    })
+        match squares[column].is_finite() {
+            true if is_zero => 0,
+            true if scales[column].is_normal() => faint[column] as usize,
+            _ => usize::MAX,
+        }
+    };
+    (0..WIDTH).map(faint_in).max().unwrap_or(0)
 }

@@ -34,7 +34,7 @@ fn every_height_width_and_epilogue() {
             let sums = product(
                 b,
                 n.clone(),
-                &matrix(terms, columns, |k, j| (noise(k * 999 + j) * 9.0).round()),
+                &matrix(terms, columns, |k, j| (noise(k * 999 + j) * 9.0).floor() + 0.5),
             );
             b.max(
                 b.add(b.add(sums, weight(b, F32, &[columns])), input(b, F32, [n, columns.into()])),
@@ -68,6 +68,28 @@ fn rounding_is_that_of_a_plain_product_whatever_the_scales() {
                 let error = f64::from(found) - (0..terms).map(term).sum::<f64>();
                 let magnitude: f64 = (0..terms).map(|k| term(k).abs()).sum();
                 assert!(error.abs() < 3e-7 * magnitude, "{} on {}", error / magnitude, isa.name());
+            }
+        }
+    }
+}
+
+#[test]
+fn vast_inputs_do_not_reach_the_outputs_that_ignore_them() {
+    for vast in [1, 12] {
+        let ignores = |k: usize, j: usize| k < vast && j.is_multiple_of(2);
+        let weights = matrix(256, 64, |k, j| if ignores(k, j) { 0.0 } else { noise(k * 64 + j) });
+        let left = |value: f32| {
+            matrix(8, 256, |i, k| if k < vast { value } else { noise(!(i * 256 + k)) })
+        };
+        for isa in Isa::available() {
+            let [found, expected] =
+                [1e9, 0.0].map(|value| multiply(isa, 1, &left(value), &weights));
+            for (found, expected) in found.iter().zip(expected).step_by(2) {
+                assert!(
+                    (found - expected).abs() < 1e-4,
+                    "{found} for {expected} on {}",
+                    isa.name()
+                );
             }
         }
     }
