@@ -14,6 +14,7 @@ from typing import Any
 
 import graphs
 import numpy as np
+import onnx
 import pytest
 from numpy.testing import assert_array_equal
 
@@ -180,9 +181,13 @@ def test_a_long_wait_sleeps_and_ends_at_the_deadline(monkeypatch: pytest.MonkeyP
 
 
 @emulated
-def test_ctrl_c_stops_a_compile(
-    example: Path, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
-) -> None:
+def test_ctrl_c_stops_a_compile(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    # Each length has a kernel of its own, so the compile lasts long past the first.
+    lengths = range(1, 2001)
+    inputs, outputs = (", ".join(f"float[{n}] {name}{n}" for n in lengths) for name in "xy")
+    nodes = "\n".join(f"y{n} = Relu(x{n})" for n in lengths)
+    text = f'<ir_version: 8, opset_import: ["": 18]> many ({inputs}) => ({outputs}) {{ {nodes} }}'
+
     def cached() -> int:
         return len(list(tmp_path.glob("kernels/*")))
 
@@ -192,12 +197,13 @@ def test_ctrl_c_stops_a_compile(
         signal.raise_signal(signal.SIGINT)
 
     monkeypatch.setenv("HIPWRIGHT_CACHE_DIR", str(tmp_path))
-    program = migraphx.parse_onnx(example)
+    program = migraphx.parse_onnx_buffer(onnx.parser.parse_model(text).SerializeToString())
     threading.Thread(target=interrupt, daemon=True).start()
     with pytest.raises(KeyboardInterrupt):
         program.compile(migraphx.get_target("gpu"))
     # This waits until the compile has let go of the model.
     assert program._model.compiled is None
+    assert cached() < len(lengths)
     program.compile(migraphx.get_target("cpu"))
 
 
