@@ -10,6 +10,7 @@ mod packed;
 mod pointwise;
 pub mod primitive;
 pub mod reduce;
+pub mod slices;
 
 pub(super) use attention::has_kernel as has_attention_kernel;
 pub(super) use cores::Core;

@@ -5,7 +5,7 @@ use crate::Result;
 use crate::plan::{ExprId, Region, Role};
 use crate::target::gpu::codegen::{Lanes, Loops, PrintSizes};
 use crate::target::gpu::families::cost::{self, Effort, Pattern};
-use crate::target::gpu::families::reduce::rewrite::repackings;
+use crate::target::gpu::families::reduce::rewrite::repacked;
 use crate::target::gpu::families::reduce::{self, Total, is_for_each_point, passes, totals};
 use crate::target::wgpu::wgsl::{Printer, Source, apply, literal};
 
@@ -42,15 +42,9 @@ impl Shape {
         &self,
         problem: &Problem,
         region: &Region,
-        mut solution: Option<&mut Solution>,
+        solution: Option<&mut Solution>,
     ) -> Result<Region> {
-        let mut region = region.clone();
-        let inner = self.lanes.position.filter(|_| self.lanes.count > 1);
-        for repacking in inner.map(|inner| repackings(problem, &region, inner)).unwrap_or_default()
-        {
-            repacking.apply(&mut region, solution.as_deref_mut())?;
-        }
-        Ok(region)
+        repacked(problem, region, self.lanes, solution)
     }
 
     fn estimate(&self, problem: &Problem, region: &Region) -> f64 {

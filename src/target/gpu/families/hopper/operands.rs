@@ -202,7 +202,7 @@ impl Operand<'_> {
             source.define_with_constants(
                 "Packing",
                 &[("DEPTH", &self.depth()), ("RUN", &run), ("PLANES", &planes),
-("FINELY", &self.is_split_finely()), ("LINES_ARE_CLOSER", &lines_are_closer)],
+                  ("FINELY", &self.is_split_finely()), ("LINES_ARE_CLOSER", &lines_are_closer)],
                 &members,
             );
             let blocks = (&batches * &lines * depth.floor_div(self.chunk())).ceil_div(PACK_THREADS);

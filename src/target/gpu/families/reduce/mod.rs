@@ -63,14 +63,9 @@ impl Shape {
         &self,
         problem: &Problem,
         region: &Region,
-        mut solution: Option<&mut Solution>,
+        solution: Option<&mut Solution>,
     ) -> Result<Region> {
-        let mut region = region.clone();
-        if let Some(inner) = self.lanes.position.filter(|_| self.lanes.count > 1) {
-            for repacking in rewrite::repackings(problem, &region, inner) {
-                repacking.apply(&mut region, solution.as_deref_mut())?;
-            }
-        }
+        let region = rewrite::repacked(problem, region, self.lanes, solution)?;
         Ok(self.jam.map(|jam| jam.apply(&region)).unwrap_or(region))
     }
 }

@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 use crate::Result;
 use crate::ir::Dim;
 use crate::plan::{Access, Affine, Expr, ExprId, Load, Loop, Region, Role, Store, Typed};
-use crate::target::gpu::codegen::{Machine, Problem, Solution};
+use crate::target::gpu::codegen::{Lanes, Machine, Problem, Solution};
 
 /// The most points that a thread takes of a row loop, or of a window's side.
 const MOST_COPIES: i64 = 8;
@@ -15,6 +15,23 @@ pub struct Repacking {
     load: ExprId,
     packed: Affine,
     elements: Dim,
+}
+
+/// The region with its weights repacked to suit the lanes. Without a solution to make the copies,
+/// it is good only for estimates.
+pub fn repacked<D: Machine>(
+    problem: &Problem<D>,
+    region: &Region,
+    lanes: Lanes,
+    mut solution: Option<&mut Solution<D>>,
+) -> Result<Region> {
+    let mut region = region.clone();
+    if let Some(inner) = lanes.position.filter(|_| lanes.count > 1) {
+        for repacking in repackings(problem, &region, inner) {
+            repacking.apply(&mut region, solution.as_deref_mut())?;
+        }
+    }
+    Ok(region)
 }
 
 /// Those that would let the loads of weights take several points of loop `inner` at once.
