@@ -3,6 +3,8 @@
 use super::{AutotuneResult, Chooser, StepRecord};
 use crate::Result;
 use crate::exec::{Context, Executable, ParameterMap, create_param_map};
+use crate::target::gpu::driver::DeviceFacts;
+use crate::target::kernels::Machine;
 use crate::target::tuning::{Footprint, Offer, Search, Trials, TuningOptions, admitted};
 use crate::target::{CompileOptions, Target};
 
@@ -12,8 +14,11 @@ const FOOTPRINT: Footprint = Footprint { workspace_bytes: 0, compute_units: 1, w
 pub fn record(target: Target, options: &TuningOptions) -> Result<StepRecord> {
     let name = target.to_string();
     admitted(&options.requirements, &[&name])?;
-    let pinned =
-        options.pin.as_ref().map(|pin| pin.position(&[&name], "this problem")).transpose()?;
+    let pinned = options
+        .pin
+        .as_ref()
+        .map(|pin| pin.position(&[&name], catalogue, "this problem"))
+        .transpose()?;
     Ok(StepRecord {
         description: "the whole program".into(),
         is_contraction: false,
@@ -49,4 +54,9 @@ impl Trials for Runs {
     fn time(&mut self, _: usize, _: usize) -> Result<f64> {
         Ok(self.context.time(&self.inputs, 1, 1)?[0].as_secs_f64() * 1e6)
     }
+}
+
+/// The solutions that an index may have been meant for.
+fn catalogue() -> Vec<String> {
+    DeviceFacts::catalogue().into_iter().chain(Target::ALL.map(|it| it.to_string())).collect()
 }

@@ -21,7 +21,7 @@ pub use data_type::DataType;
 pub use num_complex::Complex64;
 pub use operands::{Fill, Operands};
 pub use options::{BenchLine, ProblemOptions, config_file_arguments};
-pub use overrides::{OverrideRow, Overrides, ProblemKey};
+pub use overrides::{OverrideRow, Overrides, Pin, ProblemKey};
 pub use problem::{
     Activation, Coefficient, Descriptor, Epilogue, Problem, Rounding, TensorName, ZeroPad,
 };

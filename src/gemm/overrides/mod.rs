@@ -11,7 +11,6 @@ use std::path::Path;
 
 pub use key::ProblemKey;
 
-use crate::target::tuning::Pin;
 use crate::{Result, file};
 
 /// The columns of Tensile's longer form.
@@ -61,6 +60,14 @@ impl OverrideRow {
             line: 0,
         }
     }
+}
+
+/// A user's choice of a solution, by its index.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Pin {
+    pub index: i64,
+    /// Where the user said so, for messages.
+    pub origin: String,
 }
 
 /// The rows of an override file, in order. Of those for one key, the last holds.

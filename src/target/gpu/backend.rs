@@ -1,63 +1,22 @@
-//! The opened target, and its device memory.
+//! The target's side of the `Backend` interface.
 
-use std::any::Any;
 use std::sync::Arc;
 
-use super::code::Code;
-use super::compiler::Compiler;
-use super::driver::{Device, DeviceAddress, DeviceFacts, Stream};
+use super::allocation::Allocation;
+use super::code::no_device;
+use super::driver::DeviceFacts;
 use super::families;
+use super::opened::Gpu;
 use super::program::Program;
-use super::trial;
-use super::tuning::Tuning;
+use super::runner::GpuRunner;
 use crate::ir::Module;
-use crate::target::argument::require_room;
-use crate::target::{Backend, CompileOptions, Compiled, DeviceMemory, Precision, Quantization};
-use crate::{DType, Error, ErrorKind, Result};
-
-pub struct Gpu {
-    pub facts: DeviceFacts,
-    /// Absent when compiling for a named architecture.
-    pub device: Option<Device>,
-    pub options: CompileOptions,
-    pub tuning: Tuning,
-    pub code: Code,
-    /// For the copies that callers wait for.
-    transfers: Option<Arc<Stream>>,
-}
+use crate::target::{
+    Backend, CompileOptions, Compiled, DeviceMemory, Precision, Quantization, Runner, StepInfo,
+};
+use crate::{DType, Result};
 
 pub fn open(options: &CompileOptions) -> Result<Arc<dyn Backend>> {
-    let (mut facts, device, compiler) = match &options.arch {
-        Some(name) => {
-            let architecture = name.parse()?;
-            (DeviceFacts::typical(architecture), None, Compiler::new(architecture))
-        }
-        None => {
-            let device = Device::open(options.device)?;
-            (device.facts().clone(), Some(device.clone()), Compiler::for_device(&device))
-        }
-    };
-    let code = Code::new(compiler, device.clone(), options.clone());
-    if let Some(device) = &device
-        && let Some(fault) = trial::fault_of_matrix_cores(device, &code)?
-    {
-        tracing::warn!("using slower kernels, without matrix instructions: {fault}");
-        facts.distrusts_matrix_cores = true;
-    }
-    Ok(Arc::new(Gpu {
-        facts,
-        transfers: device.as_ref().map(Device::stream).transpose()?.map(Arc::new),
-        code,
-        device,
-        options: options.clone(),
-        tuning: Tuning::new(options)?,
-    }))
-}
-
-/// For whatever needs a device, after a compile without one.
-pub fn no_device() -> Error {
-    Error::new(ErrorKind::Unavailable, "a program compiled for a named architecture cannot run")
-        .help("leave out `--arch` to compile for this machine's GPU")
+    Ok(Arc::new(Gpu::open(options)?))
 }
 
 impl Backend for Gpu {
@@ -111,37 +70,13 @@ impl Backend for Gpu {
     }
 }
 
-/// Device memory that `_owner` frees.
-pub(super) struct Allocation {
-    pub address: DeviceAddress,
-    pub bytes: usize,
-    pub stream: Arc<Stream>,
-    pub _owner: Box<dyn Any + Send + Sync>,
-}
-
-impl Allocation {
-    pub fn new(stream: Arc<Stream>, bytes: usize) -> Result<Self> {
-        let buffer = stream.device().allocate(bytes)?;
-        Ok(Self { address: buffer.address(), bytes, stream, _owner: Box::new(buffer) })
-    }
-}
-
-impl DeviceMemory for Allocation {
-    fn address(&self) -> u64 {
-        self.address
+impl Compiled for Program {
+    fn steps(&self) -> Vec<StepInfo> {
+        self.infos.clone()
     }
 
-    fn capacity(&self) -> usize {
-        self.bytes
-    }
-
-    fn read(&self, to: &mut [u8]) -> Result<()> {
-        require_room(self, to.len())?;
-        self.stream.download(to, self.address())
-    }
-
-    fn write(&self, from: &[u8]) -> Result<()> {
-        require_room(self, from.len())?;
-        self.stream.upload(self.address(), from)
+    fn runner(self: Arc<Self>) -> Result<Box<dyn Runner>> {
+        let device = self.device.clone().ok_or_else(no_device)?;
+        Ok(Box::new(GpuRunner::new(self, &device)?))
     }
 }

@@ -1,12 +1,14 @@
 //! A program's launches at certain sizes and addresses.
 
-use super::backend::no_device;
 use super::branches::{self, Job, MOST_STREAMS, Section};
-use super::codegen::{Addresses, Kernel};
+use super::call::{ALIGNMENT, Addresses, Call, runs_backwards};
+use super::code::no_device;
 use super::driver::{Device, DeviceAddress, Function, Graph, Stream};
-use super::program::{ALIGNMENT, Call, Due, Linked, Place, Program, due};
+use super::program::Program;
 use crate::ir::{Origins, Sizes};
 use crate::plan::{Arena, BufferId};
+use crate::target::kernels::Kernel;
+use crate::target::kernels::steps::{Due, Linked, Place, due};
 use crate::{Error, Result};
 
 /// A start and an end: see `kernels/stamps.hip`.
@@ -36,12 +38,13 @@ impl<'a> Schedule<'a> {
     pub fn new(program: &'a Program, sizes: &Sizes, may_fork: bool) -> Result<Self> {
         let (mut jobs, mut kernels) = (Vec::new(), Vec::new());
         for Due { step, variant, linked, scale } in due(&program.steps, sizes)? {
-            let Linked { kernel, function, .. } = linked;
+            let Linked { kernel, number, .. } = linked;
+            let function = program.functions.get(*number).ok_or_else(no_device)?;
             let (reads, writes) =
                 (variant.in_program(&kernel.reads), variant.in_program(&kernel.writes));
             let microseconds = variant.microseconds * scale.max(1.0) / variant.kernels.len() as f64;
             jobs.push(Job { step, reads, writes, microseconds });
-            kernels.push((kernel, function.as_ref().ok_or_else(no_device)?, &variant.buffers[..]));
+            kernels.push((kernel, function, &variant.buffers[..]));
         }
         let sections = match may_fork {
             true => branches::sections(&jobs),
@@ -163,10 +166,4 @@ impl Binding {
             Ok(())
         })
     }
-}
-
-/// Steps go through their results in alternate directions, so that each starts with what the one
-/// before has left in the cache.
-pub fn runs_backwards(step: usize) -> bool {
-    step % 2 == 1
 }

@@ -1,19 +1,15 @@
 //! Compiles and loads kernels, each distinct source once.
 
-use std::fs;
-use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use xxhash_rust::xxh3::xxh3_64;
 
-use super::backend::no_device;
-use super::codegen::Kernel;
 use super::compiler::{CodeObject, Compiler, Source};
 use super::driver::{Architecture, Device, Function, Vendor};
 use crate::ir::Dim;
 use crate::target::CompileOptions;
-use crate::{Error, Result, file};
+use crate::target::kernels::{Kernel, dump_file, file_stem};
+use crate::{Error, ErrorKind, Result};
 
 pub struct Code {
     compiler: Compiler,
@@ -127,26 +123,10 @@ fn overlaps_neighbours(kernel: &Kernel, device: &Device) -> bool {
         && (is_one_wave || kernel.shared_bytes > 0)
 }
 
-/// What listings, messages and dumps call a kernel.
-pub fn file_stem(kernel: &Kernel) -> String {
-    format!(
-        "{}_{:012x}",
-        kernel.entry.trim_end_matches("_kernel"),
-        xxh3_64(kernel.source.as_bytes()) >> 16
-    )
-}
-
-/// Writes a file of a kernel's into the folder that the options name, if they do.
-pub fn dump_file(
-    options: &CompileOptions,
-    kernel: &Kernel,
-    extension: &str,
-    contents: &[u8],
-) -> Result<()> {
-    let Some(folder) = &options.dump_kernels else { return Ok(()) };
-    fs::create_dir_all(folder).map_err(|cause| Error::io(folder, cause))?;
-    let name = Path::new(&file_stem(kernel)).with_extension(extension);
-    file::replace(&folder.join(name), |out| out.write_all(contents))
+/// For whatever needs a device, after a compile without one.
+pub fn no_device() -> Error {
+    Error::new(ErrorKind::Unavailable, "a program compiled for a named architecture cannot run")
+        .help("leave out `--arch` to compile for this machine's GPU")
 }
 
 fn not_compiled() -> Error {

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::sync::{Arc, OnceLock};
 
-use super::backend::Allocation;
+use super::allocation::Allocation;
 use super::driver::{Device, DeviceAddress, Stream};
 use crate::target::{DeviceTensor, NativeStream};
 use crate::{DType, Error, Result, Tensor};

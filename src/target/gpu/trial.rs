@@ -1,10 +1,9 @@
 //! Tries the matrix instructions before their first use, on cards that we have only emulated.
 
+use super::call::{Addresses, Call};
 use super::code::Code;
-use super::codegen::Addresses;
 use super::driver::Device;
 use super::families;
-use super::program::Call;
 use crate::ir::Sizes;
 use crate::{ErrorKind, Result};
 

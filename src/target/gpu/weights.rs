@@ -1,13 +1,13 @@
 //! Puts a program's constants on the device, and runs the kernels that repack them.
 
+use super::call::{ALIGNMENT, Addresses, Call};
 use super::code::Code;
-use super::codegen::Addresses;
 use super::driver::{Device, DeviceBuffer};
-use super::linker::Preparation;
-use super::program::{ALIGNMENT, Buffer, Call, Place, Step};
 use crate::Result;
 use crate::ir::Sizes;
 use crate::plan::{Arena, BufferId};
+use crate::target::kernels::linker::Preparation;
+use crate::target::kernels::steps::{Buffer, Place, Step};
 
 /// Gives the one allocation that holds the constants which steps read, and sets their places.
 /// Those that only preparations read pass through a block of memory that is freed afterwards.

@@ -21,9 +21,10 @@ pub use knobs::{
     BENCHMARKING, Constraint, Engine, Knob, KnobSettings, KnobValue, Variant, WORKSPACE_LIMIT,
 };
 pub use search::{Footprint, Offer, Outcome, Search, Selection, Trials};
-pub use solution::{Pin, engine_of, solution_index};
 pub(crate) use solution::{admitted, uses_matrix_units};
+pub use solution::{engine_of, solution_index};
 
+pub use crate::gemm::Pin;
 use crate::gemm::{Overrides, ProblemKey, Requirements};
 
 /// Why a solution fails that ran, and differs from those that agree.

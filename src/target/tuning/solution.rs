@@ -3,9 +3,7 @@
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::knobs::{KnobValue, knobs_of};
-use crate::gemm::{ArithmeticUnit, KernelLanguage, Requirements};
-use crate::target::Target;
-use crate::target::gpu::families;
+use crate::gemm::{ArithmeticUnit, KernelLanguage, Pin, Requirements};
 use crate::{Error, Result};
 
 /// AMD's indices all lie below this.
@@ -84,25 +82,21 @@ pub fn admitted(requirements: &Requirements, solutions: &[&str]) -> Result<Vec<u
     Ok(positions)
 }
 
-/// A user's choice of a solution, by its index.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Pin {
-    pub index: i64,
-    /// Where the user said so, for messages.
-    pub origin: String,
-}
-
 impl Pin {
     /// The position of its solution among a problem's legal ones. Nothing, with a notice, if this
-    /// release no longer has it.
-    pub(crate) fn position(&self, legal: &[&str], problem: &str) -> Result<Option<usize>> {
+    /// release no longer has it in its `catalogue`.
+    pub(crate) fn position(
+        &self,
+        legal: &[&str],
+        catalogue: fn() -> Vec<String>,
+        problem: &str,
+    ) -> Result<Option<usize>> {
         let Self { index, origin } = self;
         let is_meant = |name: &str| solution_index(name) == *index;
         if let Some(at) = legal.iter().position(|name| is_meant(name)) {
             return Ok(Some(at));
         }
-        let mut known = families::catalogue().chain(Target::ALL.map(|it| it.to_string()));
-        let cause = match known.find(|name| is_meant(name)) {
+        let cause = match catalogue().into_iter().find(|name| is_meant(name)) {
             Some(name) => format!("(`{name}`) cannot solve {problem} on this device"),
             None if index >> 24 == FITTED_ENGINE.1 => {
                 format!(

@@ -7,7 +7,8 @@ use std::time::Duration;
 use super::*;
 use crate::gemm::{ArithmeticUnit, KernelLanguage};
 use crate::target::CompileOptions;
-use crate::target::gpu::families;
+use crate::target::gpu::driver::DeviceFacts;
+use crate::target::kernels::Machine;
 use crate::{Error, ErrorKind, Result};
 
 /// Each solution, in the cost model's order, with its true time. A time of 0 is a wrong result.
@@ -253,7 +254,8 @@ fn requirements_admit_solutions_by_their_names() {
 
 #[test]
 fn indices_are_distinct_and_clear_of_amd_s() {
-    let names: HashSet<_> = families::catalogue().chain(["reduce along lanes=4".into()]).collect();
+    let names: HashSet<_> =
+        DeviceFacts::catalogue().into_iter().chain(["reduce along lanes=4".into()]).collect();
     let indices: HashSet<_> = names.iter().map(|name| solution_index(name)).collect();
     assert_eq!(indices.len(), names.len(), "two solutions share an index: rename one");
     assert!(indices.iter().all(|index| ((1 << 30) + 1..1 << 31).contains(index)));

@@ -1,29 +1,19 @@
-//! The opened target, and its device memory.
+//! The opened target.
 
-use std::any::Any;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::adapter::{Adapter, Facts};
-use super::device::Device;
+use super::adapter::Adapter;
+use super::allocation::Allocation;
 use super::families;
 use super::pipelines::Pipelines;
-use super::program::Program;
+use super::program::{Program, Wgpu};
+use super::runner::WgpuRunner;
 use crate::ir::Module;
-use crate::target::argument::require_room;
-use crate::target::gpu::tuning::Tuning;
+use crate::target::kernels::choice::Tuning;
 use crate::target::{
-    Backend, CompileOptions, Compiled, DeviceMemory, DeviceTensor, Precision, Quantization,
+    Backend, CompileOptions, Compiled, DeviceMemory, Precision, Quantization, Runner, StepInfo,
 };
 use crate::{DType, Error, Result};
-
-pub struct Wgpu {
-    pub device: &'static Device,
-    pub facts: &'static Facts,
-    pub pipelines: Arc<Pipelines>,
-    pub options: CompileOptions,
-    pub tuning: Tuning,
-}
 
 /// Whether a real GPU can be opened.
 pub fn has_hardware() -> bool {
@@ -87,51 +77,16 @@ impl Backend for Wgpu {
     }
 
     fn allocate(&self, bytes: usize) -> Result<Arc<dyn DeviceMemory>> {
-        static ALLOCATIONS: AtomicU64 = AtomicU64::new(1);
-        let (device, number) = (self.device, ALLOCATIONS.fetch_add(1, Ordering::Relaxed));
-        Ok(Arc::new(Allocation { device, buffer: device.allocate(bytes)?, bytes, number }))
+        Ok(Arc::new(Allocation::new(self.device, bytes)?))
     }
 }
 
-struct Allocation {
-    device: &'static Device,
-    buffer: wgpu::Buffer,
-    bytes: usize,
-    number: u64,
-}
-
-/// The buffer of a tensor, which must be on this device.
-pub fn buffer_of<'t>(tensor: &'t DeviceTensor, device: &Device) -> Result<&'t wgpu::Buffer> {
-    let memory: &dyn Any = &**tensor.memory();
-    let own = memory.downcast_ref::<Allocation>().filter(|it| std::ptr::eq(it.device, device));
-    own.map(|allocation| &allocation.buffer).ok_or_else(|| {
-        Error::invalid_input(format!("a device buffer is not on {}", device.facts.name))
-            .help("upload the tensor with the program that is to read it")
-    })
-}
-
-impl DeviceMemory for Allocation {
-    fn address(&self) -> u64 {
-        self.number
+impl Compiled for Program {
+    fn steps(&self) -> Vec<StepInfo> {
+        self.infos.clone()
     }
 
-    fn capacity(&self) -> usize {
-        self.bytes
-    }
-
-    fn read(&self, to: &mut [u8]) -> Result<()> {
-        require_room(self, to.len())?;
-        self.device.read(&self.buffer, 0, to)
-    }
-
-    fn write(&self, from: &[u8]) -> Result<()> {
-        require_room(self, from.len())?;
-        if from.len() == self.bytes || from.len().is_multiple_of(4) {
-            return self.device.write(&self.buffer, from);
-        }
-        // Copies move whole words, and the rest of the last one has to stay.
-        let mut last = [0; 4];
-        self.device.read(&self.buffer, from.len() / 4 * 4, &mut last)?;
-        self.device.write(&self.buffer, &[from, &last[from.len() % 4..]].concat())
+    fn runner(self: Arc<Self>) -> Result<Box<dyn Runner>> {
+        Ok(Box::new(WgpuRunner::new(self)?))
     }
 }

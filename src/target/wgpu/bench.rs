@@ -2,14 +2,14 @@
 
 use wgpu::Buffer;
 
-use super::adapter::Facts;
 use super::device::padded;
 use super::dispatch::Binder;
+use super::facts::Facts;
 use super::pipelines::Pipelines;
-use crate::target::gpu::codegen::{Operand, Solution};
-use crate::target::gpu::tuning::bench::{
+use crate::target::kernels::made_up::{
     REPLAYS, SAMPLE_ELEMENTS, made_up_floats, repeats, unless_impossible,
 };
+use crate::target::kernels::{Operand, Solution};
 use crate::{Result, Tensor};
 
 pub struct Bench<'a> {

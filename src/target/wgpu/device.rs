@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use wgpu::{Buffer, BufferUsages, CommandEncoder, ErrorFilter};
 
-use super::adapter::Facts;
+use super::facts::Facts;
 use crate::{Error, ErrorKind, Result, interrupt};
 
 /// Buffers and bindings are multiples of the widest word.

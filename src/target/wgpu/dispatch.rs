@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use wgpu::{BindGroupEntry, Buffer, BufferUsages};
 
-use super::adapter::BINDING_ALIGNMENT;
 use super::device::{Device, padded};
+use super::facts::BINDING_ALIGNMENT;
 use super::pipelines::{
     FIRST_PAGE_BINDING, PARAMETERS_BINDING, Pipelines, STATUS_BINDING, has_status,
 };
@@ -14,7 +14,7 @@ use super::wgsl::View;
 use crate::ir::{Origins, Sizes};
 use crate::plan::BufferId;
 use crate::target::StepTime;
-use crate::target::gpu::codegen::{Field, Kernel};
+use crate::target::kernels::{Field, Kernel};
 use crate::{Error, Result};
 
 /// What every adapter allows along one dimension of a grid.
@@ -73,7 +73,7 @@ impl<'a> Binder<'a> {
         let descriptor =
             wgpu::BindGroupDescriptor { label: None, layout: &pipeline.layout, entries: &entries };
         let group = device.checked(|| device.inner.create_bind_group(&descriptor))?;
-        let blocks = kernel.launch(self.sizes)?.grid[0];
+        let blocks = kernel.blocks(self.sizes)?[0];
         let rows = blocks.div_ceil(GRID_SIDE).max(1);
         Ok(Dispatch { pipeline: pipeline.inner, group, grid: [blocks.div_ceil(rows), rows] })
     }

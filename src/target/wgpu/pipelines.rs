@@ -7,7 +7,7 @@ use wgpu::BufferBindingType;
 
 use super::device::Device;
 use super::wgsl::{self, View};
-use crate::target::gpu::codegen::{Field, Kernel};
+use crate::target::kernels::{Field, Kernel};
 use crate::{Error, ErrorKind, Result};
 
 pub const PARAMETERS_BINDING: u32 = 0;

@@ -6,27 +6,35 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
-use super::adapter::Facts;
-use super::backend::Wgpu;
 use super::bench::Bench;
+use super::device::Device;
 use super::dispatch::Binder;
+use super::facts::Facts;
 use super::pipelines::Pipelines;
-use super::runner::WgpuRunner;
 use super::wgsl::{self, View};
 use crate::ir::{Module, Origins, Sizes};
 use crate::plan::{self, BufferId};
-use crate::target::gpu::buckets;
-use crate::target::gpu::code::dump_file;
-use crate::target::gpu::codegen::{INDEX_LIMIT, Kernel, Problem, Solution};
-use crate::target::gpu::linker::{Linker, Preparation};
-use crate::target::gpu::posing::Posed;
-use crate::target::gpu::program::{Buffer, Place, Step};
-use crate::target::gpu::tuning::{Choice, Rig, choose_by};
-use crate::target::{Compiled, Runner, StepInfo};
+use crate::target::kernels::buckets;
+use crate::target::kernels::choice::{Choice, Rig, Tuning, choose_by};
+use crate::target::kernels::dump_file;
+use crate::target::kernels::linker::{Linker, Preparation};
+use crate::target::kernels::posing::Posed;
+use crate::target::kernels::steps::{Buffer, Place, Step};
+use crate::target::kernels::{INDEX_LIMIT, Kernel, Problem, Solution};
+use crate::target::{CompileOptions, StepInfo};
 use crate::{Error, ErrorKind, Result, Tensor};
 
 /// How much of the weights may wait in staging memory.
 const STAGED_BYTES: usize = 64 << 20;
+
+/// An opened adapter, for which programs are compiled.
+pub struct Wgpu {
+    pub device: &'static Device,
+    pub facts: &'static Facts,
+    pub pipelines: Arc<Pipelines>,
+    pub options: CompileOptions,
+    pub tuning: Tuning,
+}
 
 pub struct Program {
     pub pipelines: Arc<Pipelines>,
@@ -35,7 +43,7 @@ pub struct Program {
     pub weights: FxHashMap<BufferId, wgpu::Buffer>,
     pub steps: Vec<Step>,
     pub faults: Vec<Origins>,
-    infos: Vec<StepInfo>,
+    pub infos: Vec<StepInfo>,
 }
 
 impl Program {
@@ -45,8 +53,8 @@ impl Program {
         let mut posed = Posed::new(&plan, &stand_ins, facts, |_| None);
         posed.distinct.iter_mut().try_for_each(keep_indices_short)?;
         let choices = choose(target, &posed.distinct)?;
-        let mut linker = Linker::new(&plan, None);
-        let (steps, infos) = posed.link(&choices, &mut linker)?;
+        let mut linker = Linker::new(&plan);
+        let (steps, infos) = posed.link(&choices, &mut linker);
         let Linker { buffers, preparations, faults, .. } = linker;
         let (pipelines, weights) = (target.pipelines.clone(), FxHashMap::default());
         let mut program = Self { pipelines, buffers, weights, steps, faults, infos };
@@ -177,15 +185,5 @@ impl Rig<Facts> for WgpuRig<'_> {
     ) -> Result<Option<(f64, Vec<Tensor>)>> {
         let bench = self.bench.take().map_or_else(|| Bench::new(&self.target.pipelines), Ok)?;
         self.bench.insert(bench).measure(solution, estimate)
-    }
-}
-
-impl Compiled for Program {
-    fn steps(&self) -> Vec<StepInfo> {
-        self.infos.clone()
-    }
-
-    fn runner(self: Arc<Self>) -> Result<Box<dyn Runner>> {
-        Ok(Box::new(WgpuRunner::new(self)?))
     }
 }

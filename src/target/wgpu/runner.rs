@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use wgpu::Buffer;
 
-use super::backend::buffer_of;
+use super::allocation::buffer_of;
 use super::device::{Device, padded};
 use super::dispatch::{Binder, Dispatch};
 use super::program::Program;
 use super::status;
 use crate::ir::Sizes;
 use crate::plan::{Arena, BufferId};
-use crate::target::gpu::program::{Due, Place, due};
+use crate::target::kernels::steps::{Due, Place, due};
 use crate::target::{Argument, DeviceTensor, Runner, StepTime};
 use crate::{Result, Tensor};
 

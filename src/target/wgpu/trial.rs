@@ -1,12 +1,12 @@
 //! Checks an adapter's cooperative matrices before they are used, as few drivers have run them for us.
 
-use super::adapter::Facts;
 use super::bench::Bench;
 use super::device::Device;
+use super::facts::Facts;
 use super::pipelines::Pipelines;
 use crate::ir::{Builder, Type};
-use crate::target::gpu::codegen::{Machine, Problem};
-use crate::target::gpu::tuning::trials::agree;
+use crate::target::kernels::choice::trials::agree;
+use crate::target::kernels::{Machine, Problem};
 use crate::{DType, Error, ErrorKind, Result, plan};
 
 /// The device's facts, without cooperative matrices unless they work.

@@ -8,7 +8,8 @@ use hipwright::autotune::{
 };
 use hipwright::gemm::Problem;
 use hipwright::ir::Program;
-use hipwright::target::gpu::families;
+use hipwright::target::gpu::driver::DeviceFacts;
+use hipwright::target::kernels::Machine;
 use hipwright::target::tuning::{Journal, StepRecord, engine_of};
 use hipwright::target::{CompileOptions, Target};
 use hipwright::{Result, exec::Executable, onnx};
@@ -143,7 +144,7 @@ fn requirements_narrow_a_gpu_s_solutions() {
         let thrifty = with("--performance-metric CUEfficiency").unwrap();
         assert!(thrifty.footprint.compute_units < free.footprint.compute_units);
 
-        let catalogue: BTreeSet<_> = families::catalogue().collect();
+        let catalogue: BTreeSet<_> = DeviceFacts::catalogue().into_iter().collect();
         assert!(
             free.solutions.iter().all(|it| catalogue.contains(it) || engine_of(it) == "reduce")
         );

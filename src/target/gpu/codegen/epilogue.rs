@@ -7,14 +7,6 @@ use crate::DType;
 use crate::ir::Dim;
 use crate::plan::{Access, Expr, ExprId, Region, Role, Store};
 
-/// The type in which products of this type are summed.
-pub fn accumulator(operand: DType) -> DType {
-    match operand {
-        DType::I8 | DType::U8 => DType::I32,
-        other => other.arithmetic(),
-    }
-}
-
 /// How many consecutive columns an epilogue can take at once, up to a power of two.
 pub fn epilogue_lanes(region: &Region, limit: usize) -> usize {
     Lanes::along(region, &region.loops_of(Role::Column).collect::<Vec<_>>(), limit).count

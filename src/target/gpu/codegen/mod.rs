@@ -1,21 +1,22 @@
-//! What kernel families are built from: problems and their solutions, kernels, and the printer.
+//! What kernel families are built from: `target::kernels` for HIP C++, and the printer.
 
 mod epilogue;
-mod fields;
-mod index;
-mod kernel;
-mod loops;
 mod printer;
-mod problem;
 mod scalar;
 mod source;
 
-pub use epilogue::{accumulator, define_epilogue, epilogue_lanes};
-pub use fields::Fields;
-pub use index::{Indexer, PrintSizes};
-pub use kernel::{Addresses, Field, Kernel};
-pub use loops::{Lanes, Loops, power_of_two_factor};
+pub use epilogue::{define_epilogue, epilogue_lanes};
 pub use printer::{Printer, function};
-pub use problem::{Candidate, INDEX_LIMIT, Machine, Operand, Problem, Solution};
-pub use scalar::{Arithmetic, combiner, literal, stored_type, value_type};
-pub use source::{Entry, Source, indent};
+pub use scalar::{combiner, literal, value_type};
+pub use source::{Entry, Source};
+
+use super::driver::DeviceFacts;
+use crate::target::kernels;
+pub use crate::target::kernels::{
+    Field, Fields, INDEX_LIMIT, Kernel, Lanes, Loops, Machine, Operand, PrintSizes, accumulator,
+    indent, power_of_two_factor, stored_type,
+};
+
+pub type Problem<'a> = kernels::Problem<'a, DeviceFacts>;
+pub type Solution<'a> = kernels::Solution<'a, DeviceFacts>;
+pub type Candidate<'a> = kernels::Candidate<'a, DeviceFacts>;

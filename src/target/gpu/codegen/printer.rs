@@ -2,13 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{
-    Arithmetic, Indexer, Lanes, Loops, Source, literal, power_of_two_factor, stored_type,
-    value_type,
-};
+use super::scalar::apply;
+use super::{Lanes, Loops, Source, literal, power_of_two_factor, stored_type, value_type};
 use crate::DType;
 use crate::ir::Dim;
 use crate::plan::{Access, Affine, Expr, ExprId, Guard, Load, Region, Store};
+use crate::target::kernels::{Arithmetic, Indexer};
 
 /// The widest load or store.
 const CHUNK_BYTES: usize = 16;
@@ -256,7 +255,7 @@ impl<'s, 'a> Printer<'s, 'a> {
                 let moving = self.lane_index(&Affine { offset: Dim::ZERO, ..affine.clone() });
                 format!("i64({moving}) + {}", self.source.wide_size(&affine.offset))
             }
-            (_, Expr::Apply(op, operands)) => self.arithmetic.apply(id, *op, operands),
+            (_, Expr::Apply(op, operands)) => apply(&self.arithmetic, id, *op, operands),
             (_, Expr::Load(load)) => {
                 let read = self.guarded_load(load, 1, true, &format!("one{id}"));
                 before = format!("Pack<{}, 1> one{id};\n{read}", stored_type(typed.dtype));

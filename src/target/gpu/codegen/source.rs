@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::sync::Arc;
 
-use super::{Field, Fields, Kernel, PrintSizes, Problem, stored_type};
+use super::{Field, Fields, Kernel, PrintSizes, Problem, indent, stored_type};
 use crate::Result;
 use crate::ir::{Dim, Origins, Sizes};
 use crate::plan::BufferId;
@@ -226,15 +226,4 @@ fn name_of(field: &Field, number: usize) -> String {
         Field::Divisor(_) => "divisor",
     };
     format!("{kind}{number}")
-}
-
-/// Indents lines by the braces around them.
-pub fn indent(text: &str) -> String {
-    let (mut indented, mut depth) = (String::new(), 0usize);
-    for line in text.lines().map(str::trim).filter(|line| !line.is_empty()) {
-        depth -= usize::from(line.starts_with('}'));
-        indented += &format!("{:1$}{line}\n", "", 2 * depth);
-        depth += usize::from(line.ends_with('{'));
-    }
-    indented + "\n"
 }

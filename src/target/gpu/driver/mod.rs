@@ -16,12 +16,12 @@ mod memory;
 mod module;
 mod properties;
 mod stream;
-mod tensor_map;
 
 pub use architecture::{Architecture, Family, Vendor};
 pub use device::{Device, DeviceFacts};
 pub use memory::{DeviceAddress, DeviceBuffer, PinnedBuffer};
-pub use module::{Arguments, Function, Launch, Module};
+pub use module::{Arguments, Function, Launch, Module, TensorMap};
 pub use properties::DeviceProperties;
 pub use stream::{Event, Graph, Stream};
-pub use tensor_map::{Swizzle, TensorMap, TensorMapLayout};
+
+pub use crate::target::kernels::tensor_map::{Swizzle, TensorMapLayout};

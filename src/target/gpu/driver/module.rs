@@ -7,7 +7,7 @@ use std::sync::Arc;
 use bytemuck::{NoUninit, Pod, Zeroable};
 
 use super::api::Handle;
-use super::{Device, TensorMap, image};
+use super::{Device, image};
 use crate::{Error, Result, file};
 
 /// A code object on a device. It stays loaded while any of its functions lives.
@@ -120,6 +120,10 @@ impl Launch {
         }
     }
 }
+
+/// An encoded tensor map: opaque bytes for [`Arguments::push_tensor_map`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TensorMap(pub(super) [u64; 16]);
 
 /// A kernel's parameters, or the fields of its one struct, under C's layout rules.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

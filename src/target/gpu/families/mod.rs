@@ -3,24 +3,24 @@
 mod attention;
 mod contraction;
 mod cores;
-pub mod cost;
 mod deep;
 mod hopper;
 mod packed;
 mod pointwise;
-pub mod primitive;
-pub mod reduce;
-pub mod slices;
+mod primitive;
+mod reduce;
 
 pub(super) use attention::has_kernel as has_attention_kernel;
 pub(super) use cores::Core;
 pub use cores::trial::kernel as core_trial;
 pub(super) use packed::has_kernel as has_packed_kernel;
 
-use super::codegen::{Candidate, Machine, Printer, Problem, Solution, function};
+use super::codegen::{Candidate, Machine, Printer, Problem, function};
 use super::driver::DeviceFacts;
 use crate::ir::Op;
-use crate::plan::{Expr, ExprId, Region, Work};
+use crate::plan::{ExprId, Work};
+use crate::target::kernels::reduction::has_reduced_loops;
+use crate::target::kernels::{cost, slices};
 use crate::{Error, Result};
 
 pub use hopper::{channel_multiple, hopper_depth, is_hopper_type};
@@ -53,12 +53,6 @@ pub fn candidates<'a>(problem: &'a Problem) -> Result<Vec<Candidate<'a>>> {
     Ok(all)
 }
 
-/// The name of every contraction kernel in this release, for any problem and device, but for the
-/// reductions, whose knobs are fitted to the problem.
-pub fn catalogue() -> impl Iterator<Item = String> {
-    hopper::catalogue().chain(cores::contraction::catalogue()).chain(contraction::catalogue())
-}
-
 /// Adds candidates that are no match for those in `all`, if it has any: they then rank last, and run
 /// only when asked for by name.
 fn extend_as_reserves<'a>(all: &mut Vec<Candidate<'a>>, reserves: Vec<Candidate<'a>>) {
@@ -81,34 +75,14 @@ impl Machine for DeviceFacts {
         self.multiprocessors
     }
 
+    fn catalogue() -> Vec<String> {
+        let matrix = hopper::catalogue().chain(cores::contraction::catalogue());
+        matrix.chain(contraction::catalogue()).collect()
+    }
+
     fn candidates<'a>(problem: &'a Problem) -> Result<Vec<Candidate<'a>>> {
         candidates(problem)
     }
-}
-
-impl<D: Machine> Solution<'_, D> {
-    /// Adds the cost model's choice of kernels for a region over this solution's buffers.
-    pub fn run(&mut self, region: Region) -> Result<()> {
-        let problem = Problem { work: Work::Region(region), ..self.problem.clone() };
-        (D::candidates(&problem)?[0].build)(self)
-    }
-
-    /// The microseconds that [`Self::run`] would add.
-    fn estimate(&self, region: Region) -> f64 {
-        let problem = Problem { work: Work::Region(region), ..self.problem.clone() };
-        D::candidates(&problem).map_or(f64::INFINITY, |all| all[0].microseconds)
-    }
-
-    /// Fills scratch buffers by a region: once at load time if it reads only constants, as when it
-    /// repacks a weight, and otherwise in each run.
-    pub fn prepare(&mut self, region: Region) -> Result<()> {
-        self.prepare_with(|solution| solution.run(region))
-    }
-}
-
-pub fn has_reduced_loops(region: &Region) -> bool {
-    !region.loops_of(crate::plan::Role::Reduced).is_empty()
-        || region.body.iter().any(|typed| matches!(typed.expr, Expr::Reduce(..)))
 }
 
 /// The parameters by which generated functions name a point.

@@ -4,18 +4,15 @@ use std::ops::Range;
 
 use crate::ir::{Dim, Sizes};
 use crate::plan::{Attention, BufferId, Region, Work};
+use crate::target::gpu::call::{ALIGNMENT, Addresses, Call};
 use crate::target::gpu::code::Code;
-use crate::target::gpu::codegen::{Addresses, Kernel, Operand, Problem, Solution};
+use crate::target::gpu::codegen::{Kernel, Operand, Problem, Solution};
 use crate::target::gpu::driver::{Device, DeviceAddress, DeviceBuffer, Event, Graph, Stream};
-use crate::target::gpu::program::{ALIGNMENT, Call};
-use crate::{DType, ErrorKind, Result, Tensor};
+use crate::target::kernels::made_up::{
+    PATTERN_BYTES, REPLAYS, SAMPLE_ELEMENTS, made_up_floats, repeats, unless_impossible,
+};
+use crate::{DType, Result, Tensor};
 
-const PATTERN_BYTES: usize = 1 << 20;
-/// A replay repeats the solution for about this long, so that the timer's resolution does not matter.
-const REPLAY_MICROSECONDS: f64 = 100.0;
-const MOST_REPEATS: f64 = 24.0;
-pub const REPLAYS: usize = 3;
-pub const SAMPLE_ELEMENTS: usize = 1 << 12;
 const SAMPLES_PER_BUFFER: usize = 8;
 
 pub struct Bench<'a> {
@@ -234,32 +231,9 @@ impl<'a> Bench<'a> {
     }
 }
 
-/// How often a replay repeats a solution that takes about this long.
-pub fn repeats(microseconds: f64) -> usize {
-    (REPLAY_MICROSECONDS / microseconds).clamp(2.0, MOST_REPEATS) as usize
-}
-
-/// Numbers the size of weights, so that a run's values stay finite: zeros and NaN would draw less
-/// power. They are finite whichever float type reads them.
-pub fn made_up_floats(dtype: DType) -> Vec<u8> {
-    let exponent = if dtype == DType::F16 { 0x2400 } else { 0x3c00 };
-    let mut rng = fastrand::Rng::with_seed(0);
-    (0..PATTERN_BYTES / 2).flat_map(|_| (rng.u16(..) & 0x83f7 | exponent).to_le_bytes()).collect()
-}
-
-/// Nothing for sizes that are not valid for the model, or too large for the device.
-pub fn unless_impossible<T>(result: Result<T>) -> Result<Option<T>> {
-    match result {
-        Err(error) if matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::OutOfMemory) => {
-            Ok(None)
-        }
-        other => other.map(Some),
-    }
-}
-
 /// The elements of each buffer that kernels may touch. Stand-in sizes need not be valid for the
 /// model, so these can lie outside the buffer: a sequence may outrun its table of positions.
-pub fn reaches<D>(problem: &Problem<D>) -> Result<Vec<Range<i64>>> {
+pub fn reaches(problem: &Problem) -> Result<Vec<Range<i64>>> {
     let sizes = &problem.sizes;
     let mut all: Vec<_> = problem
         .buffers

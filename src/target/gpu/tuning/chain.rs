@@ -8,13 +8,13 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashSet;
 
-use super::bench::{self, Bench, unless_impossible};
+use super::bench::{self, Bench};
 use super::{Choice, Contest};
-use crate::ir::Sizes;
-use crate::plan::{Arena, BufferId, Home, Plan};
-use crate::target::gpu::binding::runs_backwards;
+use crate::plan::{Arena, BufferId, Home};
+use crate::target::gpu::call::{ALIGNMENT, Call, runs_backwards};
 use crate::target::gpu::codegen::Operand;
-use crate::target::gpu::program::{ALIGNMENT, Call};
+use crate::target::kernels::made_up::{self, unless_impossible};
+use crate::target::kernels::posing::Run;
 use crate::{DType, Result};
 
 /// In a longer run, a kernel's differences drown in the noise, so only its neighbours are timed with it.
@@ -27,14 +27,6 @@ const SLACK: [f64; 2] = [1.5, 1.15];
 /// Sweeps over all problems stop once trials have cost about this much.
 const BUDGET: Duration = Duration::from_secs(2);
 const MOST_SWEEPS: usize = 2;
-
-/// A plan's steps at one set of sizes.
-pub struct Run<'a> {
-    pub plan: &'a Plan,
-    pub sizes: &'a Sizes,
-    /// Each step's problem, and the plan's buffer for each of that problem's.
-    pub steps: Vec<(usize, Vec<BufferId>)>,
-}
 
 /// Moves to the front of each contest the choice that makes the whole run fastest.
 pub(super) fn refine(bench: &mut Bench, run: &Run, contests: &mut [Contest]) -> Result<()> {
@@ -79,7 +71,7 @@ pub(super) fn refine(bench: &mut Bench, run: &Run, contests: &mut [Contest]) -> 
         // The steps before them make their inputs, which later steps overwrite.
         let lead_in = (timed.start > 0).then(|| with(0..timed.start, 0));
         let (clock, replays) =
-            (Instant::now(), if is_long { LONG_RUN_REPLAYS } else { bench::REPLAYS });
+            (Instant::now(), if is_long { LONG_RUN_REPLAYS } else { made_up::REPLAYS });
         let mut times = bench.race(lead_in.as_deref(), &lists, replays)?;
         spent += clock.elapsed();
         times.iter_mut().for_each(|times| times.sort_by(f64::total_cmp));

@@ -1,46 +1,20 @@
-//! What tuning needs of a device, and the GPU's way to give it.
+//! The GPU's way to give what tuning needs of a device.
 
 use std::time::{Duration, Instant};
 
 use super::bench::Bench;
-use super::{Choice, Contest, Run, Tuning, chain, choose_by};
-use crate::target::gpu::backend::{Gpu, no_device};
+use super::{Choice, Contest, chain};
+use crate::target::gpu::code::no_device;
 use crate::target::gpu::codegen::{Kernel, Problem, Solution};
 use crate::target::gpu::driver::{Device, DeviceFacts};
+use crate::target::gpu::opened::Gpu;
+use crate::target::kernels::choice::{Rig, Tuning, choose_by};
+use crate::target::kernels::posing::Run;
 use crate::{Result, Tensor};
 
 const PROBES: usize = 9;
 /// An idle GPU does a trifle in some microseconds. Another process's turn on it lasts milliseconds.
 const LONGEST_IDLE_ANSWER: Duration = Duration::from_micros(500);
-
-pub trait Rig<D> {
-    /// Names the compiler and its version.
-    fn compiler(&self) -> String;
-
-    fn compile(&mut self, kernels: Vec<&Kernel>) -> Result<()>;
-
-    /// As [`Bench::measure`].
-    fn measure(
-        &mut self,
-        solution: &Solution<D>,
-        estimate: f64,
-    ) -> Result<Option<(f64, Vec<Tensor>)>>;
-
-    /// Moves to the front of each contest the choice that makes a whole run fastest.
-    fn refine(&mut self, _contests: &mut [Contest<D>]) -> Result<()> {
-        Ok(())
-    }
-
-    /// Whether a matrix kernel must agree with a plain one before it is chosen.
-    fn doubts_matrix_units(&self) -> bool {
-        false
-    }
-
-    /// Whether another process loaded the device when the timing began, or does so now.
-    fn was_shared(&mut self) -> Result<bool> {
-        Ok(false)
-    }
-}
 
 /// One choice for each problem, with its kernels compiled.
 pub fn choose<'a>(gpu: &Gpu, problems: &[Problem<'a>], runs: &[Run]) -> Result<Vec<Choice<'a>>> {

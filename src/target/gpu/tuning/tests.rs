@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::{Rig, Tuning, choose_by};
 use crate::gemm::{ArithmeticUnit, DataType};
 use crate::ir::Sizes;
 use crate::target::gpu::codegen::{Kernel, Problem, Solution};
 use crate::target::gpu::driver::DeviceFacts;
+use crate::target::kernels::choice::{Rig, Tuning, choose_by};
 use crate::target::tuning::{Chooser, uses_matrix_units};
 use crate::target::{CompileOptions, Target};
 use crate::{Result, Tensor, gemm, passes, plan};
@@ -51,7 +51,8 @@ fn winner(tuning: Tuning, is_wrong: fn(usize) -> bool) -> Result<(String, f64)> 
     options.tuning.requirements.arithmetic_unit = ArithmeticUnit::Matrix;
     let backend = Target::Cpu.open(&options).unwrap();
     let module = passes::optimize(&program.unwrap().main, &*backend, &mut |_, _| {}).unwrap();
-    let (plan, facts) = (plan::plan(&module).unwrap(), DeviceFacts::typical("gfx942".parse().unwrap()));
+    let (plan, facts) =
+        (plan::plan(&module).unwrap(), DeviceFacts::typical("gfx942".parse().unwrap()));
     let problems = [Problem::new(&plan, &plan.steps[0], &facts).0.at(&Sizes::new())];
     let mut device = Device { is_wrong, seen: Vec::new() };
     let choice = choose_by(tuning, &options, &facts, &problems, &mut device)?.remove(0);

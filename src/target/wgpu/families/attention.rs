@@ -4,8 +4,8 @@ use super::operands::{Pack, define_epilogue, define_operand, matrices};
 use super::{Candidate, Problem, Solution};
 use crate::ir::Dim;
 use crate::plan::{Access, Affine, Attention, Expr, Load, Loop, Region, Role, Store, Strided};
-use crate::target::gpu::families::cost::Effort;
-use crate::target::wgpu::adapter::{Facts, Matrices};
+use crate::target::kernels::cost::Effort;
+use crate::target::wgpu::facts::{Facts, Matrices};
 use crate::target::wgpu::wgsl::{Source, literal};
 use crate::{DType, Result};
 

@@ -4,10 +4,10 @@ use super::operands::{Pack, define_epilogue, define_operand, matrices};
 use super::{Candidate, Problem, Solution, reduce, split};
 use crate::ir::Dim;
 use crate::plan::{Contraction, Expr, Load, Region, Role};
-use crate::target::gpu::codegen::{Lanes, accumulator};
-use crate::target::gpu::families::cost::{self, Effort};
-use crate::target::gpu::families::reduce::rewrite::repackings;
-use crate::target::wgpu::adapter::{Facts, Matrices};
+use crate::target::kernels::cost::{self, Effort};
+use crate::target::kernels::rewrite::repackings;
+use crate::target::kernels::{Lanes, accumulator};
+use crate::target::wgpu::facts::{Facts, Matrices};
 use crate::target::wgpu::wgsl::{Source, value_type};
 use crate::{DType, Result};
 
@@ -60,6 +60,10 @@ struct Tile {
 }
 
 impl Tile {
+    fn with(matrices: Option<Matrices>) -> impl Fn(Tiling) -> Self {
+        move |(workers, pieces, depth, stages)| Self { workers, pieces, depth, stages, matrices }
+    }
+
     /// The rows and columns of a workgroup's results.
     fn size(self) -> [usize; 2] {
         let piece = self.matrices.map_or([1, 4], |it| [it.side; 2]);
@@ -105,11 +109,12 @@ impl Tile {
             * region.extent(Role::Column).ceil_div(columns)
     }
 
-    fn name(self) -> String {
+    fn name(self, slices: usize) -> String {
         let ([rows, columns], family) =
             (self.size(), if self.matrices.is_some() { "cooperative" } else { "fma" });
+        let slices = if slices == 1 { String::new() } else { format!(" slices={slices}") };
         format!(
-            "{family} {rows}x{columns}x{} threads={} stages={}",
+            "{family} {rows}x{columns}x{} threads={} stages={}{slices}",
             self.depth,
             self.threads(),
             self.stages
@@ -143,6 +148,17 @@ impl Tile {
     }
 }
 
+pub fn catalogue() -> Vec<String> {
+    let mut tiles = FMA_TILINGS.map(Tile::with(None)).to_vec();
+    for side in [8, 16] {
+        for threads in [8, 16, 32, 64] {
+            tiles.extend(COOPERATIVE_TILINGS.map(Tile::with(Some(Matrices { side, threads }))));
+        }
+    }
+    let names = |tile: Tile| [1].into_iter().chain(split::SLICES).map(move |it| tile.name(it));
+    tiles.into_iter().flat_map(names).chain(["thin".into()]).collect()
+}
+
 pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Result<Vec<Candidate<'a>>> {
     let Some(Contraction { left, .. }) = &region.contraction else { return Ok(Vec::new()) };
     let dtype = problem.buffers[left.access.buffer].dtype;
@@ -156,22 +172,17 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Result<Vec<Candi
         solution.run(region.as_reduction())
     }));
 
-    let tile = |matrices| {
-        move |(workers, pieces, depth, stages)| Tile { workers, pieces, depth, stages, matrices }
-    };
     let mut tiles = Vec::new();
     if matches!(sum, DType::F32 | DType::I32 | DType::U32) {
-        tiles.extend(FMA_TILINGS.map(tile(None)));
+        tiles.extend(FMA_TILINGS.map(Tile::with(None)));
     }
     if dtype == DType::F16 && problem.device.matrices.is_some() {
-        tiles.extend(COOPERATIVE_TILINGS.map(tile(problem.device.matrices)));
+        tiles.extend(COOPERATIVE_TILINGS.map(Tile::with(problem.device.matrices)));
     }
     for tile in tiles.into_iter().filter(|tile| tile.is_legal(problem.device)) {
         for slices in split::choices(problem, region, &tile.blocks(region)) {
-            let name =
-                if slices == 1 { tile.name() } else { format!("{} slices={slices}", tile.name()) };
             all.push(Candidate::new(
-                name,
+                tile.name(slices),
                 tile.estimate(problem, region, slices),
                 move |solution| {
                     let region = repacked(&solution.problem.clone(), region, Some(solution))?;

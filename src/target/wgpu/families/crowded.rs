@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::{Problem, Solution};
 use crate::ir::Dim;
 use crate::plan::{BufferId, Expr, Region, Store, Strided};
-use crate::target::gpu::families::cost;
-use crate::target::gpu::families::primitive::copy;
+use crate::target::kernels::cost;
+use crate::target::kernels::lines::copy;
 use crate::{Error, Result};
 
 /// Each part of a joined buffer starts at a multiple of this many elements, as a buffer would.

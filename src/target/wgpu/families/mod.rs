@@ -11,15 +11,15 @@ mod split;
 
 pub use attention::has_kernel as has_attention_kernel;
 
-use super::adapter::Facts;
+use super::facts::Facts;
 use crate::plan::Work;
-use crate::target::gpu::codegen::{self, Machine};
-use crate::target::gpu::families::has_reduced_loops;
+use crate::target::kernels::reduction::has_reduced_loops;
+use crate::target::kernels::{self, Machine};
 use crate::{Error, Result};
 
-type Problem<'a> = codegen::Problem<'a, Facts>;
-type Solution<'a> = codegen::Solution<'a, Facts>;
-type Candidate<'a> = codegen::Candidate<'a, Facts>;
+type Problem<'a> = kernels::Problem<'a, Facts>;
+type Solution<'a> = kernels::Solution<'a, Facts>;
+type Candidate<'a> = kernels::Candidate<'a, Facts>;
 
 impl Machine for Facts {
     fn name(&self) -> &str {
@@ -32,6 +32,10 @@ impl Machine for Facts {
 
     fn multiprocessors(&self) -> usize {
         self.multiprocessors
+    }
+
+    fn catalogue() -> Vec<String> {
+        contraction::catalogue()
     }
 
     fn candidates<'a>(problem: &'a Problem) -> Result<Vec<Candidate<'a>>> {

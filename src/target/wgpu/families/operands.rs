@@ -2,7 +2,7 @@
 
 use crate::DType;
 use crate::plan::{Load, Region, Role};
-use crate::target::gpu::codegen::{Lanes, Loops, PrintSizes};
+use crate::target::kernels::{Lanes, Loops, PrintSizes};
 use crate::target::wgpu::wgsl::{Printer, Source, value_type, words};
 
 /// What one fetch gives: elements that are consecutive along the reduced loops.

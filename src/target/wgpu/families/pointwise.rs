@@ -3,8 +3,8 @@
 use super::{Candidate, Solution};
 use crate::Result;
 use crate::plan::Region;
-use crate::target::gpu::codegen::{Lanes, Loops};
-use crate::target::gpu::families::cost;
+use crate::target::kernels::cost;
+use crate::target::kernels::{Lanes, Loops};
 use crate::target::wgpu::wgsl::{Printer, Source};
 
 const SKELETON: &str = include_str!("../../../../kernels/wgsl/pointwise.wgsl");

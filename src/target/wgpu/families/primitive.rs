@@ -3,8 +3,8 @@
 use super::{Candidate, Problem, Solution};
 use crate::ir::{Dim, Op, Origins, ReduceKind, ScalarOp};
 use crate::plan::{BufferId, Primitive, Strided};
-use crate::target::gpu::codegen::{PrintSizes, stored_type};
-use crate::target::gpu::families::primitive::{Axis, copy};
+use crate::target::kernels::lines::{Axis, copy};
+use crate::target::kernels::{PrintSizes, stored_type};
 use crate::target::wgpu::wgsl::{Source, apply, decode, encode, literal, value_type};
 use crate::{DType, Result};
 

@@ -3,10 +3,10 @@
 use super::{Candidate, Problem, Solution};
 use crate::Result;
 use crate::plan::{ExprId, Region, Role};
-use crate::target::gpu::codegen::{Lanes, Loops, PrintSizes};
-use crate::target::gpu::families::cost::{self, Effort, Pattern};
-use crate::target::gpu::families::reduce::rewrite::repacked;
-use crate::target::gpu::families::reduce::{self, Total, is_for_each_point, passes, totals};
+use crate::target::kernels::cost::{self, Effort, Pattern};
+use crate::target::kernels::reduction::{self, Total, is_for_each_point, passes, totals};
+use crate::target::kernels::rewrite::repacked;
+use crate::target::kernels::{Lanes, Loops, PrintSizes};
 use crate::target::wgpu::wgsl::{Printer, Source, apply, literal};
 
 const SKELETON: &str = include_str!("../../../../kernels/wgsl/reduce.wgsl");
@@ -50,7 +50,7 @@ impl Shape {
     fn estimate(&self, problem: &Problem, region: &Region) -> f64 {
         let [rows, columns] = [&self.loops.rows, &self.loops.columns]
             .map(|loops| problem.likely(&cost::extent(region, loops)));
-        let sweeps = reduce::sweeps(region) as f64;
+        let sweeps = reduction::sweeps(region) as f64;
         let turns = sweeps * (columns / (self.parts * self.steps()[1]) as f64).ceil();
         let exchanges =
             (totals(region).len() * self.steps()[0]) as f64 * f64::from(self.parts.ilog2());
@@ -72,7 +72,7 @@ impl Shape {
 }
 
 pub fn candidates(problem: &Problem, region: &Region) -> Result<Vec<Candidate<'static>>> {
-    let (mut all, loops) = (Vec::new(), reduce::loop_order(problem, region));
+    let (mut all, loops) = (Vec::new(), reduction::loop_order(problem, region));
     for lanes_are_rows in
         [false, true].into_iter().filter(|&across| !across || !loops.rows.is_empty())
     {

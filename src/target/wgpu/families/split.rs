@@ -4,9 +4,10 @@
 use super::{Problem, Solution};
 use crate::ir::Dim;
 use crate::plan::{Region, Role};
-use crate::target::gpu::families::slices::cut;
+use crate::target::kernels::slices::cut;
 use crate::{DType, Result};
 
+pub const SLICES: [usize; 6] = [2, 3, 4, 6, 8, 16];
 const SHORTEST_SLICE: f64 = 128.0;
 /// What a slice of the innermost loop is a multiple of.
 const GRAIN: i64 = 32;
@@ -23,7 +24,7 @@ pub fn choices(problem: &Problem, region: &Region, blocks: &Dim) -> Vec<usize> {
             && problem.likely(&region.extent(Role::Reduced)) >= slices as f64 * SHORTEST_SLICE
             && problem.likely(blocks) * slices as f64 <= 4.0 * problem.device.multiprocessors as f64
     };
-    std::iter::once(1).chain([2, 3, 4, 6, 8, 16].into_iter().filter(is_useful)).collect()
+    std::iter::once(1).chain(SLICES.into_iter().filter(is_useful)).collect()
 }
 
 /// The time that slicing adds.

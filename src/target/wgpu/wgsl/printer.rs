@@ -9,10 +9,8 @@ use super::{Source, literal};
 use crate::DType;
 use crate::ir::{Dim, ScalarOp};
 use crate::plan::{Access, Affine, Expr, ExprId, Load, Region, Store, Typed};
-use crate::target::gpu::codegen::{
-    Arithmetic, Indexer, Lanes, Loops, PrintSizes, power_of_two_factor,
-};
-use crate::target::gpu::families::cost;
+use crate::target::kernels::cost;
+use crate::target::kernels::{Arithmetic, Indexer, Lanes, Loops, PrintSizes, power_of_two_factor};
 use crate::tensor::Scalar;
 
 /// The widest load or store.

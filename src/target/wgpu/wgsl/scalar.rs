@@ -2,7 +2,7 @@
 
 use crate::DType::{self, *};
 use crate::ir::ScalarOp;
-use crate::target::gpu::codegen::stored_type;
+use crate::target::kernels::stored_type;
 use crate::tensor::Scalar;
 
 /// The type of an element in a register.

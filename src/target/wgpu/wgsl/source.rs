@@ -6,8 +6,8 @@ use super::View;
 use super::library::Gathered;
 use crate::ir::{Dim, Origins};
 use crate::plan::BufferId;
-use crate::target::gpu::codegen::{Field, Fields, Kernel, PrintSizes, Problem, indent};
-use crate::target::wgpu::adapter::Facts;
+use crate::target::kernels::{Field, Fields, Kernel, PrintSizes, Problem, indent};
+use crate::target::wgpu::facts::Facts;
 use crate::target::wgpu::status::LOOP_CUT;
 use crate::{Error, Result};
 

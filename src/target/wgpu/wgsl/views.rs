@@ -4,7 +4,7 @@
 //! kept out of a kernel's source until its sizes are known.
 
 use crate::plan::BufferId;
-use crate::target::gpu::codegen::{Field, Kernel};
+use crate::target::kernels::{Field, Kernel};
 
 /// A buffer that a kernel moves in chunks of some bytes.
 #[derive(Clone, Copy)]

@@ -1,11 +1,6 @@
 //! Descriptions of tensors for Hopper's copy engine (TMA).
 
-use super::DeviceAddress;
 use crate::{DType, Error, Result};
-
-/// An encoded tensor map: opaque bytes for [`super::Arguments::push_tensor_map`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct TensorMap(pub(super) [u64; 16]);
 
 /// The span within which 16-byte chunks are permuted in shared memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -22,7 +17,7 @@ pub enum Swizzle {
 pub struct TensorMapLayout {
     pub dtype: DType,
     /// A multiple of 16.
-    pub address: DeviceAddress,
+    pub address: u64,
     pub sizes: Vec<u64>,
     /// Multiples of 16, for every dimension but the innermost, which is dense.
     pub byte_strides: Vec<u64>,
@@ -35,7 +30,7 @@ impl TensorMapLayout {
     pub const MAX_RANK: usize = 5;
 
     /// Checks the lengths of the lists. The driver checks their values.
-    pub(super) fn check_ranks(&self) -> Result<()> {
+    pub(crate) fn check_ranks(&self) -> Result<()> {
         let rank = self.sizes.len();
         if self.tile.len() == rank && self.byte_strides.len() + 1 == rank && rank <= Self::MAX_RANK
         {

@@ -2,10 +2,10 @@
 
 use rustc_hash::FxHashMap;
 
+use super::{Lanes, Machine, Problem, Solution};
 use crate::Result;
 use crate::ir::Dim;
 use crate::plan::{Access, Affine, Expr, ExprId, Load, Loop, Region, Role, Store, Typed};
-use crate::target::gpu::codegen::{Lanes, Machine, Problem, Solution};
 
 /// The most points that a thread takes of a row loop, or of a window's side.
 const MOST_COPIES: i64 = 8;

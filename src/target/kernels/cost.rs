@@ -1,8 +1,8 @@
 //! A rough model of time, good enough to choose which few candidates to measure.
 
+use super::{Lanes, Machine, Operand, Problem};
 use crate::ir::Dim;
 use crate::plan::{Access, Affine, Expr, Region};
-use crate::target::gpu::codegen::{Lanes, Machine, Operand, Problem};
 
 const LAUNCH_MICROSECONDS: f64 = 1.0;
 /// From a load to its first use.

@@ -1,9 +1,9 @@
 //! Cuts a contraction's sum into slices, for any kind of device.
 
+use super::{Machine, Solution};
 use crate::DType;
 use crate::ir::{Dim, ReduceKind};
 use crate::plan::{Access, Affine, Expr, Load, Loop, Region, Role, Store, Strided};
-use crate::target::gpu::codegen::{Machine, Solution};
 
 /// The region that multiplies the slices into a new scratch buffer of type `sum`, and the one that
 /// adds them up and runs the epilogue. `slices` divides the reduced loop at `position`.

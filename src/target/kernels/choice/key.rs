@@ -2,7 +2,7 @@
 
 use crate::gemm::{DataType, ProblemKey};
 use crate::plan::{Access, Contraction, Region, Role, Work};
-use crate::target::gpu::codegen::{Machine, Problem};
+use crate::target::kernels::{Machine, Problem};
 
 /// The keys whose rows apply to a step, its own first. A step that adds another tensor has a beta
 /// of 1, and also answers to 0, which a library that does not fuse the sum would have logged.

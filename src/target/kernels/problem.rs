@@ -3,7 +3,6 @@
 use super::Kernel;
 use crate::ir::{Dim, Sizes};
 use crate::plan::{BufferId, Expr, Home, Plan, Region, Role, Step, Work};
-use crate::target::gpu::driver::DeviceFacts;
 use crate::{DType, Result};
 
 /// Below this, indices take 32 bits. The margin lets a block's last threads count past the end.
@@ -29,13 +28,17 @@ pub trait Machine: Clone + Sync {
 
     fn multiprocessors(&self) -> usize;
 
+    /// The name of every contraction kernel in this release, for any problem and device, but for
+    /// the reductions, whose knobs are fitted to the problem.
+    fn catalogue() -> Vec<String>;
+
     /// Every legal candidate, the likeliest to be fastest first.
     fn candidates<'a>(problem: &'a Problem<Self>) -> Result<Vec<Candidate<'a, Self>>>;
 }
 
 /// A step with its buffers numbered from zero, so that equal layers are equal problems.
 #[derive(Clone, Debug)]
-pub struct Problem<'a, D = DeviceFacts> {
+pub struct Problem<'a, D> {
     pub work: Work,
     pub buffers: Vec<Operand>,
     pub device: &'a D,
@@ -124,7 +127,7 @@ fn buffers_mut(work: &mut Work) -> Vec<&mut BufferId> {
 
 /// Kernels that carry out a problem, in order. None is launched if the problem has no results.
 #[derive(Clone)]
-pub struct Solution<'a, D = DeviceFacts> {
+pub struct Solution<'a, D> {
     /// The problem, with scratch buffers after its own.
     pub problem: Problem<'a, D>,
     pub kernels: Vec<Kernel>,
@@ -140,6 +143,24 @@ impl<D: Machine> Solution<'_, D> {
             moment_parts: None,
         });
         self.problem.buffers.len() - 1
+    }
+
+    /// Adds the cost model's choice of kernels for a region over this solution's buffers.
+    pub fn run(&mut self, region: Region) -> Result<()> {
+        let problem = Problem { work: Work::Region(region), ..self.problem.clone() };
+        (D::candidates(&problem)?[0].build)(self)
+    }
+
+    /// The microseconds that [`Self::run`] would add.
+    pub fn estimate(&self, region: Region) -> f64 {
+        let problem = Problem { work: Work::Region(region), ..self.problem.clone() };
+        D::candidates(&problem).map_or(f64::INFINITY, |all| all[0].microseconds)
+    }
+
+    /// Fills scratch buffers by a region: once at load time if it reads only constants, as when it
+    /// repacks a weight, and otherwise in each run.
+    pub fn prepare(&mut self, region: Region) -> Result<()> {
+        self.prepare_with(|solution| solution.run(region))
     }
 
     /// Lets `build` add kernels that are the only writers of some scratch buffers. If they read
@@ -166,7 +187,7 @@ impl<D: Machine> Solution<'_, D> {
 type Build<'a, D> = Box<dyn Fn(&mut Solution<D>) -> Result<()> + Send + Sync + 'a>;
 
 /// A kernel family with values for its knobs. Source is generated only if it ranks well.
-pub struct Candidate<'a, D = DeviceFacts> {
+pub struct Candidate<'a, D> {
     /// The family and its knobs, by which the tuning database knows it.
     pub name: String,
     /// The cost model's guess.

@@ -8,7 +8,7 @@ use crate::gemm::{PerformanceMetric, Requirements};
 use crate::ir::Dim;
 use crate::plan::{Step, Work};
 use crate::target::CompileOptions;
-use crate::target::gpu::codegen::{Candidate, Machine, Problem, Solution};
+use crate::target::kernels::{Candidate, Machine, Problem, Solution};
 use crate::target::tuning::{
     AutotuneResult, Chooser, Footprint, Offer, Outcome, Search, StepRecord, WRONG_RESULT, admitted,
     engine_of,
@@ -127,7 +127,9 @@ impl<'p, 'a, D: Machine> Field<'p, 'a, D> {
             key::accepted(self.problem).iter().find_map(|key| overrides.pin(key))
         };
         let pin = tuning.pin.clone().or_else(overridden);
-        pin.map_or(Ok(None), |pin| pin.position(&self.names(), &self.step().to_string()))
+        pin.map_or(Ok(None), |pin| {
+            pin.position(&self.names(), D::catalogue, &self.step().to_string())
+        })
     }
 
     pub fn solve(&self, at: usize) -> Result<Solution<'a, D>> {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use rustc_hash::FxHashSet;
 
-use super::codegen::{Machine, Problem};
+use super::{Machine, Problem};
 use crate::ir::{Module, Sizes};
 use crate::plan::Plan;
 

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use super::field::Field;
 use super::{Choice, Contest, Rig};
 use crate::plan::Work;
-use crate::target::gpu::codegen::{Candidate, Machine, Solution};
+use crate::target::kernels::{Candidate, Machine, Solution};
 use crate::target::tuning::{Chooser, Footprint, Trials, WRONG_RESULT, uses_matrix_units};
 use crate::tensor::Scalar;
 use crate::{Error, ErrorKind, Result, Tensor};

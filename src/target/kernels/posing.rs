@@ -2,15 +2,21 @@
 
 use rustc_hash::FxHashMap;
 
-use super::code::file_stem;
-use super::codegen::{Machine, Problem};
+use super::choice::Choice;
 use super::linker::Linker;
-use super::program::Step;
-use super::tuning::{Choice, Run};
-use crate::Result;
+use super::steps::Step;
+use super::{Machine, Problem, file_stem};
 use crate::ir::Sizes;
 use crate::plan::{self, BufferId, Plan};
 use crate::target::StepInfo;
+
+/// A plan's steps at one set of sizes.
+pub struct Run<'a> {
+    pub plan: &'a Plan,
+    pub sizes: &'a Sizes,
+    /// Each step's problem, and the plan's buffer for each of that problem's.
+    pub steps: Vec<(usize, Vec<BufferId>)>,
+}
 
 pub struct Posed<'a, D> {
     plan: &'a Plan,
@@ -57,11 +63,7 @@ impl<'a, D: Machine> Posed<'a, D> {
     }
 
     /// `choices` has one for each distinct problem.
-    pub fn link(
-        &self,
-        choices: &[Choice<D>],
-        linker: &mut Linker,
-    ) -> Result<(Vec<Step>, Vec<StepInfo>)> {
+    pub fn link(&self, choices: &[Choice<D>], linker: &mut Linker) -> (Vec<Step>, Vec<StepInfo>) {
         let (mut steps, mut infos) = (Vec::new(), Vec::new());
         for (step, (problem, originals, chosen)) in self.plan.steps.iter().zip(&self.steps) {
             let chosen: Vec<_> = chosen.iter().map(|&number| &choices[number]).collect();
@@ -75,11 +77,11 @@ impl<'a, D: Machine> Posed<'a, D> {
                     .into_iter()
                     .filter(|count| count.constant().is_none())
                     .collect(),
-                variants: variants.collect::<Result<_>>()?,
+                variants: variants.collect(),
             });
             infos.push(describe(self.plan, step, &chosen));
         }
-        Ok((steps, infos))
+        (steps, infos)
     }
 }
 

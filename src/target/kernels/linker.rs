@@ -5,11 +5,9 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::code::Code;
-use super::codegen::{Field, Kernel, Machine};
-use super::program::{Buffer, Linked, Place, Variant};
-use super::tuning::Choice;
-use crate::Result;
+use super::choice::Choice;
+use super::steps::{Buffer, Linked, Place, Variant};
+use super::{Field, Kernel, Machine};
 use crate::ir::{Dim, Origins};
 use crate::plan::{BufferId, Home, Plan};
 
@@ -29,18 +27,18 @@ impl Preparation {
 /// A kernel's identity, and the buffers that it reads.
 type Job = ((Arc<str>, Vec<Dim>), Vec<BufferId>);
 
-pub struct Linker<'a> {
-    code: Option<&'a Code>,
+pub struct Linker {
     pub buffers: Vec<Buffer>,
     pub preparations: Vec<Preparation>,
     pub faults: Vec<Origins>,
+    /// How many kernels the steps have so far.
+    linked: usize,
     /// The scratch buffers that hold each job's results.
     results: FxHashMap<Job, Vec<BufferId>>,
 }
 
-impl<'a> Linker<'a> {
-    /// Without `code`, nothing is loaded on a device.
-    pub fn new(plan: &Plan, code: Option<&'a Code>) -> Self {
+impl Linker {
+    pub fn new(plan: &Plan) -> Self {
         let buffers = plan.buffers.iter().map(|buffer| Buffer {
             bytes: &buffer.elements * buffer.dtype.size(),
             place: match &buffer.home {
@@ -51,7 +49,7 @@ impl<'a> Linker<'a> {
             },
         });
         Self {
-            code,
+            linked: 0,
             buffers: buffers.collect(),
             preparations: Vec::new(),
             faults: Vec::new(),
@@ -65,7 +63,7 @@ impl<'a> Linker<'a> {
         Choice { solution, microseconds, .. }: &Choice<impl Machine>,
         originals: &[BufferId],
         origins: &Origins,
-    ) -> Result<Variant> {
+    ) -> Variant {
         let (problem, mut buffers) = (&solution.problem, originals.to_vec());
         for scratch in &problem.buffers[originals.len()..] {
             buffers.push(self.buffers.len());
@@ -91,17 +89,11 @@ impl<'a> Linker<'a> {
                     self.faults.push(nodes.clone());
                 }
             }
-            let function = self.code.map(|code| code.function(&kernel)).transpose()?;
-            kernels.push(Linked { kernel, function, is_shared });
+            kernels.push(Linked { kernel, number: self.linked, is_shared });
+            self.linked += 1;
         }
         let results = problem.likely(&problem.results());
-        Ok(Variant {
-            results,
-            microseconds: *microseconds,
-            is_wide: problem.is_wide,
-            buffers,
-            kernels,
-        })
+        Variant { results, microseconds: *microseconds, is_wide: problem.is_wide, buffers, kernels }
     }
 
     /// If an equal kernel came before, points `buffers` at its results. An element of a plan's

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
+use super::tensor_map::TensorMapLayout;
 use crate::ir::{Dim, Origins, Sizes};
 use crate::plan::BufferId;
-use crate::target::gpu::driver::{Arguments, Device, DeviceAddress, Launch, TensorMapLayout};
 use crate::{Error, ErrorKind, Result};
 
 /// Describes a tensor, given where its buffer starts.
-pub type MapLayout = Arc<dyn Fn(DeviceAddress, &Sizes) -> Result<TensorMapLayout> + Send + Sync>;
+pub type MapLayout = Arc<dyn Fn(u64, &Sizes) -> Result<TensorMapLayout> + Send + Sync>;
 
 /// A member of the one struct that a kernel takes.
 #[derive(Clone)]
@@ -49,17 +49,8 @@ pub struct Kernel {
     pub is_summary: bool,
 }
 
-/// Where things lie in one run.
-pub struct Addresses<'a> {
-    pub buffer: &'a dyn Fn(BufferId) -> DeviceAddress,
-    /// The status word, and the code to write there for a lookup.
-    pub fault: &'a dyn Fn(&Origins) -> [u64; 2],
-    pub stamps: DeviceAddress,
-    pub backwards: bool,
-}
-
 impl Kernel {
-    pub fn launch(&self, sizes: &Sizes) -> Result<Launch> {
+    pub fn blocks(&self, sizes: &Sizes) -> Result<[u32; 3]> {
         let mut grid = [0; 3];
         for (blocks, dim) in grid.iter_mut().zip(&self.grid) {
             let count = dim.evaluate_extent(sizes)?;
@@ -67,35 +58,7 @@ impl Kernel {
                 Error::new(ErrorKind::OutOfMemory, format!("{count} blocks are too many to launch"))
             })? as u32;
         }
-        Ok(Launch {
-            grid,
-            block: [self.threads, 1, 1],
-            shared_bytes: self.shared_bytes,
-            cluster: self.cluster,
-            overlap: !self.runs_at_load,
-        })
-    }
-
-    pub fn arguments(&self, device: &Device, sizes: &Sizes, at: &Addresses) -> Result<Arguments> {
-        let mut arguments = Arguments::default();
-        for field in &self.fields {
-            match field {
-                Field::TensorMap(buffer, layout) => {
-                    let layout = layout((at.buffer)(*buffer), sizes)?;
-                    arguments.push_tensor_map(&device.tensor_map(&layout)?)
-                }
-                Field::Pointer(buffer) | Field::Words(buffer, _) => {
-                    arguments.push((at.buffer)(*buffer))
-                }
-                Field::Fault(origins) => arguments.push((at.fault)(origins)),
-                Field::Stamps => arguments.push(at.stamps),
-                Field::Backwards => arguments.push(i32::from(at.backwards)),
-                Field::I64(dim) => arguments.push(dim.evaluate(sizes)?),
-                Field::I32(dim) => arguments.push(dim.evaluate(sizes)? as i32),
-                Field::Divisor(dim) => arguments.push(divisor(dim.evaluate(sizes)? as u32)),
-            };
-        }
-        Ok(arguments)
+        Ok(grid)
     }
 
     /// Equal for kernels that make the same results from the same buffers. Nothing if that cannot
@@ -119,31 +82,5 @@ impl Kernel {
             |field: &Field| matches!(field, Field::I64(_) | Field::I32(_) | Field::Divisor(_));
         self.grid.iter().all(|blocks| blocks.constant().is_some())
             && !self.fields.iter().any(is_size)
-    }
-}
-
-/// The multiplier and shift of `Divisor` in `kernels/types.hip`.
-fn divisor(by: u32) -> [u32; 2] {
-    let by = u64::from(by.clamp(1, 1 << 31));
-    let shift = by.next_power_of_two().ilog2();
-    [((((1 << shift) - by) << 32) / by + 1) as u32, shift]
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn multiplying_and_shifting_divides() {
-        let mut rng = fastrand::Rng::with_seed(1);
-        let top = i32::MAX as u32;
-        for _ in 0..20_000 {
-            let by = (rng.u32(..=top) >> rng.u32(0..31)).max(1);
-            let [multiplier, shift] = divisor(by);
-            for n in [0, by - 1, by, top / by * by - 1, top / by * by, top, rng.u32(..=top)] {
-                let high = ((u64::from(n) * u64::from(multiplier)) >> 32) as u32;
-                assert_eq!((high + n) >> shift, n / by, "{n} / {by}");
-            }
-        }
     }
 }

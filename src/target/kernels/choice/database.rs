@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use super::Contest;
-use crate::target::gpu::codegen::{Machine, Solution};
 use crate::target::gpu::compiler::cache_folder;
+use crate::target::kernels::{Machine, Solution};
 use crate::{Error, file};
 
 /// How wide the search behind an entry was.

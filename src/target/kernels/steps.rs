@@ -1,0 +1,116 @@
+//! A linked program: the chosen kernels of each step, over buffers that all steps share.
+
+use rustc_hash::FxHashSet;
+
+use super::{INDEX_LIMIT, Kernel};
+use crate::ir::{Dim, Origins, Sizes};
+use crate::plan::BufferId;
+use crate::{Error, ErrorKind, Result, Tensor};
+
+pub struct Buffer {
+    pub bytes: Dim,
+    pub place: Place,
+}
+
+pub enum Place {
+    Input(usize),
+    Output(usize),
+    Arena,
+    /// A constant that is still to be loaded: from the host, or else by a preparation.
+    Pending(Option<Tensor>),
+    /// At this address on the device.
+    Loaded(u64),
+}
+
+pub struct Step {
+    pub origins: Origins,
+    pub results: Dim,
+    /// The symbolic ones of the problem's counts.
+    pub counts: Vec<Dim>,
+    pub variants: Vec<Variant>,
+}
+
+/// A step's solution for one bucket of sizes.
+pub struct Variant {
+    /// How many results the step has in that bucket.
+    pub results: f64,
+    pub microseconds: f64,
+    pub is_wide: bool,
+    /// The program's buffer for each of the solution's.
+    pub buffers: Vec<BufferId>,
+    pub kernels: Vec<Linked>,
+}
+
+pub struct Linked {
+    pub kernel: Kernel,
+    /// Its position in [`all_kernels`].
+    pub number: usize,
+    /// Whether other steps may fill the same scratch buffers. A run launches only the first to do so.
+    pub is_shared: bool,
+}
+
+impl Step {
+    /// The nearest variant, and how many times its bucket's results there are. Nothing if none.
+    pub fn variant(&self, sizes: &Sizes) -> Result<Option<(&Variant, f64)>> {
+        let results = self.results.evaluate_extent(sizes)?;
+        if results == 0 {
+            return Ok(None);
+        }
+        let largest = self
+            .counts
+            .iter()
+            .try_fold(0, |most, count| Ok::<_, Error>(count.evaluate(sizes)?.max(most)))?;
+        let distance = |variant: &&Variant| (variant.results.max(1.0) / results as f64).ln().abs();
+        let fitting =
+            self.variants.iter().filter(|variant| variant.is_wide || largest < INDEX_LIMIT);
+        let nearest = fitting.min_by(|a, b| distance(a).total_cmp(&distance(b)));
+        nearest
+            .map(|variant| Some((variant, results as f64 / variant.results.max(1.0))))
+            .ok_or_else(|| {
+                let message = format!(
+                    "a symbolic size comes to {largest} elements, and the limit is {INDEX_LIMIT}"
+                );
+                Error::new(ErrorKind::OutOfMemory, message)
+                    .at_nodes(&self.origins)
+                    .help("fix the sizes with `--input-dim`, which allows 64-bit indices")
+            })
+    }
+}
+
+impl Variant {
+    /// The program's buffers for some of the solution's.
+    pub fn in_program(&self, buffers: &[BufferId]) -> Vec<BufferId> {
+        buffers.iter().map(|&id| self.buffers[id]).collect()
+    }
+}
+
+pub fn all_kernels(steps: &[Step]) -> impl Iterator<Item = &Kernel> {
+    let variants = steps.iter().flat_map(|step| &step.variants);
+    variants.flat_map(|variant| &variant.kernels).map(|linked| &linked.kernel)
+}
+
+/// A kernel that a run launches.
+pub struct Due<'a> {
+    pub step: usize,
+    pub variant: &'a Variant,
+    pub linked: &'a Linked,
+    /// As [`Step::variant`] gives it.
+    pub scale: f64,
+}
+
+/// The kernels that have something to do at these sizes, in order.
+pub fn due<'a>(steps: &'a [Step], sizes: &Sizes) -> Result<Vec<Due<'a>>> {
+    let (mut all, mut written) = (Vec::new(), FxHashSet::default());
+    for (number, step) in steps.iter().enumerate() {
+        let Some((variant, scale)) = step.variant(sizes)? else { continue };
+        for linked in &variant.kernels {
+            let writes = variant.in_program(&linked.kernel.writes);
+            let is_repeat = linked.is_shared && writes.iter().all(|id| written.contains(id));
+            if !is_repeat && !linked.kernel.blocks(sizes)?.contains(&0) {
+                written.extend(writes);
+                all.push(Due { step: number, variant, linked, scale });
+            }
+        }
+    }
+    Ok(all)
+}
