@@ -1,7 +1,9 @@
 //! ONNX test-data folders: a model, and numbered sets of inputs and expected outputs.
 
 use std::fs;
+use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use super::{Tolerance, require_close};
 use crate::exec::{Context, Executable, ParameterMap, fill_param_map};
@@ -41,16 +43,45 @@ impl TestCase {
 
     /// Compiles the model once, and checks every data set on it in order.
     pub fn run(&self, target: Target, options: &CompileOptions) -> Result<()> {
+        self.check(&self.compile(target, options)?)
+    }
+
+    /// As [`Self::run`], and then the mean time of `runs` queued runs of the last data set: the best
+    /// of three such means.
+    pub fn time(
+        &self,
+        target: Target,
+        options: &CompileOptions,
+        runs: NonZeroU32,
+    ) -> Result<Duration> {
+        let executable = self.compile(target, options)?;
+        let mut context = executable.context()?;
+        let inputs = self.check_in(&executable, &mut context)?;
+        let mut best = Duration::MAX;
+        for _ in 0..3 {
+            let began = Instant::now();
+            (0..runs.get()).try_for_each(|_| context.enqueue(&inputs).map(drop))?;
+            context.wait()?;
+            best = best.min(began.elapsed() / runs.get());
+        }
+        Ok(best)
+    }
+
+    fn compile(&self, target: Target, options: &CompileOptions) -> Result<Executable> {
         let program = onnx::load(&self.model, &ImportOptions::default())?;
-        self.check(&Executable::compile_owned(program, target, options)?)
+        Executable::compile_owned(program, target, options)
     }
 
     /// Checks every data set, in order, on a program that was compiled from the model.
     pub fn check(&self, executable: &Executable) -> Result<()> {
-        let mut context = executable.context()?;
-        self.data_sets.iter().try_for_each(|data| {
+        self.check_in(executable, &mut executable.context()?).map(drop)
+    }
+
+    /// Gives the last data set's inputs.
+    fn check_in(&self, executable: &Executable, context: &mut Context) -> Result<ParameterMap> {
+        self.data_sets.iter().try_fold(ParameterMap::new(), |_, data| {
             let name = data.file_name().unwrap_or_default().display();
-            self.check_data_set(data, executable, &mut context).map_err(|error| error.at(name))
+            self.check_data_set(data, executable, context).map_err(|error| error.at(name))
         })
     }
 
@@ -65,7 +96,7 @@ impl TestCase {
         data: &Path,
         executable: &Executable,
         context: &mut Context,
-    ) -> Result<()> {
+    ) -> Result<ParameterMap> {
         let ports = executable.ports();
         let inputs = read_numbered(data, "input", &ports.inputs)?;
         let expected = read_numbered(data, "output", &ports.outputs)?;
@@ -95,7 +126,7 @@ impl TestCase {
                     .map_err(|why| mismatch(name, why))?;
             }
         }
-        Ok(())
+        Ok(map)
     }
 }
 

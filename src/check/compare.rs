@@ -95,6 +95,9 @@ pub fn compare(expected: &Tensor, found: &Tensor, within: Tolerance) -> Result<C
 
 /// Succeeds if every element is within the tolerance, and otherwise says where not.
 pub fn require_close(expected: &Tensor, found: &Tensor, within: Tolerance) -> Result<(), String> {
+    if expected == found {
+        return Ok(());
+    }
     match compare(expected, found, within)? {
         Comparison { mismatches: 0, .. } => Ok(()),
         comparison => Err(comparison.to_string()),

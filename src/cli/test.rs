@@ -1,14 +1,16 @@
 //! `test`.
 
 use std::io::Write;
-use std::num::NonZeroUsize;
+use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc;
 use std::thread;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
+use super::figures::milliseconds;
 use super::target::TargetFlags;
 use crate::check::{self, TestCase};
 use crate::target::{CompileOptions, Target};
@@ -21,6 +23,9 @@ pub struct Test {
     /// How many cases to run at once
     #[arg(short, long, value_name = "N", default_value = "1")]
     jobs: NonZeroUsize,
+    /// Also time each case that passes: the best of three means of N runs
+    #[arg(long, value_name = "N", conflicts_with = "jobs")]
+    time: Option<NonZeroU32>,
     /// Relative tolerance [default: that of data.json, or else 1e-3]
     #[arg(long, value_parser = super::verify::tolerance)]
     rtol: Option<f64>,
@@ -60,7 +65,8 @@ impl Test {
                 });
             }
             outcomes.into_iter().try_for_each(|(case, outcome)| match outcome {
-                Ok(()) => writeln!(out, "PASS {}", case.display()),
+                Ok(None) => writeln!(out, "PASS {}", case.display()),
+                Ok(Some(time)) => writeln!(out, "PASS {}: {}", case.display(), milliseconds(time)),
                 Err(error) => {
                     failed += 1;
                     writeln!(out, "FAIL {}: {error:#}", case.display())
@@ -72,10 +78,18 @@ impl Test {
         Ok(())
     }
 
-    fn run(&self, folder: &Path, target: Target, options: &CompileOptions) -> Result<()> {
+    fn run(
+        &self,
+        folder: &Path,
+        target: Target,
+        options: &CompileOptions,
+    ) -> Result<Option<Duration>> {
         let mut case = TestCase::open(folder)?;
         case.tolerance.rtol = self.rtol.unwrap_or(case.tolerance.rtol);
         case.tolerance.atol = self.atol.unwrap_or(case.tolerance.atol);
-        Ok(case.run(target, options)?)
+        Ok(match self.time {
+            Some(runs) => Some(case.time(target, options, runs)?),
+            None => case.run(target, options).map(|()| None)?,
+        })
     }
 }
