@@ -24,6 +24,7 @@ mod submodules;
 mod taps;
 #[cfg(test)]
 mod testing;
+mod variance;
 
 pub use offload::insert_offload_copies;
 
@@ -62,6 +63,7 @@ const PASSES: &[(&str, Pass)] = &[
     ("spread_taps", taps::run),
     ("fold_constants", fold::run),
     ("defer_norms", norms::run),
+    ("stage_variances", variance::run),
     ("stage_reductions", stages::run),
     ("optimize_submodules", submodules::run),
 ];
