@@ -166,11 +166,11 @@ impl<'a> Planner<'a> {
             Op::Reduce { .. } => self.place(value),
             op => {
                 // Readers repeat a widening conversion for free, but not the work behind it.
-                if self.widens(value)
-                    && self.state(value).readers > 1
-                    && self.is_pending_arithmetic(instruction.inputs[0])
-                {
-                    self.place(instruction.inputs[0]);
+                if self.widens(value) && self.state(value).readers > 1 {
+                    let narrow = self.before_reshapes(instruction.inputs[0]);
+                    if self.is_pending_arithmetic(narrow) {
+                        self.place(narrow);
+                    }
                 }
                 let cost = self.cost(value);
                 self.state_mut(value).cost = cost;
@@ -211,6 +211,15 @@ impl<'a> Planner<'a> {
         let instruction = &self.module[value.node];
         let size = |input: Value| self.module.ty(input).dtype.size();
         matches!(instruction.op, Op::Pointwise(ScalarOp::Cast(to)) if to.size() >= size(instruction.inputs[0]))
+    }
+
+    fn before_reshapes(&self, mut value: Value) -> Value {
+        while let (Op::Reshape(_), &[input]) =
+            (&self.module[value.node].op, self.aligned_inputs(value))
+        {
+            value = input;
+        }
+        value
     }
 
     fn is_pending_arithmetic(&self, value: Value) -> bool {

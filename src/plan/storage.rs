@@ -89,6 +89,10 @@ impl Planner<'_> {
         }
         let instruction = &self.module[value.node];
         let place = match &instruction.op {
+            Op::Reshape(_) if let Some(source) = self.enlarged(value) => {
+                let order = self.order_of_largest(&[source]);
+                self.copy(value, order)
+            }
             Op::Reshape(shape) => {
                 let source = self.strided(instruction.inputs[0]);
                 source
@@ -115,6 +119,20 @@ impl Planner<'_> {
         };
         self.state_mut(value).stored = Some(place.clone());
         place
+    }
+
+    /// The image whose pixels a view repeats along several axes. Keeping the views in turn would
+    /// take a kernel for each axis.
+    fn enlarged(&self, view: Value) -> Option<Value> {
+        let (mut source, mut broadcasts) = (view, 0);
+        while let op @ (Op::Reshape(_) | Op::Broadcast(_)) = &self.module[source.node].op
+            && self.is_pending(source)
+        {
+            broadcasts += usize::from(matches!(op, Op::Broadcast(_)));
+            source = self.module[source.node].inputs[0];
+        }
+        let is_alike = self.module.ty(source).rank() == self.module.ty(view).rank();
+        (broadcasts > 1 && is_alike).then_some(source)
     }
 
     /// Writes those parts of a concatenation that its host's buffer still lacks.

@@ -79,6 +79,15 @@ fn a_reshape_that_needs_a_division_gets_a_copy() {
 }
 
 #[test]
+fn an_image_is_enlarged_along_both_axes_at_once() {
+    let planned = steps(|b| {
+        let image = convolve(b, input(b, [1, 3, 10, 10]), 3);
+        convolve(b, b.repeat(b.repeat(image, 3, 2), 2, 2)?, 8)
+    });
+    assert_eq!(planned, "convolution pointwise convolution");
+}
+
+#[test]
 fn convolutions_write_a_concatenation_in_place_and_channels_last() {
     let b = Builder::new();
     let image = input(&b, [1, 3, 10, 10]);
