@@ -71,13 +71,14 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Vec<Candidate<'a
     let lanes = Lanes::along(region, &region.loops_of(Role::Column).collect::<Vec<_>>(), 8);
     let by_column = region.varies_along(region.loops_of(Role::Column));
     let packs_right = must_pack(problem, &right);
+    let gathers = left.as_matrices().is_none() && left.can_gather();
     let work = Arc::new(Workload {
         batches,
         rows,
         columns,
         slices: (depth as usize * dtype.size()).div_ceil(ROW_BYTES),
         is_f32: dtype == DType::F32,
-        gathers: left.as_matrices().is_none() && left.can_gather(),
+        gathers,
         processors: problem.device.multiprocessors,
         epilogue_instructions: cost::instructions(problem, region, lanes, |id| by_column[id])
             / lanes.count as f64,
@@ -86,6 +87,7 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Vec<Candidate<'a
         operand_bytes,
         is_split_finely: left.is_split_finely(),
         has_panels: !packs_right && right.lies_as_panels(),
+        has_left_panels: !gathers && left.lies_as_panels(),
         shares_weights: region.extent(Role::Row).constant().is_none(),
         is_unaligned: lanes.count < 4
             && columns > 64
@@ -155,7 +157,7 @@ fn build(
         None => Some(left.pack(solution, LEAST_RUN, 1)?),
         direct => direct,
     };
-    let has_left_panels = !work.gathers && left.lies_as_panels();
+    let has_left_panels = work.has_left_panels;
 
     let problem = &solution.problem;
     let headers: &[_] = if left.dtype.size() == 1 { &[HEADER, BYTE_PRODUCTS] } else { &[HEADER] };
@@ -193,7 +195,7 @@ fn build(
     let tiles = region.extent(Role::Batch)
         * rows.ceil_div(tiling.rows() * tiling.down)
         * columns.ceil_div(tiling.columns * tiling.across);
-    let one_tile = tiling.split > 1 || tiles.at_most(&tiling.workers(work).into());
+    let one_tile = tiling.is_one_wave(work);
     let backwards = if one_tile { "false".into() } else { source.backwards() };
     members += &function("bool", "backwards", "", &format!("return {backwards};"));
     let [producer_registers, consumer_registers] =

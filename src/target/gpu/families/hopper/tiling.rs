@@ -58,6 +58,8 @@ pub struct Workload {
     pub writes_moments: bool,
     /// Whether the right operand is loaded as it lies, 64 contiguous columns at a time.
     pub has_panels: bool,
+    /// The same for the left operand's rows, which then load whole however few there are.
+    pub has_left_panels: bool,
     /// Whether other sizes get tilings of their own. All must then pack the weights alike.
     pub shares_weights: bool,
     /// Whether rows of results are contiguous, but start where vector stores cannot.
@@ -227,6 +229,11 @@ impl Tiling {
         (usable / self.cluster()).max(1)
     }
 
+    /// Whether each tile gets a block of its own. At sizes beyond the likely ones, some then wait.
+    pub fn is_one_wave(&self, work: &Workload) -> bool {
+        self.split > 1 || self.tiles(work) <= self.workers(work)
+    }
+
     fn slices(&self, work: &Workload) -> usize {
         work.slices.div_ceil(self.split)
     }
@@ -308,7 +315,7 @@ impl Tiling {
         let together = rounds.min(self.resident as f64);
         let (rows, columns) = (self.rows() as f64, self.columns as f64);
         let right_bytes = (self.stage_bytes(work) - self.rows() * ROW_BYTES) as f64;
-        let is_whole = work.gathers || self.across > 1;
+        let is_whole = work.gathers || work.has_left_panels || self.across > 1;
         let left_bytes =
             (if is_whole { self.rows() } else { self.rows().min(work.rows) } * ROW_BYTES) as f64;
 
