@@ -270,7 +270,7 @@ impl Run<'_> {
             // A copy cannot be abandoned, but this wait can.
             self.state.wait()?;
         }
-        let mut to = self.state.stages[id].results[0].host(from.dtype(), from.shape())?;
+        let mut to = self.state.stages[id].results[0].destination(&*self.shared.backend, from)?;
         self.state.runner(busy)?.copy_to_host(from, &mut to)?;
         Ok(self.state.stages[id].results[0].lend(to.into()))
     }

@@ -80,6 +80,11 @@ pub trait Backend: Send + Sync {
         Err(Error::invalid_input("this target has no device memory"))
     }
 
+    /// A host tensor that takes long to make, but to which offload copies are quicker.
+    fn pinned_tensor(&self, _dtype: DType, _shape: &[usize]) -> Option<Tensor> {
+        None
+    }
+
     /// Puts a tensor where this target computes.
     fn upload(&self, tensor: &Tensor) -> Result<Argument> {
         if !self.has_device_memory() {

@@ -1,24 +1,45 @@
 //! The memory behind a tensor.
 
+use std::any::Any;
+
 /// The size of a cache line.
 const LINE: usize = 64;
+/// The largest size of an ordinary page of memory.
+const PAGE: usize = 64 << 10;
+
+/// Keeps pages where a device can reach them, until it is dropped.
+pub type Pin = Box<dyn Any + Send + Sync>;
 
 /// At least the bytes that were asked for, aligned for every element type, and to a cache line
 /// unless they are few.
 pub(super) struct Block {
+    /// First, so that it is dropped before the words.
+    pub pin: Option<Pin>,
     words: Vec<u64>,
     skipped: usize,
 }
 
 impl Block {
     pub fn zeroed(bytes: usize) -> Option<Self> {
-        let spare = if bytes >= 4 * LINE { LINE / 8 - 1 } else { 0 };
+        Self::aligned(bytes, if bytes >= 4 * LINE { LINE } else { 8 })
+    }
+
+    /// Whole pages, which hold nothing else.
+    pub fn in_pages(bytes: usize) -> Option<Self> {
+        let bytes = bytes.checked_next_multiple_of(PAGE)?;
+        let mut block = Self::aligned(bytes, PAGE)?;
+        block.words.truncate(block.skipped + bytes / 8);
+        Some(block)
+    }
+
+    fn aligned(bytes: usize, alignment: usize) -> Option<Self> {
+        let spare = alignment / 8 - 1;
         let words: Vec<u64> = bytemuck::try_zeroed_vec(bytes.div_ceil(8) + spare).ok()?;
-        Some(Self { skipped: words.as_ptr().align_offset(LINE).min(spare), words })
+        Some(Self { pin: None, skipped: words.as_ptr().align_offset(alignment).min(spare), words })
     }
 
     pub fn of_word(word: u64) -> Self {
-        Self { words: vec![word], skipped: 0 }
+        Self { pin: None, words: vec![word], skipped: 0 }
     }
 
     pub fn bytes(&self) -> &[u8] {

@@ -12,7 +12,7 @@ mod strided;
 use std::fmt;
 use std::sync::Arc;
 
-use block::Block;
+use block::{Block, Pin};
 pub use dtype::{Bool, DType, Element};
 pub use float8::Float8;
 pub use half::{bf16, f16};
@@ -35,8 +35,23 @@ pub struct Tensor {
 impl Tensor {
     /// A tensor of zeros, or an error if it does not fit in memory.
     pub fn zeros(dtype: DType, shape: &[usize]) -> Result<Self> {
-        let bytes = dtype.bytes_for(shape);
-        let block = bytes.and_then(Block::zeroed).ok_or_else(|| {
+        Self::allocated(dtype, shape, Block::zeroed)
+    }
+
+    /// Zeros in pages of their own, which `pin` locks for a device. Its result is dropped first.
+    pub(crate) fn pinned(
+        dtype: DType,
+        shape: &[usize],
+        pin: impl FnOnce(&mut [u8]) -> Result<Pin>,
+    ) -> Result<Self> {
+        let mut tensor = Self::allocated(dtype, shape, Block::in_pages)?;
+        let block = Arc::make_mut(&mut tensor.block);
+        block.pin = Some(pin(block.bytes_mut())?);
+        Ok(tensor)
+    }
+
+    fn allocated(dtype: DType, shape: &[usize], block: fn(usize) -> Option<Block>) -> Result<Self> {
+        let block = dtype.bytes_for(shape).and_then(block).ok_or_else(|| {
             let message = format!("a {dtype} tensor of shape {shape:?} does not fit in memory");
             Error::new(ErrorKind::OutOfMemory, message)
         })?;
@@ -125,6 +140,11 @@ impl Tensor {
     /// Whether another tensor holds the same elements, so that writing would copy them first.
     pub fn is_shared(&self) -> bool {
         Arc::strong_count(&self.block) > 1
+    }
+
+    /// Whether a GPU can copy to the elements without the host's help.
+    pub fn is_pinned(&self) -> bool {
+        self.block.pin.is_some()
     }
 
     pub fn bytes(&self) -> &[u8] {

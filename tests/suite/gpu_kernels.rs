@@ -351,3 +351,20 @@ fn offload_copies_larger_than_the_staging_memory() {
         }
     });
 }
+
+#[test]
+fn results_are_pinned_once_they_are_reused_and_outlive_their_program() {
+    on_each(BOTH, || {
+        let b = Builder::new();
+        let inverted = b.not(b.parameter("x", Type::new(U64, [10_001])).unwrap()).unwrap();
+        let mut context =
+            compile(&b.finish(vec![inverted]).into(), Target::Gpu, "").context().unwrap();
+        let counting = |first: u64| Tensor::from_fn(&[10_001], |at| first + at as u64).unwrap();
+        let mut invert = |first| run(&mut context, &[("x", counting(first))]).unwrap().remove(0);
+        let held: Vec<_> = (0..12).map(&mut invert).collect();
+        assert!(!held.iter().any(Tensor::is_pinned));
+        let last = (0..12).map(&mut invert).reduce(|_, next| next).unwrap();
+        drop(context);
+        assert!(last.is_pinned() && last == held[11]);
+    });
+}

@@ -13,7 +13,7 @@ use crate::ir::Module;
 use crate::target::{
     Backend, CompileOptions, Compiled, DeviceMemory, Precision, Quantization, Runner, StepInfo,
 };
-use crate::{DType, Result};
+use crate::{DType, Result, Tensor};
 
 pub fn open(options: &CompileOptions) -> Result<Arc<dyn Backend>> {
     Ok(Arc::new(Gpu::open(options)?))
@@ -67,6 +67,11 @@ impl Backend for Gpu {
     fn allocate(&self, bytes: usize) -> Result<Arc<dyn DeviceMemory>> {
         let stream = self.transfers.clone().ok_or_else(no_device)?;
         Ok(Arc::new(Allocation::new(stream, bytes)?))
+    }
+
+    fn pinned_tensor(&self, dtype: DType, shape: &[usize]) -> Option<Tensor> {
+        let pinned = self.device.as_ref()?.pinned_tensor(dtype, shape);
+        pinned.inspect_err(|error| tracing::debug!("copying through a stage: {error}")).ok()
     }
 }
 

@@ -239,7 +239,10 @@ impl Runner for GpuRunner {
     }
 
     fn copy_to_host(&mut self, from: &DeviceTensor, to: &mut Tensor) -> Result<()> {
-        self.staging.download(&self.stream, to.bytes_mut(), from.address())?;
+        match to.is_pinned() {
+            true => self.stream.download(to.bytes_mut(), from.address())?,
+            false => self.staging.download(&self.stream, to.bytes_mut(), from.address())?,
+        }
         self.wait()
     }
 }

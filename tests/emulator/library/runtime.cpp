@@ -1,6 +1,7 @@
 // The calls on memory, streams, events and graphs, which HIP and CUDA share.
 
 #include <chrono>
+#include <map>
 #include <optional>
 
 #include "library/call.h"
@@ -12,6 +13,9 @@ namespace {
 struct Replay {
   Graph graph;
 };
+
+// The lengths of the ranges that the program has pinned itself.
+std::map<const Byte*, size_t> registered;
 
 void require_device(const void* start, size_t bytes) {
   REQUIRE(is_inside(Memory::DEVICE, start, bytes), INVALID_VALUE,
@@ -90,6 +94,27 @@ BOTH(hipHostMalloc, cuMemHostAlloc, (void** start, size_t bytes, unsigned)) {
   return allocate_call(Memory::PINNED, start, bytes);
 }
 BOTH(hipHostFree, cuMemFreeHost, (void* start)) { return free_call(Memory::PINNED, start); }
+
+BOTH(hipHostRegister, cuMemHostRegister_v2, (Byte * start, size_t bytes, unsigned)) {
+  return call([&] {
+    forbid_while_thread_captures("pinning");
+    const auto overlaps = [&](auto range) {
+      return range.first < start + bytes && start < range.first + range.second;
+    };
+    REQUIRE(bytes > 0 && std::ranges::none_of(registered, overlaps), INVALID_VALUE,
+            "the range is empty, or pinned already");
+    registered[start] = bytes;
+    ++live_objects;
+  });
+}
+
+BOTH(hipHostUnregister, cuMemHostUnregister, (Byte * start)) {
+  return call(Needs::CONTEXT_TO_RELEASE, [&] {
+    forbid_while_thread_captures("unpinning");
+    REQUIRE(registered.erase(start), INVALID_VALUE, "the memory was not pinned");
+    --live_objects;
+  });
+}
 
 BOTH(hipMemcpyHtoDAsync, cuMemcpyHtoDAsync_v2,
      (Byte * to, const Byte* from, size_t bytes, Stream* stream)) {

@@ -49,6 +49,8 @@ entry_points! {
         free(DeviceAddress) = ["hipFree", "cuMemFree_v2"];
         allocate_pinned(*mut *mut u8, usize, c_uint) = ["hipHostMalloc", "cuMemHostAlloc"];
         free_pinned(*mut u8) = ["hipHostFree", "cuMemFreeHost"];
+        pin(*mut u8, usize, c_uint) = ["hipHostRegister", "cuMemHostRegister_v2"];
+        unpin(*mut u8) = ["hipHostUnregister", "cuMemHostUnregister"];
         upload(DeviceAddress, *const u8, usize, Handle) =
             ["hipMemcpyHtoDAsync", "cuMemcpyHtoDAsync_v2"];
         download(*mut u8, DeviceAddress, usize, Handle) =

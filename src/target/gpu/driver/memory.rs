@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::{env, ptr, slice};
 
 use super::Device;
-use crate::{Error, ErrorKind, Result};
+use crate::{DType, Error, ErrorKind, Result, Tensor};
 
 /// An address in a device's memory.
 pub type DeviceAddress = u64;
@@ -84,6 +84,29 @@ impl Device {
         // SAFETY: the allocation has at least `bytes` bytes.
         unsafe { start.write_bytes(0, bytes) };
         Ok(PinnedBuffer { device: self.clone(), start, bytes })
+    }
+
+    /// A tensor in ordinary memory that is then locked. Unlike the driver's own pinned memory, it
+    /// can still be read after a fork.
+    pub fn pinned_tensor(&self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
+        Tensor::pinned(dtype, shape, |pages| {
+            let (start, bytes) = (pages.as_mut_ptr(), pages.len());
+            // SAFETY: the tensor drops the lock before it frees the pages.
+            self.call("pinning a tensor", |c| unsafe { (c.pin)(start, bytes, 0) })?;
+            Ok(Box::new(PageLock { device: self.clone(), start: start.expose_provenance() }))
+        })
+    }
+}
+
+struct PageLock {
+    device: Device,
+    start: usize,
+}
+
+impl Drop for PageLock {
+    fn drop(&mut self) {
+        // SAFETY: the pages are still allocated, and this lock pinned them.
+        self.device.release(|c| unsafe { (c.unpin)(ptr::with_exposed_provenance_mut(self.start)) });
     }
 }
 
