@@ -14,6 +14,9 @@ pub(crate) use mapped::copy_once;
 
 use crate::{Error, Result};
 
+/// How the name of a file that is still being written starts. A killed writer leaves one behind.
+pub(crate) const SCRATCH_PREFIX: &str = ".hipwright-";
+
 /// Maps a regular file, and reads anything else (a pipe) up to protobuf's limit of 2 GiB.
 pub(crate) fn read(path: &Path) -> Result<Bytes> {
     File::open(path).and_then(|file| contents(&file)).map_err(|cause| Error::io(path, cause))
@@ -38,11 +41,28 @@ pub(crate) enum Held {
     Open { file: Arc<File>, path: PathBuf, stamp: Stamp, range: Range<usize> },
 }
 
-/// A file's length and the time of its last change.
-type Stamp = (u64, Option<SystemTime>);
+/// What tells one version of a file from another.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Stamp {
+    pub bytes: u64,
+    modified: Option<SystemTime>,
+}
 
-fn stamp(file: &File) -> io::Result<Stamp> {
-    file.metadata().map(|facts| (facts.len(), facts.modified().ok()))
+impl Stamp {
+    pub fn of(file: &File) -> io::Result<Self> {
+        file.metadata().map(|facts| Self { bytes: facts.len(), modified: facts.modified().ok() })
+    }
+
+    /// Fails unless `file`, which messages call `path`, is still this version.
+    pub fn require_of(self, file: &File, path: &Path) -> Result<()> {
+        match Self::of(file).is_ok_and(|now| now == self) {
+            true => Ok(()),
+            false => {
+                Err(Error::io(path, "the file has changed since it was loaded")
+                    .help("load it again"))
+            }
+        }
+    }
 }
 
 impl Held {
@@ -51,15 +71,15 @@ impl Held {
     pub fn open(path: &Path) -> Result<Self> {
         let open = || {
             let file = File::open(path)?;
-            let stamp = stamp(&file)?;
-            if stamp.0 <= Self::MOST_KEPT_BYTES {
+            let stamp = Stamp::of(&file)?;
+            if stamp.bytes <= Self::MOST_KEPT_BYTES {
                 return Ok(Self::Kept(Bytes::copy_from_slice(&contents(&file)?)));
             }
             Ok(Self::Open {
                 file: file.into(),
                 path: path.into(),
                 stamp,
-                range: 0..stamp.0 as usize,
+                range: 0..stamp.bytes as usize,
             })
         };
         open().map_err(|cause: io::Error| Error::io(path, cause))
@@ -68,11 +88,8 @@ impl Held {
     pub fn read(&self) -> Result<Bytes> {
         match self {
             Self::Kept(bytes) => Ok(bytes.clone()),
-            Self::Open { file, path, stamp: known, range } => {
-                if stamp(file).ok().as_ref() != Some(known) {
-                    return Err(Error::io(path, "the file has changed since it was loaded")
-                        .help("load it again"));
-                }
+            Self::Open { file, path, stamp, range } => {
+                stamp.require_of(file, path)?;
                 Ok(contents(file).map_err(|cause| Error::io(path, cause))?.slice(range.clone()))
             }
         }
@@ -88,12 +105,6 @@ impl Held {
             }
             _ => Self::Kept(part.clone()),
         }
-    }
-}
-
-impl From<Bytes> for Held {
-    fn from(bytes: Bytes) -> Self {
-        Self::Kept(bytes)
     }
 }
 
@@ -124,7 +135,9 @@ pub fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>
 fn write_beside(path: &Path, fill: impl FnOnce(&File) -> io::Result<()>) -> io::Result<()> {
     let folder = path.parent().unwrap_or(Path::new("."));
     // `tempfile`'s own files are private; one opened here has the permissions of the umask.
-    let scratch = tempfile::Builder::new().make_in(folder, |name| File::create_new(name))?;
+    let scratch = tempfile::Builder::new()
+        .prefix(SCRATCH_PREFIX)
+        .make_in(folder, |name| File::create_new(name))?;
     fill(scratch.as_file())?;
     scratch.persist(path)?;
     Ok(())

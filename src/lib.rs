@@ -1,6 +1,7 @@
 //! hipwright compiles an ONNX model into fused, tuned kernels and runs it.
 
 pub mod autotune;
+pub mod cache;
 pub mod check;
 pub mod cli;
 pub mod error;

@@ -48,6 +48,14 @@ impl io::Write for Line<'_> {
     }
 }
 
+/// Does one stage of a load or a compile, and logs at the level `DEBUG` how long it took.
+pub(crate) fn timed<T>(stage: &str, work: impl FnOnce() -> T) -> T {
+    let began = Instant::now();
+    let result = work();
+    tracing::debug!("{stage} took {:.1?}", began.elapsed());
+    result
+}
+
 /// Logs a long compile's progress every two seconds, so that a watchdog sees it is alive.
 pub fn progress() -> ProgressCallback {
     progress_every(Duration::from_secs(2))

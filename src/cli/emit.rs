@@ -7,7 +7,7 @@ use anyhow::Result;
 use serde_json::json;
 
 use super::inputs::InputFlags;
-use super::load::ModelFlags;
+use super::load::{ModelFlags, WholeFile};
 use super::render;
 use super::target::{self, TargetFlags};
 use super::usage::Misuse;
@@ -85,10 +85,9 @@ impl Read {
         self.model.protect_from(self.output.output.as_deref())?;
         let model = self.model.load()?;
         let is_saveable =
-            self.output.binary || (self.model.is_whole_file() && self.stop_after.is_none());
+            self.output.binary || (model.whole.is_some() && self.stop_after.is_none());
         if let Some(path) = self.output.saves_to().filter(|_| is_saveable) {
-            let (target, options) = model.compiled.unwrap_or_default();
-            return Ok(self.model.to_save(target, options)?.save(path)?);
+            return WholeFile::save(model.whole, model.compiled.unwrap_or_default(), path);
         }
         let mut program = model.program;
         if self.model.optimize {
@@ -155,7 +154,7 @@ impl Compile {
                     "the model's structure depends on its inputs, so runs will need a compiler"
                 );
             }
-            return Ok(self.model.to_save(Some(target), options)?.save(path)?);
+            return WholeFile::save(model.whole, (Some(target), options), path);
         }
         let text = match self.output.json {
             true => {

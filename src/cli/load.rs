@@ -8,9 +8,10 @@ use super::edit::EditFlags;
 use super::sizes::SizeFlags;
 use super::usage::Misuse;
 use crate::ir::{Builder, Program, Sizes, Type};
+use crate::onnx::{ImportOptions, ModelFile};
 use crate::saved::SavedProgram;
 use crate::target::{CompileOptions, Target};
-use crate::{DType, Error, onnx};
+use crate::{DType, Error};
 
 #[derive(clap::Args)]
 pub struct ModelFlags {
@@ -47,24 +48,43 @@ pub struct Model {
     pub sizes: Sizes,
     /// What a saved program was compiled for.
     pub compiled: Option<(Option<Target>, CompileOptions)>,
+    /// What to save, unless the program is built in or has been edited.
+    pub whole: Option<WholeFile>,
+}
+
+pub struct WholeFile(ModelFile, ImportOptions);
+
+impl WholeFile {
+    pub fn save(
+        whole: Option<Self>,
+        (target, options): (Option<Target>, CompileOptions),
+        path: &Path,
+    ) -> Result<()> {
+        let edited = || Misuse("only a whole model file can be saved: add --text".into());
+        let Self(model, import) = whole.ok_or_else(edited)?;
+        Ok(SavedProgram { model, import, target, options }.save(path)?)
+    }
 }
 
 impl ModelFlags {
     pub fn load(&self) -> Result<Model> {
         let import = self.sizes.import_options()?;
-        let (program, compiled) = match &self.model {
-            Some(path) if SavedProgram::is_at(path) => {
-                let saved = SavedProgram::load(path)?;
-                let program = saved.program().map_err(|error| error.at(path.display()))?;
-                (program, Some((saved.target, saved.options)))
-            }
+        let (program, compiled, whole) = match &self.model {
             Some(path) => {
-                (onnx::load(path, &import).map_err(|error| by_suffix(path, error))?, None)
+                let (file, located) =
+                    (ModelFile::open(path)?, |error: Error| error.at(path.display()));
+                let (file, import, compiled) = match SavedProgram::within(&file).map_err(located)? {
+                    Some(saved) => (saved.model, saved.import, Some((saved.target, saved.options))),
+                    None => (file, import, None),
+                };
+                let program =
+                    file.import(&import).map_err(|error| by_suffix(path, located(error)))?;
+                (program, compiled, self.edits.keeps_meaning().then_some(WholeFile(file, import)))
             }
-            None => (matrix_product()?, None),
+            None => (matrix_product()?, None, None),
         };
         let sizes = self.sizes.run_sizes(&program)?;
-        Ok(Model { program: self.edits.apply(program)?, sizes, compiled })
+        Ok(Model { program: self.edits.apply(program)?, sizes, compiled, whole })
     }
 
     /// What reports call the model.
@@ -72,32 +92,15 @@ impl ModelFlags {
         self.model.as_ref().map_or("--test".into(), |path| path.display().to_string())
     }
 
-    /// Whether [`Self::to_save`] has something to save.
-    pub fn is_whole_file(&self) -> bool {
-        self.model.is_some() && self.edits.keeps_meaning()
-    }
-
     /// Refuses to write over the ONNX file, which nothing that is written could stand in for.
     pub fn protect_from(&self, output: Option<&Path>) -> Result<(), Misuse> {
         let real = |path: Option<&Path>| path?.canonicalize().ok();
         match real(output).filter(|output| real(self.model.as_deref()).as_ref() == Some(output)) {
-            Some(model) if !SavedProgram::is_at(&model) => {
+            Some(model) if SavedProgram::load(&model).is_err() => {
                 Err(Misuse(format!("-o would replace the model {}", model.display())))
             }
             _ => Ok(()),
         }
-    }
-
-    /// The model as a program to save, with the given settings.
-    pub fn to_save(&self, target: Option<Target>, options: CompileOptions) -> Result<SavedProgram> {
-        let (Some(path), true) = (&self.model, self.edits.keeps_meaning()) else {
-            return Err(Misuse("only a whole model file can be saved: add --text".into()).into());
-        };
-        if SavedProgram::is_at(path) {
-            return Ok(SavedProgram { target, options, ..SavedProgram::load(path)? });
-        }
-        let (model, import) = (onnx::self_contained(path)?, self.sizes.import_options()?);
-        Ok(SavedProgram { model, import, target, options })
     }
 }
 

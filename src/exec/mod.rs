@@ -35,7 +35,7 @@ use variants::Variants;
 use crate::inputs::Generator;
 use crate::ir::{Pending, Ports, Program, SizeRange, Symbol, Type};
 use crate::target::{Argument, Backend, CompileOptions, StepInfo, Target};
-use crate::{Error, Result, Tensor, passes};
+use crate::{Error, Result, Tensor, logging, passes};
 
 /// The arguments of a run, by parameter name.
 pub type ParameterMap = HashMap<String, Argument>;
@@ -89,7 +89,8 @@ impl Executable {
         target: Target,
         options: &CompileOptions,
     ) -> Result<Self> {
-        Self::compile_with(program, target, target.open(options)?, options.offload_copy)
+        let backend = logging::timed("opening the target", || target.open(options))?;
+        Self::compile_with(program, target, backend, options.offload_copy)
     }
 
     fn compile_with(
@@ -106,7 +107,7 @@ impl Executable {
             main = passes::insert_offload_copies(&main)?;
         }
         let output_types = main.outputs().iter().map(|&output| main.ty(output).clone()).collect();
-        let schedule = partition::schedule(main, &*backend)?;
+        let schedule = logging::timed("compiling", || partition::schedule(main, &*backend))?;
         Ok(Self(Arc::new(Shared {
             target,
             backend,

@@ -1,58 +1,90 @@
 //! Tensor data in files beside the model.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Component, Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use super::proto::EntryProto;
-use crate::{Error, Result};
+use crate::file::Stamp;
+use crate::{DType, Error, Result, Tensor};
 
-/// A checked stretch of a data file.
-pub struct External {
-    path: PathBuf,
-    file: File,
+/// A model may have a file for each tensor, and a process may open only so many.
+const MOST_KEPT_OPEN: usize = 16;
+
+/// One model's data files. Each must stay as it was when it was first read.
+pub struct DataFiles {
+    model: PathBuf,
+    known: Mutex<HashMap<String, Known>>,
 }
 
-impl External {
-    /// Opens the data that `entries` describe, which must be `length` bytes beside the file `model`.
-    pub fn open(entries: &[EntryProto], model: Option<&Path>, length: u64) -> Result<Self> {
-        let entry = |key: &str| {
-            let found = entries.iter().find(|entry| entry.key == key);
-            found.map(|entry| String::from_utf8_lossy(&entry.value))
-        };
-        let number = |key: &str, default: u64| {
-            entry(key).map_or(Ok(default), |text| {
-                let message = || format!("the external data's {key} {text:?} is not a byte count");
-                text.parse().map_err(|_| Error::invalid_model(message()))
-            })
-        };
-        let model = model.ok_or_else(|| {
-            Error::unsupported("external data cannot be found for a model in memory")
-                .help("load the model from its file")
-        })?;
-        let path = confined(model, &entry("location").unwrap_or_default())?;
-        let (offset, stated) = (number("offset", 0)?, number("length", length)?);
-        if stated != length && stated != 0 {
-            return Err(Error::invalid_model(format!(
-                "the external data has {stated} bytes, but its shape needs {length}"
-            )));
-        }
+struct Known {
+    stamp: Stamp,
+    /// An open file outlasts its replacement.
+    file: Option<Arc<File>>,
+}
+
+impl DataFiles {
+    /// Those beside the file `model`, which need not exist.
+    pub fn beside(model: &Path) -> Self {
+        let model = std::path::absolute(model).unwrap_or(model.into());
+        Self { model, known: Mutex::default() }
+    }
+
+    /// A tensor whose first `length` bytes are the data that `entries` describe.
+    pub fn read(
+        &self,
+        entries: &[EntryProto],
+        (dtype, shape): (DType, &[usize]),
+        length: usize,
+    ) -> Result<Tensor> {
+        let (location, offset) = place(entries, length as u64)?;
+        let path = self.model.with_file_name(&location);
         let io = |cause| Error::io(&path, cause);
-        let mut file = File::open(&path).map_err(io)?;
-        let size = file.metadata().map_err(io)?.len();
-        if offset.saturating_add(length) > size {
+        // The lock also covers the files' positions.
+        let mut known = self.known.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut file = match known.get(&location).and_then(|it| it.file.clone()) {
+            Some(file) => file,
+            None => File::open(confined(&self.model, &location)?).map_err(io)?.into(),
+        };
+        let stamp = Stamp::of(&file).map_err(io)?;
+        let kept = (known.len() < MOST_KEPT_OPEN).then(|| file.clone());
+        let first = known.entry(location).or_insert(Known { stamp, file: kept }).stamp;
+        first.require_of(&file, &path)?;
+        if offset.saturating_add(length as u64) > stamp.bytes {
             let cause = format!(
-                "the external data is too short: it has {size} bytes, and {length} are needed from offset {offset}"
+                "the external data is too short: it has {} bytes, and {length} are needed from offset {offset}",
+                stamp.bytes
             );
             return Err(Error::io(&path, cause).help("download or export the file again"));
         }
+        let mut tensor = Tensor::zeros(dtype, shape)?;
         file.seek(SeekFrom::Start(offset)).map_err(io)?;
-        Ok(Self { path, file })
+        file.read_exact(&mut tensor.bytes_mut()[..length]).map_err(io)?;
+        Ok(tensor)
     }
+}
 
-    pub fn read_into(mut self, bytes: &mut [u8]) -> Result<()> {
-        self.file.read_exact(bytes).map_err(|cause| Error::io(&self.path, cause))
+/// The file's name and the offset in it, for data that must be `length` bytes.
+fn place(entries: &[EntryProto], length: u64) -> Result<(String, u64)> {
+    let entry = |key: &str| {
+        let found = entries.iter().find(|entry| entry.key == key);
+        found.map(|entry| String::from_utf8_lossy(&entry.value))
+    };
+    let number = |key: &str, default: u64| {
+        entry(key).map_or(Ok(default), |text| {
+            let message = || format!("the external data's {key} {text:?} is not a byte count");
+            text.parse().map_err(|_| Error::invalid_model(message()))
+        })
+    };
+    let stated = number("length", length)?;
+    if stated != length && stated != 0 {
+        return Err(Error::invalid_model(format!(
+            "the external data has {stated} bytes, but its shape needs {length}"
+        )));
     }
+    Ok((entry("location").unwrap_or_default().into(), number("offset", 0)?))
 }
 
 /// The regular file at `location`, which may not lead out of the model's folder.
@@ -69,7 +101,7 @@ fn confined(model: &Path, location: &str) -> Result<PathBuf> {
     if !Path::new(location).components().all(descends) {
         return Err(outside());
     }
-    let folder = model.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
+    let folder = model.parent().unwrap_or(model);
     let path = folder.join(location);
     let real = path.canonicalize().map_err(|cause| {
         Error::io(&path, format!("the external data cannot be read: {cause}"))

@@ -58,9 +58,9 @@ pub fn lower_graph(
     let stored: rustc_hash::FxHashSet<_> = graph.initializer_names().collect();
     let is_given = |name: &str| names.contains_key(name) || stored.contains(name);
     let nodes = order::schedule(&graph.node, &outputs, &is_given)?;
-    let path = scope.import.model.path.as_deref();
-    let dense = graph.initializer.iter().map(|proto| tensor::decode(proto, path));
-    let sparse = graph.sparse_initializer.iter().map(|proto| tensor::decode_sparse(proto, path));
+    let data = scope.import.model.data.as_deref();
+    let dense = graph.initializer.iter().map(|proto| tensor::decode(proto, data));
+    let sparse = graph.sparse_initializer.iter().map(|proto| tensor::decode_sparse(proto, data));
     for (name, decoded) in graph.initializer_names().zip(dense.chain(sparse)) {
         let decoded = decoded.map_err(|error| error.at(format!("initializer {name:?}")))?;
         if !names.contains_key(name) {

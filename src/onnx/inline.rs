@@ -1,20 +1,15 @@
 //! Folds a model's external data into the model.
 
-use std::path::Path;
-
 use bytes::Bytes;
 use prost::Message;
 
+use super::external::DataFiles;
 use super::proto::{AttributeProto, GraphProto, NodeProto, SparseTensorProto, TensorProto};
 use super::{file, tensor};
 use crate::Result;
 
-/// A model file as bytes that [`super::parse`] takes: the file itself, unless it has external data.
-pub fn self_contained(path: &Path) -> Result<Bytes> {
-    with_data_inside(file::read(path)?, Some(path)).map_err(|error| error.at(path.display()))
-}
-
-pub(crate) fn with_data_inside(bytes: Bytes, path: Option<&Path>) -> Result<Bytes> {
+/// The same bytes, unless the model has external data.
+pub fn with_data_inside(bytes: Bytes, data: Option<&DataFiles>) -> Result<Bytes> {
     let mut model = file::decode_model(bytes.clone())?;
     let mut tensors = Vec::new();
     model.graph.iter_mut().for_each(|graph| in_graph(graph, &mut tensors));
@@ -27,7 +22,7 @@ pub(crate) fn with_data_inside(bytes: Bytes, path: Option<&Path>) -> Result<Byte
         return Ok(bytes);
     }
     for proto in tensors {
-        *proto = tensor::encode(&proto.name, &tensor::decode(proto, path)?);
+        *proto = tensor::encode(&proto.name, &tensor::decode(proto, data)?);
     }
     Ok(model.encode_to_vec().into())
 }

@@ -28,24 +28,21 @@ use std::path::Path;
 
 pub use bytes::Bytes;
 pub use element::ElementType;
-pub use inline::self_contained;
-pub(crate) use inline::with_data_inside;
 pub use ops::operators;
 pub use options::{Extent, ImportOptions};
 pub use ports::{read_port, write_port};
-pub(crate) use source::import;
+pub use source::ModelFile;
 pub use tensor::{read_tensor, write_tensor};
 
 use crate::Result;
-use crate::file::Held;
 use crate::ir::Program;
 
 /// Imports a model file, with any external data beside it.
 pub fn load(path: &Path, options: &ImportOptions) -> Result<Program> {
-    import(Held::open(path)?, Some(path), options).map_err(|error| error.at(path.display()))
+    ModelFile::open(path)?.import(options).map_err(|error| error.at(path.display()))
 }
 
 /// Imports a model in memory, which cannot have external data.
 pub fn parse(bytes: impl Into<Bytes>, options: &ImportOptions) -> Result<Program> {
-    import(Held::Kept(bytes.into()), None, options)
+    ModelFile::from(bytes.into()).import(options)
 }

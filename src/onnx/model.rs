@@ -1,11 +1,12 @@
 //! A decoded model, checked as a whole before any of it is lowered.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
 
+use super::external::DataFiles;
 use super::proto::{FunctionProto, GraphProto, NodeProto, OperatorSetIdProto};
 use super::{file, ops, order};
 use crate::ir::Metadata;
@@ -23,13 +24,13 @@ pub struct Model {
     pub graph: GraphProto,
     pub opsets: Vec<OperatorSetIdProto>,
     pub metadata: Metadata,
-    /// The model's file, if it has one.
-    pub path: Option<PathBuf>,
+    /// Absent for a model in memory.
+    pub data: Option<Arc<DataFiles>>,
     functions: FxHashMap<(String, String, String), FunctionProto>,
 }
 
 impl Model {
-    pub fn decode(bytes: Bytes, path: Option<PathBuf>) -> Result<Self> {
+    pub fn decode(bytes: Bytes, data: Option<Arc<DataFiles>>) -> Result<Self> {
         let proto = file::decode_model(bytes)?;
         if proto.opset_import.is_empty() && proto.ir_version >= 3 {
             return Err(Error::invalid_model(
@@ -64,7 +65,7 @@ impl Model {
             graph,
             opsets: proto.opset_import,
             metadata,
-            path,
+            data,
             functions: functions.collect(),
         };
         model.check_operators()?;

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use prost::Message;
 
+use super::external::DataFiles;
 use super::proto::ContainerProto;
 use super::{file, tensor};
 use crate::ir::Port;
@@ -22,9 +23,10 @@ pub fn read_port(path: &Path, port: &Port) -> Result<Vec<(String, Tensor)>> {
         .map_err(|cause| Error::io(path, format!("not a sequence or an optional: {cause}")))?;
     let tensors =
         outer.tensors.iter().chain(outer.sequences.iter().flat_map(|inner| &inner.tensors));
+    let data = DataFiles::beside(path);
     let named = |(position, proto)| {
         let decoded =
-            tensor::decode(proto, Some(path)).map_err(|error| error.at(path.display()))?;
+            tensor::decode(proto, Some(&data)).map_err(|error| error.at(path.display()))?;
         Ok((port.tensor_name(position), decoded))
     };
     tensors.enumerate().map(named).collect()

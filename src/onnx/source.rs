@@ -1,43 +1,78 @@
-//! Keeps the way back to a model, for importing it again with what a run has found out.
+//! Keeps the way back to a model, for saving it or importing it again with what a run has found.
 
 use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
+use bytes::Bytes;
+
+use super::external::DataFiles;
 use super::model::Model;
-use super::{ImportOptions, interface};
+use super::{ImportOptions, inline, interface};
 use crate::file::Held;
 use crate::ir::{Findings, Program, Source};
-use crate::{Result, fork};
+use crate::{Result, fork, logging};
 
-struct ModelSource {
-    contents: Held,
-    path: Option<PathBuf>,
-    options: ImportOptions,
+/// An ONNX model and its external data, as they were when it was opened. A later read gives the
+/// same model or an error, whatever has happened to the files.
+#[derive(Clone)]
+pub struct ModelFile {
+    pub(crate) contents: Held,
+    data: Option<Arc<DataFiles>>,
 }
 
-/// Imports a model whose external data lies beside `path`.
-pub(crate) fn import(
-    contents: Held,
-    path: Option<&Path>,
-    options: &ImportOptions,
-) -> Result<Program> {
-    fork::revive_thread_pool();
-    let path = path.and_then(|path| std::path::absolute(path).ok());
-    let source = ModelSource { contents, path, options: options.clone() };
-    let program = source.import(&Findings::default())?;
-    Ok(Program { source: Some(Arc::new(source)), ..program })
+impl ModelFile {
+    /// A file with any external data beside it.
+    pub fn open(path: &Path) -> Result<Self> {
+        Ok(Self { contents: Held::open(path)?, data: Some(DataFiles::beside(path).into()) })
+    }
+
+    /// Looks for external data in `folder` instead.
+    pub fn with_data_in(self, folder: &Path) -> Self {
+        Self { data: Some(DataFiles::beside(&folder.join("model.onnx")).into()), ..self }
+    }
+
+    pub fn import(&self, options: &ImportOptions) -> Result<Program> {
+        fork::revive_thread_pool();
+        let source = ModelSource { file: self.clone(), options: options.clone() };
+        let program = source.import(&Findings::default())?;
+        Ok(Program { source: Some(Arc::new(source)), ..program })
+    }
+
+    /// The model's bytes, with any external data moved inside.
+    pub fn self_contained(&self) -> Result<Bytes> {
+        inline::with_data_inside(self.contents.read()?, self.data.as_deref())
+    }
+}
+
+impl From<Bytes> for ModelFile {
+    fn from(bytes: Bytes) -> Self {
+        Held::Kept(bytes).into()
+    }
+}
+
+impl From<Held> for ModelFile {
+    fn from(contents: Held) -> Self {
+        Self { contents, data: None }
+    }
+}
+
+struct ModelSource {
+    file: ModelFile,
+    options: ImportOptions,
 }
 
 impl Source for ModelSource {
     fn import(&self, findings: &Findings) -> Result<Program> {
-        let model = Model::decode(self.contents.read()?, self.path.clone())?;
-        interface::import(&model, &self.options, findings)
+        logging::timed("importing", || {
+            let model = Model::decode(self.file.contents.read()?, self.file.data.clone())?;
+            interface::import(&model, &self.options, findings)
+        })
     }
 }
 
 impl fmt::Debug for ModelSource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ModelSource").field("path", &self.path).finish_non_exhaustive()
+        f.debug_struct("ModelSource").finish_non_exhaustive()
     }
 }

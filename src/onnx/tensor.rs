@@ -6,7 +6,7 @@ use bytes::Bytes;
 use prost::Message;
 
 use super::element::ElementType;
-use super::external::External;
+use super::external::DataFiles;
 use super::proto::{SparseTensorProto, TensorProto};
 use crate::{DType, Error, Result, Tensor};
 
@@ -14,7 +14,8 @@ use crate::{DType, Error, Result, Tensor};
 pub fn read_tensor(path: &Path) -> Result<Tensor> {
     let proto = TensorProto::decode(super::file::read(path)?);
     let proto = proto.map_err(|cause| Error::invalid_input(format!("not a TensorProto: {cause}")));
-    proto.and_then(|proto| decode(&proto, Some(path))).map_err(|error| error.at(path.display()))
+    let data = DataFiles::beside(path);
+    proto.and_then(|proto| decode(&proto, Some(&data))).map_err(|error| error.at(path.display()))
 }
 
 /// Replaces the file at `path` with one `TensorProto`.
@@ -38,8 +39,7 @@ pub(super) fn encode(name: &str, tensor: &Tensor) -> TensorProto {
     }
 }
 
-/// Decodes a tensor of the file at `source`, beside which its external data lies.
-pub(super) fn decode(proto: &TensorProto, source: Option<&Path>) -> Result<Tensor> {
+pub(super) fn decode(proto: &TensorProto, data: Option<&DataFiles>) -> Result<Tensor> {
     let element = ElementType::from_code(proto.data_type)?;
     let (shape, bits) = (extents(&proto.dims)?, element.bits());
     let total = shape.iter().try_fold(bits, |total, &size| total.checked_mul(size));
@@ -49,19 +49,20 @@ pub(super) fn decode(proto: &TensorProto, source: Option<&Path>) -> Result<Tenso
             "the data has {found} bytes, but the shape {shape:?} needs {length}"
         ))
     };
-    let zeros = || Tensor::zeros(element.storage(), &shape);
     let mut tensor;
     if proto.data_location == 1 {
-        let external = External::open(&proto.external_data, source, length as u64)?;
-        tensor = zeros()?;
-        external.read_into(&mut tensor.bytes_mut()[..length])?;
+        let data = data.ok_or_else(|| {
+            Error::unsupported("external data cannot be found for a model in memory")
+                .help("load the model from its file")
+        })?;
+        tensor = data.read(&proto.external_data, (element.storage(), &shape), length)?;
     } else {
         let bytes = proto.raw_data.clone().filter(|raw| !raw.is_empty());
         let bytes = bytes.unwrap_or_else(|| typed_bytes(proto, element).into());
         if bytes.len() != length {
             return Err(mismatch(bytes.len()));
         }
-        tensor = zeros()?;
+        tensor = Tensor::zeros(element.storage(), &shape)?;
         crate::file::copy_once(&bytes, &mut tensor.bytes_mut()[..length]);
     }
     if bits < 8 {
@@ -72,8 +73,8 @@ pub(super) fn decode(proto: &TensorProto, source: Option<&Path>) -> Result<Tenso
     Ok(tensor.with_narrow(element.narrow()))
 }
 
-pub(super) fn decode_sparse(proto: &SparseTensorProto, source: Option<&Path>) -> Result<Tensor> {
-    let (values, indices) = (decode(&proto.values, source)?, decode(&proto.indices, source)?);
+pub(super) fn decode_sparse(proto: &SparseTensorProto, data: Option<&DataFiles>) -> Result<Tensor> {
+    let (values, indices) = (decode(&proto.values, data)?, decode(&proto.indices, data)?);
     let shape = extents(&proto.dims)?;
     let mut dense = Tensor::zeros(values.dtype(), &shape)?;
     // Each index is either one position in the flattened tensor or a row of coordinates.

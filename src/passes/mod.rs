@@ -30,7 +30,7 @@ pub use offload::insert_offload_copies;
 
 use crate::ir::Module;
 use crate::target::Backend;
-use crate::{Error, Result};
+use crate::{Error, Result, logging};
 
 /// Gives a new module, unless it found nothing to change.
 type Pass = fn(&Module, &dyn Backend) -> Result<Option<Module>>;
@@ -112,7 +112,7 @@ fn run(
     for (name, pass) in passes {
         crate::interrupt::check()?;
         if !settled.contains(name)
-            && let Some(changed) = pass(&module, backend)?
+            && let Some(changed) = logging::timed(name, || pass(&module, backend))?
         {
             module = dead_code::remove(changed)?;
             if cfg!(debug_assertions) {

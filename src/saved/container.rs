@@ -28,9 +28,6 @@ pub fn write(out: &mut dyn Write, sections: &[&[u8]]) -> io::Result<()> {
 
 /// The sections, which share the memory of `bytes`.
 pub fn read(mut bytes: Bytes) -> Result<Vec<Bytes>> {
-    if !bytes.starts_with(MAGIC) {
-        return Err(Error::invalid_model("this is not a program that hipwright saved"));
-    }
     let (body, checksum) = bytes.split_last_chunk().ok_or_else(damaged)?;
     if body.len() < MAGIC.len() || xxh3_64(body) != u64::from_le_bytes(*checksum) {
         return Err(damaged());

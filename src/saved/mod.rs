@@ -4,18 +4,16 @@
 mod container;
 mod manifest;
 
-use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::path::Path;
 
-use bytes::Bytes;
 use manifest::Manifest;
 
 use crate::exec::Executable;
 use crate::ir::Program;
-use crate::onnx::{self, ImportOptions};
+use crate::onnx::{ImportOptions, ModelFile};
 use crate::target::{CompileOptions, Target};
-use crate::{Result, file};
+use crate::{Error, Result, file, logging};
 
 /// All that is needed to make an [`Executable`] again, without the model's files or a compiler.
 ///
@@ -24,7 +22,7 @@ use crate::{Result, file};
 /// use hipwright::target::Target;
 ///
 /// let saved = SavedProgram {
-///     model: hipwright::onnx::self_contained("models/example.onnx".as_ref())?,
+///     model: hipwright::onnx::ModelFile::open("models/example.onnx".as_ref())?,
 ///     import: Default::default(),
 ///     target: Some(Target::Cpu),
 ///     options: Default::default(),
@@ -39,8 +37,7 @@ use crate::{Result, file};
 /// ```
 #[derive(Clone)]
 pub struct SavedProgram {
-    /// An ONNX model without external data.
-    pub model: Bytes,
+    pub model: ModelFile,
     pub import: ImportOptions,
     /// Absent if the program was saved without being compiled.
     pub target: Option<Target>,
@@ -49,25 +46,20 @@ pub struct SavedProgram {
 }
 
 impl SavedProgram {
-    /// Whether a regular file starts as a saved program does. Its name plays no part.
-    pub fn is_at(path: &Path) -> bool {
-        let mut start = [0; container::MAGIC.len()];
-        path.is_file()
-            && File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok()
-            && Self::is_in(&start)
-    }
-
-    /// Whether these bytes start as a saved program does.
-    pub fn is_in(bytes: &[u8]) -> bool {
-        bytes.starts_with(container::MAGIC)
-    }
-
     pub fn load(path: &Path) -> Result<Self> {
-        Self::from_bytes(file::read(path)?).map_err(|error| error.at(path.display()))
+        let other = || Error::invalid_model("this is not a program that hipwright saved");
+        let found = Self::within(&ModelFile::open(path)?).and_then(|found| found.ok_or_else(other));
+        found.map_err(|error| error.at(path.display()))
     }
 
-    pub fn from_bytes(bytes: Bytes) -> Result<Self> {
-        let sections = container::read(bytes)?;
+    /// The saved program that a file turns out to hold, whatever its name. Nothing if it does not
+    /// start as one.
+    pub fn within(file: &ModelFile) -> Result<Option<Self>> {
+        let bytes = file.contents.read()?;
+        if !bytes.starts_with(container::MAGIC) {
+            return Ok(None);
+        }
+        let sections = logging::timed("checking the file", || container::read(bytes.clone()))?;
         let [manifest, model, artifacts @ ..] = &sections[..] else {
             return Err(container::damaged());
         };
@@ -79,27 +71,36 @@ impl SavedProgram {
             options.artifacts.entries().insert(u128::from_le_bytes(*key), value.to_vec());
         }
         let (import, target) = (manifest.import_options(), manifest.target()?);
-        Ok(Self { model: model.clone(), import, target, options })
+        let model = file.contents.clone().part(&bytes, model).into();
+        Ok(Some(Self { model, import, target, options }))
     }
 
     /// Replaces the file at `path`, or leaves it as it was.
     pub fn save(&self, path: &Path) -> Result<()> {
-        file::replace(path, |out| self.write(out))
+        let model = self.model.self_contained()?;
+        file::replace(path, |out| self.write(&model, out))
     }
 
-    pub fn write(&self, out: &mut dyn Write) -> io::Result<()> {
+    /// What [`Self::save`] would write.
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        let written = self.write(&self.model.self_contained()?, &mut bytes);
+        written.map(|()| bytes).map_err(|cause| Error::internal(cause.to_string()))
+    }
+
+    fn write(&self, model: &[u8], out: &mut dyn Write) -> io::Result<()> {
         let manifest =
             serde_json::to_vec(&Manifest::new(&self.import, self.target, &self.options))?;
         let entries = self.options.artifacts.entries();
         let artifacts: Vec<_> =
             entries.iter().map(|(key, value)| [&key.to_le_bytes()[..], value].concat()).collect();
-        let mut sections = vec![&manifest[..], &self.model];
+        let mut sections = vec![&manifest[..], model];
         sections.extend(artifacts.iter().map(Vec::as_slice));
         container::write(out, &sections)
     }
 
     pub fn program(&self) -> Result<Program> {
-        onnx::parse(self.model.clone(), &self.import)
+        self.model.import(&self.import)
     }
 
     /// Compiles only the kernels that are not among the artifacts, and adds them.

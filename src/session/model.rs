@@ -1,16 +1,15 @@
 //! A model through all its life: read, given options, compiled, run and saved.
 
 use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
 
 use super::{Interface, Session};
 use crate::exec::{Executable, ParameterMap, calibrate};
-use crate::file::Held;
 use crate::ir::Program;
-use crate::onnx::{self, ImportOptions};
+use crate::onnx::{ImportOptions, ModelFile};
 use crate::saved::SavedProgram;
 use crate::target::{CompileOptions, EightBit, Target};
 use crate::{Error, Result, logging};
@@ -18,10 +17,7 @@ use crate::{Error, Result, logging};
 /// An ONNX model or a saved program. Its weights are in memory once: as imported, or as compiled.
 #[derive(Clone)]
 pub struct Model {
-    /// The ONNX model's bytes.
-    source: Held,
-    /// The file beside which its external data lies.
-    path: Option<PathBuf>,
+    file: ModelFile,
     import: ImportOptions,
     interface: Arc<Interface>,
     state: State,
@@ -51,30 +47,25 @@ impl Model {
         folder: Option<&Path>,
         import: ImportOptions,
     ) -> Result<Self> {
-        let anchor = folder.map_or(path.into(), in_folder);
-        Self::new(Held::open(path)?, Some(&anchor), import)
-            .map_err(|error| error.at(path.display()))
+        Self::new(ModelFile::open(path)?, folder, import).map_err(|error| error.at(path.display()))
     }
 
     /// As [`Self::open`], with any external data in `folder`.
     pub fn from_bytes(bytes: Bytes, folder: Option<&Path>, import: ImportOptions) -> Result<Self> {
-        Self::new(bytes.into(), folder.map(in_folder).as_deref(), import)
+        Self::new(bytes.into(), folder, import)
     }
 
-    fn new(held: Held, path: Option<&Path>, import: ImportOptions) -> Result<Self> {
-        let bytes = held.read()?;
-        let (source, path, import, target, options) = if SavedProgram::is_in(&bytes) {
-            let SavedProgram { model, import, target, options } =
-                SavedProgram::from_bytes(bytes.clone())?;
-            (held.part(&bytes, &model), None, import, target, options)
-        } else {
-            let path = path.and_then(|path| std::path::absolute(path).ok());
-            (held, path, import, None, CompileOptions::default())
-        };
-        drop(bytes);
-        let program = onnx::import(source.clone(), path.as_deref(), &import)?;
+    fn new(mut file: ModelFile, folder: Option<&Path>, import: ImportOptions) -> Result<Self> {
+        if let Some(folder) = folder {
+            file = file.with_data_in(folder);
+        }
+        let unsaved =
+            |model| SavedProgram { model, import, target: None, options: Default::default() };
+        let saved = SavedProgram::within(&file)?.unwrap_or_else(|| unsaved(file));
+        let program = saved.program()?;
         let (interface, state) = (Interface::of(&program).into(), State::Imported(program.into()));
-        Ok(Self { source, path, import, interface, state, target, options })
+        let SavedProgram { model: file, import, target, options } = saved;
+        Ok(Self { file, import, interface, state, target, options })
     }
 
     pub fn interface(&self) -> &Interface {
@@ -85,7 +76,7 @@ impl Model {
     pub fn program(&self) -> Result<Program> {
         match &self.state {
             State::Imported(program) => Ok((**program).clone()),
-            _ => onnx::import(self.source.clone(), self.path.as_deref(), &self.import),
+            _ => self.file.import(&self.import),
         }
     }
 
@@ -160,19 +151,14 @@ impl Model {
         self.session().is_ok() && self.target == Some(Target::Gpu) && !self.options.offload_copy
     }
 
-    pub fn to_saved(&self) -> Result<SavedProgram> {
-        Ok(SavedProgram {
-            model: onnx::with_data_inside(self.source.read()?, self.path.as_deref())?,
+    pub fn to_saved(&self) -> SavedProgram {
+        SavedProgram {
+            model: self.file.clone(),
             import: self.import.clone(),
             target: self.target,
             options: self.options.clone(),
-        })
+        }
     }
-}
-
-/// The importer looks for external data beside a file, which need not exist.
-fn in_folder(folder: &Path) -> PathBuf {
-    folder.join("model.onnx")
 }
 
 impl fmt::Display for Model {

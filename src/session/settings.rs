@@ -5,10 +5,9 @@ use std::time::Duration;
 
 use crate::interrupt::Limit;
 use crate::onnx::{Extent, ImportOptions};
-use crate::target::gpu::compiler::set_cache_folder;
 use crate::target::gpu::driver::Device;
 use crate::target::{CompileOptions, Precision, Target};
-use crate::{Error, Result};
+use crate::{Error, Result, cache};
 
 /// What a provider's options ask for. `docs/onnxruntime.md` lists them.
 #[derive(Clone)]
@@ -63,7 +62,7 @@ impl Settings {
                 }
             }
             "cache_dir" | "migraphx_model_cache_dir" if value.is_empty() => {}
-            "cache_dir" | "migraphx_model_cache_dir" => set_cache_folder(value.into()),
+            "cache_dir" | "migraphx_model_cache_dir" => cache::set_folder(value.into()),
             "gpu_mem_limit" | "migraphx_mem_limit" => *cap = Some(number(value)?),
             "timeout_ms" => {
                 self.timeout =

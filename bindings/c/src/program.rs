@@ -134,7 +134,7 @@ extern "C" fn migraphx_save(
     path: Text,
     _options: Option<&FileOptions>,
 ) -> Status {
-    guard(|| given(program)?.model()?.to_saved()?.save(&path.path()?))
+    guard(|| given(program)?.model()?.to_saved().save(&path.path()?))
 }
 
 #[unsafe(no_mangle)]

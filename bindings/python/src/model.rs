@@ -215,13 +215,11 @@ impl Model {
     }
 
     fn save(&self, py: Python, path: PathBuf) -> PyResult<()> {
-        self.change(py, move |model| model.to_saved()?.save(&path))
+        self.change(py, move |model| model.to_saved().save(&path))
     }
 
     fn to_bytes(&self, py: Python) -> PyResult<Vec<u8>> {
-        let (saved, mut bytes) = (self.change(py, |model| model.to_saved())?, Vec::new());
-        py.detach(|| saved.write(&mut bytes))?;
-        Ok(bytes)
+        self.change(py, |model| model.to_saved().to_bytes())
     }
 
     fn __str__(&self, py: Python) -> String {

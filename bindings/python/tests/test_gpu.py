@@ -189,7 +189,7 @@ def test_ctrl_c_stops_a_compile(tmp_path: Path, monkeypatch: pytest.MonkeyPatch)
     text = f'<ir_version: 8, opset_import: ["": 18]> many ({inputs}) => ({outputs}) {{ {nodes} }}'
 
     def cached() -> int:
-        return len(list(tmp_path.glob("kernels/*")))
+        return len(list(tmp_path.glob("kernels/*/*")))
 
     def interrupt() -> None:
         while not cached():

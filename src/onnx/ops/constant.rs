@@ -24,10 +24,10 @@ fn constant(_: &Builder, node: &Node) -> Result<Vec<Item>> {
     let [attribute] = &node.proto.attribute[..] else {
         return Err(Error::invalid_model("a constant needs exactly one attribute"));
     };
-    let path = node.scope.import.model.path.as_deref();
+    let data = node.scope.import.model.data.as_deref();
     let tensor = match (attribute.name.as_str(), &attribute.t, &attribute.sparse_tensor) {
-        (_, Some(dense), _) => tensor::decode(dense, path)?,
-        (_, _, Some(sparse)) => tensor::decode_sparse(sparse, path)?,
+        (_, Some(dense), _) => tensor::decode(dense, data)?,
+        (_, _, Some(sparse)) => tensor::decode_sparse(sparse, data)?,
         ("value_float", ..) => Tensor::scalar(Scalar::new(attribute.f.unwrap_or(0.0))),
         ("value_floats", ..) => Tensor::from_slice(&[attribute.floats.len()], &attribute.floats)?,
         ("value_int", ..) => Tensor::scalar(Scalar::new(attribute.i.unwrap_or(0))),
@@ -41,7 +41,7 @@ fn constant(_: &Builder, node: &Node) -> Result<Vec<Item>> {
 
 fn constant_of_shape(b: &Builder, node: &Node) -> Result<Vec<Item>> {
     let fill = match node.attribute("value").and_then(|value| value.t.as_ref()) {
-        Some(proto) => tensor::decode(proto, node.scope.import.model.path.as_deref())?,
+        Some(proto) => tensor::decode(proto, node.scope.import.model.data.as_deref())?,
         None => Tensor::scalar(Scalar::new(0f32)),
     };
     require!(fill.len() == 1, "`value` must hold one element, not {}", fill.len());

@@ -72,6 +72,9 @@ fn reshape(b: &Builder, node: &Node) -> Result<Value> {
             require!(is_negative(b, size) == Some(false), "the size {size} must not be negative");
         }
     }
+    if copies_zero {
+        assume_no_zero_copies(b, &own, &shape)?;
+    }
     if let Some(free) = shape.iter().position(|size| *size == -1) {
         shape[free] = Dim::ONE;
         let rest = Dim::product(&shape);
@@ -82,6 +85,24 @@ fn reshape(b: &Builder, node: &Node) -> Result<Value> {
         require!(fits, "cannot reshape {own:?} to {requested:?}");
     }
     b.reshape(x, &shape)
+}
+
+/// A symbolic size that comes to 0 copies the input's size too. Where that changes the result, the
+/// assumption fails and a variant does it. Where it would be an error, the 0 stays, as exporters mean.
+fn assume_no_zero_copies(b: &Builder, own: &[Dim], shape: &[Dim]) -> Result<()> {
+    let is_zero = |size: &Dim| Dim::ONE - size.least(1);
+    let copied = |(axis, size): (usize, &Dim)| match own.get(axis) {
+        Some(own) if size.constant().is_none() && size != own => is_zero(size) * own,
+        _ => Dim::ZERO,
+    };
+    let copies: Vec<_> = shape.iter().enumerate().map(copied).collect();
+    let mut change = copies.iter().fold(Dim::ZERO, |sum, copy| sum + copy);
+    if change != 0 && !shape.contains(&Dim::from(-1)) {
+        // Only an empty input fits both readings. With any other, the reshape's own check fails.
+        let read = shape.iter().zip(&copies).map(|(size, copy)| size + copy);
+        change = change * read.fold(Dim::ZERO, |zeros, size| zeros + is_zero(&size));
+    }
+    b.assume_equal(&change, &Dim::ZERO)
 }
 
 /// With no elements any size would do for -1, so the other sizes' ratio decides.

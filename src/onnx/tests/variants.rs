@@ -81,6 +81,25 @@ fn a_shape_from_data_needs_no_second_import() {
 }
 
 #[test]
+fn a_symbolic_zero_in_a_reshape_copies_where_that_is_valid() {
+    let inputs = vec![declared("x", FLOAT, &["a", "b"]), declared("like", FLOAT, &["c", "d"])];
+    let program = import(graph(inputs, &["shape = Shape like", "y = Reshape x shape"])).unwrap();
+    let (mut context, imports) = counted(program);
+    let mut reshaped = |x: [usize; 2], like: [usize; 2]| {
+        let y = run(&mut context, [("x", counting(&x)), ("like", counting(&like))]);
+        y.unwrap().shape().to_vec()
+    };
+    assert_eq!(reshaped([2, 6], [3, 4]), [3, 4]);
+    assert_eq!(reshaped([0, 6], [0, 4]), [0, 4]);
+    // A copy would ask for 3x3 elements of none.
+    assert_eq!(reshaped([0, 3], [3, 0]), [3, 0]);
+    assert_eq!(imports(), 0);
+    assert_eq!(reshaped([2, 6], [0, 6]), [2, 6]);
+    assert_eq!(reshaped([0, 3], [0, 0]), [0, 3]);
+    assert_eq!(reshaped([5, 0], [0, 0]), [5, 0]);
+}
+
+#[test]
 fn a_last_element_broadcasts_without_a_variant() {
     let inputs = vec![declared("x", FLOAT, &["n"]), declared("z", FLOAT, &["n"])];
     let mut graph = graph(inputs, &["last = Slice z start end", "y = Sub x last"]);

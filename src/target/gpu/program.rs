@@ -5,6 +5,7 @@ use super::opened::Gpu;
 use super::{families, tuning, weights};
 use crate::Result;
 use crate::ir::{Module, Origins};
+use crate::logging::timed;
 use crate::plan;
 use crate::target::StepInfo;
 use crate::target::kernels::buckets;
@@ -34,7 +35,8 @@ impl Program {
         let stand_ins = buckets::for_plan(module, &plan, &gpu.options.expected_sizes, &gpu.facts);
         let posed =
             Posed::new(&plan, &stand_ins, &gpu.facts, |buffer| moments.get(&buffer).copied());
-        let choices = tuning::choose(gpu, &posed.distinct, &posed.runs)?;
+        let choices =
+            timed("choosing kernels", || tuning::choose(gpu, &posed.distinct, &posed.runs))?;
         choices
             .iter()
             .flat_map(|choice| &choice.solution.kernels)
@@ -46,7 +48,7 @@ impl Program {
         let loaded = all_kernels(&steps).filter(|_| gpu.device.is_some());
         let functions = loaded.map(|kernel| gpu.code.function(kernel)).collect::<Result<_>>()?;
         let load = |device| weights::load(device, &gpu.code, &mut buffers, &steps, &preparations);
-        let weights = gpu.device.as_ref().map(load).transpose()?;
+        let weights = timed("loading weights", || gpu.device.as_ref().map(load).transpose())?;
         buffers.iter_mut().for_each(|buffer| {
             if let Place::Pending(tensor) = &mut buffer.place {
                 *tensor = None;

@@ -70,9 +70,10 @@ impl Step {
                 let message = format!(
                     "a symbolic size comes to {largest} elements, and the limit is {INDEX_LIMIT}"
                 );
-                Error::new(ErrorKind::OutOfMemory, message)
+                // The executor answers this kind with a variant whose sizes are fixed.
+                Error::new(ErrorKind::SizeMismatch, message)
                     .at_nodes(&self.origins)
-                    .help("fix the sizes with `--input-dim`, which allows 64-bit indices")
+                    .help("fix the sizes, which allows 64-bit indices")
             })
     }
 }

@@ -9,7 +9,6 @@ use std::path::PathBuf;
 use std::sync::{Mutex, OnceLock, mpsc};
 use std::thread;
 
-pub use cache::{cache_folder, set_cache_folder};
 pub use worker::serve_if_worker;
 
 use self::cache::Cache;
@@ -17,6 +16,7 @@ use self::rtc::Rtc;
 use self::worker::Worker;
 use super::driver::library::Search;
 use super::driver::{Architecture, Device};
+use crate::cache::Store;
 use crate::{Error, ErrorKind, Result};
 
 /// One self-contained translation unit.
@@ -166,7 +166,7 @@ impl Compiler {
     }
 
     fn cache(&self) -> &Cache {
-        self.cache.get_or_init(|| Cache::new(cache_folder(), self.identity()))
+        self.cache.get_or_init(|| Cache(Store::kernels(self.identity())))
     }
 
     /// Everything but the source that decides the code. The library's file stands for its version,

@@ -1,18 +1,11 @@
 //! The winners of past timings, in the cache folder.
-//!
-//! Each is a file of its own, replaced whole. Processes therefore need no lock, and neither a killed
-//! one nor a damaged file costs any other entry.
-
-use std::fs;
-use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::{Xxh3, xxh3_64};
+use xxhash_rust::xxh3::Xxh3;
 
 use super::Contest;
-use crate::target::gpu::compiler::cache_folder;
+use crate::cache::Store;
 use crate::target::kernels::{Machine, Solution};
-use crate::{Error, file};
 
 /// How wide the search behind an entry was.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -42,28 +35,22 @@ fn version<D>(solution: &Solution<D>) -> String {
 }
 
 /// The entries for one device, compiler and release.
-pub struct Database {
-    folder: Option<PathBuf>,
-}
+pub struct Database(Store);
 
 impl Database {
     pub fn open(device: &impl Machine, compiler: &str) -> Self {
         let (name, multiprocessors) = (device.name(), device.multiprocessors());
-        let identity = format!("{} {name} {multiprocessors} {compiler}", env!("CARGO_PKG_VERSION"));
-        let name = format!("{}-{:016x}", device.architecture(), xxh3_64(identity.as_bytes()));
-        Self { folder: cache_folder().map(|folder| folder.join("tuning").join(name)) }
-    }
-
-    fn path(&self, key: &str, thoroughness: Thoroughness) -> Option<PathBuf> {
-        Some(self.folder.as_ref()?.join(format!("{key}-{thoroughness:?}.json").to_lowercase()))
+        let (release, architecture) = (env!("CARGO_PKG_VERSION"), device.architecture());
+        Self(Store::timings(&format!(
+            "{release} {architecture} {name} {multiprocessors} {compiler}"
+        )))
     }
 
     /// A problem's entries that are at least this thorough, the most thorough first. A missing or
     /// damaged file holds none.
     pub fn entries(&self, key: &str, least: Thoroughness) -> impl Iterator<Item = Entry> {
         let levels = [Thoroughness::Exhaustive, Thoroughness::Quick].into_iter();
-        let read =
-            move |level| serde_json::from_slice(&fs::read(self.path(key, level)?).ok()?).ok();
+        let read = move |level| serde_json::from_slice(&self.0.get(&at(key, level))?).ok();
         levels.filter(move |&level| level >= least).filter_map(read)
     }
 
@@ -76,18 +63,14 @@ impl Database {
         }
     }
 
-    /// A failure costs only a later timing.
     fn insert(&self, key: &str, thoroughness: Thoroughness, entry: &Entry) {
-        let (Some(folder), Some(path)) = (&self.folder, self.path(key, thoroughness)) else {
-            return;
-        };
-        let saved = fs::create_dir_all(folder)
-            .map_err(|cause| Error::io(folder, cause))
-            .and_then(|()| file::replace(&path, |out| Ok(serde_json::to_writer(out, entry)?)));
-        if let Err(error) = saved {
-            tracing::debug!("a tuning result is not kept: {error}");
-        }
+        let text = serde_json::to_vec(entry).expect("an entry is two strings");
+        self.0.insert(&at(key, thoroughness), &text);
     }
+}
+
+fn at(key: &str, thoroughness: Thoroughness) -> String {
+    format!("{key} {thoroughness:?}")
 }
 
 #[cfg(test)]
@@ -101,12 +84,16 @@ mod tests {
     const WRITER: &str = "HIPWRIGHT_TEST_WRITER";
     const ENTRIES: usize = 30;
 
+    fn in_folder(folder: &std::path::Path) -> Database {
+        Database(Store::new(Some(folder.into()), u64::MAX, ""))
+    }
+
     /// The test starts itself eight times. Each writer goes on until it is killed, and says so once
     /// it has finished its first entries.
     #[test]
     fn writers_that_race_and_are_killed_lose_nothing_that_was_finished() {
         if let Some(folder) = env::var_os(WRITER) {
-            let (database, id) = (Database { folder: Some(folder.into()) }, std::process::id());
+            let (database, id) = (in_folder(folder.as_ref()), std::process::id());
             for turn in 0.. {
                 for key in [format!("{id}-{}", turn % ENTRIES), "shared".into()] {
                     let entry = Entry { solution: key.clone(), kernels: "0".repeat(100_000) };
@@ -131,7 +118,7 @@ mod tests {
             writer.wait().unwrap();
             keys.extend((0..ENTRIES).map(|number| format!("{}-{number}", writer.id())));
         }
-        let database = Database { folder: Some(folder.path().into()) };
+        let database = in_folder(folder.path());
         for key in keys {
             assert_eq!(database.entries(&key, Thoroughness::Quick).next().unwrap().solution, key);
         }
