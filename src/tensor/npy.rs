@@ -31,7 +31,8 @@ pub fn read(path: &Path) -> Result<Tensor> {
     parse(&bytes).map_err(|error| error.at(path.display()))
 }
 
-fn parse(mut bytes: &[u8]) -> Result<Tensor> {
+/// As [`read`], of a file's bytes.
+pub fn parse(mut bytes: &[u8]) -> Result<Tensor> {
     let header = NpyHeader::from_reader(&mut bytes)
         .map_err(|cause| Error::invalid_input(format!("not a valid .npy file: {cause}")))?;
     let description = header.dtype().descr();

@@ -7,9 +7,10 @@ use std::{env, fs, thread};
 
 use hipwright::exec::{Executable, ParameterMap};
 use hipwright::ir::Dim;
+use hipwright::session::{Model, RunOptions};
 use hipwright::target::gpu::driver::Device;
 use hipwright::target::{CompileOptions, Target};
-use hipwright::{Tensor, onnx};
+use hipwright::{Tensor, inputs, onnx};
 
 use crate::command::Invocation;
 use crate::support::{data_folder, or_skip};
@@ -45,6 +46,54 @@ fn flat_on_this_gpu() {
         let in_use = || resident_bytes() + free.saturating_sub(device.free_bytes().unwrap());
         stays_flat(DECODER_STEP.as_ref(), Target::Gpu, in_use);
     });
+}
+
+#[test]
+fn eight_threads_share_a_session_on_the_cpu() {
+    alone(|| shared_by_threads(Target::Cpu));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn eight_threads_share_a_session_on_this_gpu() {
+    alone(|| shared_by_threads(Target::Gpu));
+}
+
+/// 100,000 runs at a few sizes, each with the bits that one thread alone got.
+fn shared_by_threads(target: Target) {
+    const THREADS: usize = 8;
+    const ROUNDS: usize = 10;
+    let case = Path::new(DECODER_STEP).join("model.onnx");
+    let mut model = Model::open(&case, Default::default()).unwrap();
+    model.options.offload_copy = true;
+    let session = model.compile(target).unwrap();
+    let run = |arguments: &ParameterMap| {
+        session.run(arguments, &RunOptions::default()).unwrap().to_host().unwrap()
+    };
+    let sample = |seed: usize| {
+        let random = session.executable().parameters().iter().map(|(name, ty)| {
+            let size = |dim: &Dim| dim.constant().map_or(1 + seed % 3, |fixed| fixed as usize);
+            let shape: Vec<_> = ty.shape.iter().map(size).collect();
+            (name.clone(), inputs::random(ty.dtype, &shape, seed as u64).unwrap().into())
+        });
+        let arguments = random.collect();
+        (run(&arguments), arguments)
+    };
+    let samples = Vec::from_iter((0..THREADS).map(sample));
+    let round = |_| {
+        thread::scope(|scope| {
+            for first in 0..THREADS {
+                let turns = samples.iter().cycle().skip(first).take(100_000 / THREADS / ROUNDS);
+                scope.spawn(|| {
+                    turns.for_each(|(right, arguments)| assert_eq!(run(arguments), *right))
+                });
+            }
+        });
+        resident_bytes()
+    };
+    let in_use = Vec::from_iter((0..ROUNDS).map(round));
+    println!("bytes after each round: {in_use:?}");
+    assert!(in_use[ROUNDS - 1] <= in_use[ROUNDS / 4] + SLACK, "memory grew: {in_use:?}");
 }
 
 /// Starts the calling test again in a process of its own, where no other test uses memory.

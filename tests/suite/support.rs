@@ -2,11 +2,17 @@
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::{env, fmt, io, thread};
+use std::{env, fmt, fs, io, thread};
 
 /// A path below the repository's root.
 pub fn repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+/// The files in and below a folder, which need not exist.
+pub fn files(folder: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(folder).into_iter().flatten().map(|entry| entry.unwrap().path());
+    entries.flat_map(|path| if path.is_dir() { files(&path) } else { vec![path] }).collect()
 }
 
 /// Passes on something that a test needs. If it is absent, says that the test is skipped and why;

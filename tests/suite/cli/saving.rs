@@ -8,7 +8,7 @@ use tempfile::tempdir;
 
 use crate::command::{assert_holds, hipwright};
 use crate::emulator;
-use crate::support::or_skip;
+use crate::support::{files, or_skip};
 
 #[test]
 fn a_saved_program_keeps_its_symbolic_sizes_whatever_its_name() {
@@ -75,8 +75,7 @@ fn a_program_compiled_without_a_gpu_runs_on_one_with_its_own_kernels() {
         emulator::hipwright(arch, &format!("compile {model} --arch {arch} -o")).arg(&path).stdout();
         let verify = emulator::hipwright(arch, "verify --gpu").arg(&path);
         verify.env("HIPWRIGHT_CACHE_DIR", &cache).stdout();
-        let compiled = fs::read_dir(cache.join("kernels")).map_or(0, Iterator::count);
-        assert_eq!(compiled, trials, "{arch}");
+        assert_eq!(files(&cache.join("kernels")).len(), trials, "{arch}");
     }
 }
 

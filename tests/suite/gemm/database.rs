@@ -1,11 +1,12 @@
 //! The tuning database, under damage and changes of device.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use super::table;
 use crate::command::Invocation;
 use crate::emulator;
+use crate::support::files;
 
 fn gemm(cache: &Path) -> Invocation {
     let words = "gemm --gpu -p 32,32,1,32 --arithmetic-unit MFMA --type Half -i 1 -j 0 -v 1 --exhaustive-tune";
@@ -15,11 +16,6 @@ fn gemm(cache: &Path) -> Invocation {
 
 fn chooser(command: Invocation) -> String {
     table(&command.stdout()).remove(0)["chosen-by"].clone()
-}
-
-fn files(folder: &Path) -> Vec<PathBuf> {
-    let entries = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
-    entries.flat_map(|path| if path.is_dir() { files(&path) } else { vec![path] }).collect()
 }
 
 #[test]

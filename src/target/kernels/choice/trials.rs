@@ -96,6 +96,11 @@ pub fn time_alone<'a, D: Machine>(
         *microseconds = time * field.footprint(solution).weight;
         samples.push((at, found));
     }
+    if samples.is_empty() {
+        // The device may be short of memory only for now, and a guess must not pass for a winner.
+        contest.choices.truncate(1);
+        contest.worth = None;
+    }
     let differ = !samples.iter().all(|(_, found)| agree(field.work(), &samples[0].1, found));
     if differ || (is_doubted(contest, rig) && !samples.is_empty()) {
         let (witness, right) = referee(field, rig)?.unwrap_or_else(|| (0, samples[0].1.clone()));
