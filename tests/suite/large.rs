@@ -45,15 +45,20 @@ const OF_HALVES: &[Case] = &[
 ];
 
 #[test]
+fn the_same_cases_with_few_rows() {
+    check_all(Target::Cpu, 3 * PERIOD);
+}
+
+#[test]
 #[ignore = "takes 10 GB and minutes"]
 fn past_32_bit_indices_on_the_cpu() {
-    check_all(Target::Cpu);
+    check_all(Target::Cpu, ROWS);
 }
 
 #[test]
 #[ignore = "needs a GPU with 16 GB"]
 fn past_32_bit_indices_on_this_gpu() {
-    check_all(Target::Gpu);
+    check_all(Target::Gpu, ROWS);
 }
 
 fn numbers(b: &Builder, values: &[i64]) -> Result<Value> {
@@ -75,7 +80,7 @@ fn small_integers(dtype: DType, shape: &[usize]) -> Tensor {
 }
 
 /// `HIPWRIGHT_CASES` picks the cases whose names it holds, so that processes can share them.
-fn check_all(target: Target) {
+fn check_all(target: Target, rows: usize) {
     let picked = std::env::var("HIPWRIGHT_CASES");
     for (dtype, cases) in [(DType::U8, OF_BYTES), (DType::F16, OF_HALVES)] {
         let (period, mut whole) = (small_integers(dtype, &[PERIOD, COLUMNS]), None);
@@ -90,15 +95,15 @@ fn check_all(target: Target) {
                 run_once(&program, target, std::slice::from_ref(x)).expect(name).remove(0)
             };
             let began = Instant::now();
-            let found = run(whole.get_or_insert_with(|| repeated(&period)), target);
+            let found = run(whole.get_or_insert_with(|| repeated(&period, rows)), target);
             require_repeats(&run(&period, Target::Ref), &found).expect(name);
             println!("{name} on {target}: right, in {:.1?}", began.elapsed());
         }
     }
 }
 
-fn repeated(period: &Tensor) -> Tensor {
-    let mut whole = Tensor::zeros(period.dtype(), &[ROWS, COLUMNS]).unwrap();
+fn repeated(period: &Tensor, rows: usize) -> Tensor {
+    let mut whole = Tensor::zeros(period.dtype(), &[rows, COLUMNS]).unwrap();
     let parts = whole.bytes_mut().chunks_mut(period.bytes().len());
     parts.for_each(|part| part.copy_from_slice(period.bytes()));
     whole
@@ -106,7 +111,7 @@ fn repeated(period: &Tensor) -> Tensor {
 
 /// Requires `found` to be `expected` over and over, along the one axis on which it is longer.
 fn require_repeats(expected: &Tensor, found: &Tensor) -> Result<(), String> {
-    let axis = found.shape().iter().position(|&size| size == ROWS).unwrap_or(0);
+    let axis = found.shape().iter().zip(expected.shape()).position(|(a, b)| a != b).unwrap_or(0);
     let outer: usize = expected.shape()[..axis].iter().product();
     let [short, long] = [expected, found].map(|it| it.bytes().chunks(it.bytes().len() / outer));
     let flat = |bytes: &[u8]| {
