@@ -1,6 +1,6 @@
 //! The memory that kernels work in: aligned blocks, each thread's scratch, and a run's buffers.
 
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use memmap2::MmapMut;
 
@@ -96,7 +96,7 @@ pub struct Workspace {
     pub sums: Scratch,
     /// Operands, rearranged for a micro-kernel.
     pub staged: Scratch,
-    /// The number of the block of a crossed product that was staged last.
+    /// The number of the block of rows that was staged last.
     pub staged_block: u64,
     pub held: Held,
     pub rows: Rows,
@@ -134,9 +134,17 @@ pub struct Frame<'a> {
     pub shared: Address,
     /// The least position, among its region's lookups, of one that was out of range.
     pub failed_lookup: AtomicUsize,
+    pub has_doubts: &'a AtomicBool,
+    /// Whether the step is being done again after a doubt, with nothing but f32 multiply-adds.
+    pub is_plain: bool,
 }
 
 impl Frame<'_> {
+    /// Says that a shortcut has met values for which it is not accurate.
+    pub fn doubt(&self) {
+        self.has_doubts.store(true, Relaxed);
+    }
+
     /// The address of an element, which may lie outside the buffer if it is never followed.
     pub fn element<T>(&self, buffer: BufferId, position: isize) -> *mut T {
         self.buffers[buffer].cast::<T>().wrapping_offset(position)

@@ -3,6 +3,8 @@
 //! Compiling plans the module and packs its weights. The first run at a set of sizes binds each
 //! step to a kernel for those sizes, and later runs only execute the kernels.
 
+#[cfg(target_arch = "x86_64")]
+mod amx;
 mod attention;
 mod bands;
 mod crossed;
@@ -42,8 +44,8 @@ const MOST_THREADS: usize = 1024;
 struct Cpu {
     isa: Isa,
     pool: Arc<Pool>,
-    /// What Winograd's transforms are taken to cost. Tests lower it, to reach them with small layers.
-    transform_cost: usize,
+    /// Whether Winograd's method and AMX take layers that are too small to gain, as tests need.
+    is_eager: bool,
     precision: super::Precision,
     quantization: super::Quantization,
 }
@@ -59,7 +61,7 @@ pub(super) fn open(options: &CompileOptions) -> Result<Arc<dyn Backend>> {
     Ok(Arc::new(Cpu {
         isa: Isa::choose()?,
         pool: Arc::new(Pool::new(threads)),
-        transform_cost: winograd::TRANSFORM_COST,
+        is_eager: false,
         precision: options.precision,
         quantization: options.quantization.clone(),
     }))

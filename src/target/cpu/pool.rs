@@ -6,8 +6,9 @@
 //! the others' shares. The caller works too, and never waits for a thread that has not yet joined.
 
 use std::cell::UnsafeCell;
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
@@ -19,37 +20,47 @@ use crate::fork;
 /// How long a worker looks for the next job before it sleeps.
 const PATIENCE: Duration = Duration::from_micros(500);
 
-/// `Shared::state` holds the job's number, this flag, and the count of workers inside the job.
-const OPEN: u64 = 1 << 31;
-const INSIDE: u64 = OPEN - 1;
-const NEXT_JOB: u64 = 1 << 32;
+/// `Job::state` goes up by one as each job opens and as it closes, so it has this bit in between.
+const OPEN: u64 = 1;
+
+/// `Share::taken` counts from each end. So that neither count overflows, a job has at most `MOST_TASKS`.
+const FROM_END: u64 = 1 << 32;
+const MOST_TASKS: usize = 1 << 31;
 
 type Work<'a> = dyn Fn(usize, &mut Workspace) + Sync + 'a;
 
-/// One thread's tasks, on a cache line of their own.
+/// One of `count` nearly equal parts of `0..length`, cut at multiples of `unit`.
+pub fn part(length: usize, unit: usize, position: usize, count: usize) -> Range<usize> {
+    let cut = |position: usize| (length.div_ceil(unit) * position / count * unit).min(length);
+    cut(position)..cut(position + 1)
+}
+
+/// One thread's tasks, on a cache line of their own. No line is written by all threads.
 #[derive(Default)]
 #[repr(align(128))]
 struct Share {
-    /// How many tasks there are, and how many threads have asked for.
-    count: AtomicUsize,
-    claimed: AtomicUsize,
     /// Its own thread takes tasks from the start and others from the end, so that neighbours stay together.
-    start: AtomicUsize,
-    end: AtomicUsize,
-    asleep: AtomicBool,
+    taken: AtomicU64,
+    is_inside: AtomicBool,
 }
 
-struct Shared {
+#[repr(align(128))]
+struct Job {
     state: AtomicU64,
-    /// Written only while the job is closed and empty; read only by workers inside it.
-    work: UnsafeCell<Option<&'static Work<'static>>>,
+    /// With the number of tasks. Written only while the job is closed and empty; read only by workers inside it.
+    work: UnsafeCell<Option<(usize, &'static Work<'static>)>>,
+}
+
+// SAFETY: `state` and `Share::is_inside` order every access to `work`, as its comment says.
+unsafe impl Sync for Job {}
+
+struct Shared {
+    job: Job,
     shares: Box<[Share]>,
+    asleep: Box<[AtomicBool]>,
     panicked: AtomicBool,
     stopping: AtomicBool,
 }
-
-// SAFETY: `state` orders every access to `work`, as its comment says.
-unsafe impl Sync for Shared {}
 
 pub struct Pool {
     shared: Arc<Shared>,
@@ -62,9 +73,9 @@ pub struct Pool {
 impl Pool {
     pub fn new(threads: usize) -> Self {
         let shared = Shared {
-            state: AtomicU64::new(0),
-            work: UnsafeCell::new(None),
+            job: Job { state: AtomicU64::new(0), work: UnsafeCell::new(None) },
             shares: (0..threads).map(|_| Share::default()).collect(),
+            asleep: (0..threads).map(|_| AtomicBool::new(false)).collect(),
             panicked: AtomicBool::new(false),
             stopping: AtomicBool::new(false),
         };
@@ -83,37 +94,32 @@ impl Pool {
     /// Calls `work` once for each of `0..tasks`. While another caller has the workers, this one
     /// does all its tasks itself.
     pub fn run(&self, tasks: usize, workspace: &mut Workspace, work: &Work<'_>) {
-        let workers = (tasks > 1 && self.threads() > 1).then(|| self.workers.try_lock().ok());
+        let is_shared = (2..=MOST_TASKS).contains(&tasks) && self.threads() > 1;
+        let workers = is_shared.then(|| self.workers.try_lock().ok());
         let Some(mut workers) = workers.flatten() else {
             return (0..tasks).for_each(|task| work(task, workspace));
         };
         self.start(&mut workers);
         let shared = &*self.shared;
-        for (thread, share) in shared.shares.iter().enumerate() {
-            let [start, end] =
-                [thread, thread + 1].map(|cut| (tasks * cut).div_ceil(self.threads()));
-            share.count.store(end - start, Relaxed);
-            share.claimed.store(0, Relaxed);
-            share.start.store(start, Relaxed);
-            share.end.store(end, Relaxed);
-        }
         // SAFETY: no worker is inside a job now, and none is once this function ends, even by a
         // panic, so the reference does not outlive `work`.
         unsafe {
-            *shared.work.get() = Some(std::mem::transmute::<&Work<'_>, &Work<'static>>(work))
-        };
-        shared.state.fetch_add(NEXT_JOB | OPEN, SeqCst);
-        for (worker, share) in workers.iter().zip(&shared.shares[1..]) {
-            if share.asleep.load(SeqCst) {
+            let work = std::mem::transmute::<&Work<'_>, &Work<'static>>(work);
+            *shared.job.work.get() = Some((tasks, work));
+        }
+        shared.job.state.fetch_add(1, SeqCst);
+        for (worker, asleep) in workers.iter().zip(&shared.asleep[1..]) {
+            if asleep.load(SeqCst) {
                 worker.thread().unpark();
             }
         }
-        let outcome = catch_unwind(AssertUnwindSafe(|| shared.drain(0, workspace, work)));
-        shared.state.fetch_and(!OPEN, SeqCst);
+        let outcome = catch_unwind(AssertUnwindSafe(|| shared.drain(0, tasks, workspace, work)));
+        shared.job.state.fetch_add(1, SeqCst);
         let mut spins = 0;
-        while shared.state.load(SeqCst) & INSIDE != 0 {
+        while shared.shares.iter().any(|share| share.is_inside.load(SeqCst)) {
             relax(&mut spins);
         }
+        shared.shares.iter().for_each(|share| share.taken.store(0, Relaxed));
         outcome.unwrap_or_else(|panic| resume_unwind(panic));
         assert!(!shared.panicked.load(Relaxed), "a worker thread panicked");
     }
@@ -135,6 +141,7 @@ impl Pool {
         if self.generation.load(Relaxed) != generation {
             self.generation.store(generation, Relaxed);
             std::mem::forget(std::mem::take(workers));
+            self.shared.shares.iter().for_each(|share| share.is_inside.store(false, SeqCst));
         }
     }
 }
@@ -153,49 +160,61 @@ impl Drop for Pool {
 }
 
 impl Shared {
-    fn drain(&self, thread: usize, workspace: &mut Workspace, work: &Work<'_>) {
-        let (before, from_own) = self.shares.split_at(thread);
-        for (position, share) in from_own.iter().chain(before).enumerate() {
-            let (count, mut own) = (share.count.load(Relaxed), share.start.load(Relaxed)..);
-            while share.claimed.load(Relaxed) < count && share.claimed.fetch_add(1, Relaxed) < count
-            {
-                let own = own.next().filter(|_| position == 0);
-                work(own.unwrap_or_else(|| share.end.fetch_sub(1, Relaxed) - 1), workspace);
+    fn drain(&self, thread: usize, tasks: usize, workspace: &mut Workspace, work: &Work<'_>) {
+        let threads = self.shares.len();
+        for owner in (thread..threads).chain(0..thread) {
+            let [start, end] = [owner, owner + 1].map(|cut| (tasks * cut).div_ceil(threads));
+            let taken = &self.shares[owner].taken;
+            let left = |taken: u64| {
+                start + (taken % FROM_END) as usize..end.saturating_sub((taken / FROM_END) as usize)
+            };
+            while start < end && !left(taken.load(Relaxed)).is_empty() {
+                let task = match owner == thread {
+                    true => left(taken.fetch_add(1, Relaxed)).next(),
+                    false => left(taken.fetch_add(FROM_END, Relaxed)).next_back(),
+                };
+                task.into_iter().for_each(|task| work(task, workspace));
             }
         }
     }
 
     fn serve(&self, thread: usize) {
-        let mut workspace = Workspace::default();
+        let (mut workspace, is_inside) = (Workspace::default(), &self.shares[thread].is_inside);
         let mut last_job = 0;
-        while let Some(job) = self.enter(thread, last_job) {
+        while let Some(job) = self.wait(thread, last_job) {
             last_job = job;
-            // SAFETY: this thread is inside the job, so `work` is set and stays as it is.
-            if let Some(work) = unsafe { *self.work.get() } {
-                let drain = AssertUnwindSafe(|| self.drain(thread, &mut workspace, work));
+            // Either the caller sees this, or this thread sees that the job has closed.
+            is_inside.store(true, SeqCst);
+            if self.job.state.load(SeqCst) == job
+                // SAFETY: this thread is inside the job, so `work` is set and stays as it is.
+                && let Some((tasks, work)) = unsafe { *self.job.work.get() }
+            {
+                let drain = AssertUnwindSafe(|| self.drain(thread, tasks, &mut workspace, work));
                 if catch_unwind(drain).is_err() {
                     self.panicked.store(true, Relaxed);
                 }
             }
-            self.state.fetch_sub(1, SeqCst);
+            is_inside.store(false, Release);
         }
     }
 
-    /// Waits to get inside a job other than `last_job`, and gives its number.
-    fn enter(&self, thread: usize, last_job: u64) -> Option<u64> {
-        let is_new = |state: u64| state & OPEN != 0 && state / NEXT_JOB != last_job;
+    /// Waits for a job other than `last_job` to open, and gives its state.
+    fn wait(&self, thread: usize, last_job: u64) -> Option<u64> {
+        let new_job = || {
+            Some(self.job.state.load(SeqCst))
+                .filter(|&state| state & OPEN != 0 && state != last_job)
+        };
         let (mut since, mut spins) = (Instant::now(), 0);
         while !self.stopping.load(SeqCst) {
-            let entry = |state| is_new(state).then_some(state + 1);
-            if let Ok(state) = self.state.fetch_update(SeqCst, SeqCst, entry) {
-                return Some(state / NEXT_JOB);
+            if let Some(job) = new_job() {
+                return Some(job);
             }
             if relax(&mut spins) && since.elapsed() > PATIENCE {
-                self.shares[thread].asleep.store(true, SeqCst);
-                if !is_new(self.state.load(SeqCst)) {
+                self.asleep[thread].store(true, SeqCst);
+                if new_job().is_none() {
                     thread::park();
                 }
-                self.shares[thread].asleep.store(false, SeqCst);
+                self.asleep[thread].store(false, SeqCst);
                 since = Instant::now();
             }
         }
@@ -246,7 +265,7 @@ mod tests {
             pool.run(2, &mut Workspace::default(), &|_, _| {
                 both.wait();
             });
-            while !pool.shared.shares[1].asleep.load(SeqCst) {
+            while !pool.shared.asleep[1].load(SeqCst) {
                 thread::sleep(PATIENCE);
             }
         }

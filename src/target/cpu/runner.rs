@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Instant;
 
 use super::Program;
@@ -42,8 +42,9 @@ impl CpuRunner {
         let Program { plan, weights, cpu, .. } = &*self.program;
         let elements = plan.buffers.iter().map(|buffer| buffer.elements.evaluate_extent(sizes));
         let elements = elements.collect::<Result<Vec<_>>>()?;
-        let (isa, threads) = (cpu.isa, cpu.pool.threads());
-        let binder = Binder { plan, sizes, elements: &elements, passed: &[], isa, threads };
+        let (isa, threads, is_eager) = (cpu.isa, cpu.pool.threads(), cpu.is_eager);
+        let binder =
+            Binder { plan, sizes, elements: &elements, passed: &[], isa, threads, is_eager };
         let chains = Chain::find(weights, &binder)?;
         let arena = lay_out(&chains, &binder)?;
         // Sizes that no memory could hold are refused before any table is built for them.
@@ -112,14 +113,25 @@ impl CpuRunner {
             buffers: &self.addresses,
             shared: Address(memory.wrapping_add(arena.bytes)),
             failed_lookup: AtomicUsize::new(usize::MAX),
+            has_doubts: &AtomicBool::new(false),
+            is_plain: false,
         };
         observe();
         for (kernel, step) in kernels.iter().zip(&plan.steps) {
             crate::interrupt::check()?;
-            // SAFETY: the buffers have the sizes that the kernels were bound for. The arena and the
-            // outputs are borrowed exclusively, and a plan writes nothing else.
-            unsafe { kernel.run(&frame, &mut self.workspace) }
-                .map_err(|error| error.at_nodes(&step.origins))?;
+            loop {
+                // SAFETY: the buffers have the sizes that the kernels were bound for. The arena and the
+                // outputs are borrowed exclusively, and a plan writes nothing else.
+                unsafe { kernel.run(&frame, &mut self.workspace) }
+                    .map_err(|error| error.at_nodes(&step.origins))?;
+                frame.is_plain = frame.has_doubts.load(Relaxed);
+                if !frame.is_plain {
+                    break;
+                }
+                tracing::debug!("{} is done again plainly", step.name());
+                frame.has_doubts.store(false, Relaxed);
+                *frame.failed_lookup.get_mut() = usize::MAX;
+            }
             check_lookups(step, *frame.failed_lookup.get_mut())?;
             observe();
         }

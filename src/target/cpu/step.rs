@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+#[cfg(target_arch = "x86_64")]
+use super::amx::Amx;
 use super::attention::Attention;
 use super::bands::Bands;
 use super::crossed::Crossed;
@@ -28,6 +30,8 @@ pub struct Binder<'a> {
     pub passed: &'a [BufferId],
     pub isa: Isa,
     pub threads: usize,
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only AMX reads it"))]
+    pub is_eager: bool,
 }
 
 /// A step at the sizes of a run.
@@ -36,6 +40,8 @@ pub enum Kernel {
     Nothing,
     Tiled(Box<TiledRegion>),
     Gemm(Box<Gemm>),
+    #[cfg(target_arch = "x86_64")]
+    Amx(Box<Amx>),
     Crossed(Box<Crossed>),
     Depthwise(Box<Depthwise>),
     Winograd(Box<Winograd>),
@@ -76,22 +82,34 @@ impl Kernel {
             (Some(problem), Some(Weights::Panels(packed))) => {
                 match Depthwise::new(&problem, &packed, binder)? {
                     Some(depthwise) => Self::Depthwise(depthwise.into()),
-                    None => Self::Gemm(Gemm::new(&problem, Some(packed), binder)?.into()),
+                    None => Self::product(Gemm::new(&problem, Some(packed), binder)?, binder),
                 }
             }
             // Packing an operand pays only if several rows then use it.
             (Some(problem), None) if rows > 1 && columns > 1 && depth > 0 => {
-                Self::Gemm(Gemm::new(&problem, None, binder)?.into())
+                Self::product(Gemm::new(&problem, None, binder)?, binder)
             }
             _ => Self::Tiled(TiledRegion::new(&region.as_reduction(), binder)?.into()),
         })
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    fn product(gemm: Gemm, binder: &Binder) -> Self {
+        Amx::or_plain(gemm, binder)
+    }
+
+    #[cfg(not(target_arch = "x86_64"))]
+    fn product(gemm: Gemm, _: &Binder) -> Self {
+        Self::Gemm(gemm.into())
     }
 
     /// How much of [`Frame::shared`] it needs.
     pub fn shared_bytes(&self) -> usize {
         match self {
             Self::Gemm(gemm) => gemm.shared_bytes(),
-            Self::Winograd(winograd) => winograd.direct.shared_bytes(),
+            #[cfg(target_arch = "x86_64")]
+            Self::Amx(amx) => amx.plain.shared_bytes(),
+            Self::Winograd(winograd) => winograd.shared_bytes(),
             _ => 0,
         }
     }
@@ -105,8 +123,13 @@ impl Kernel {
                 Self::Nothing => {}
                 Self::Tiled(region) => region.run(frame, workspace),
                 Self::Gemm(gemm) => gemm.run(frame, workspace),
+                #[cfg(target_arch = "x86_64")]
+                Self::Amx(amx) if frame.is_plain => amx.plain.run(frame, workspace),
+                #[cfg(target_arch = "x86_64")]
+                Self::Amx(amx) => amx.run(frame, workspace),
                 Self::Crossed(crossed) => crossed.run(frame, workspace),
                 Self::Depthwise(depthwise) => depthwise.run(frame, workspace),
+                Self::Winograd(winograd) if frame.is_plain => winograd.direct.run(frame, workspace),
                 Self::Winograd(winograd) => winograd.run(frame, workspace),
                 Self::Bands(bands) => bands.run(frame, workspace),
                 Self::Attention(attention) => attention.run(frame, workspace),
@@ -125,6 +148,10 @@ impl Kernel {
         unsafe {
             match self {
                 Self::Gemm(gemm) => gemm.run_rows(frame, workspace, rows),
+                #[cfg(target_arch = "x86_64")]
+                Self::Amx(amx) if frame.is_plain => amx.plain.run_rows(frame, workspace, rows),
+                #[cfg(target_arch = "x86_64")]
+                Self::Amx(amx) => amx.run_rows(frame, workspace, rows),
                 Self::Crossed(crossed) => crossed.run_rows(frame, workspace, rows),
                 Self::Depthwise(depthwise) => depthwise.run_rows(frame, workspace, rows),
                 _ => unreachable!("a layer has packed weights, or needs none"),

@@ -36,11 +36,20 @@ impl Sweep<'_> {
                 (2, 0) => self.across::<2, true>(isa, 0),
                 (3 | 4, 0) => self.across::<4, true>(isa, 0),
                 (_, 0) => self.across::<HEIGHT, true>(isa, 0),
-                // Each row goes its own way, so that its bits do not depend on its neighbours.
-                (rows, unbalanced) => (0..rows).for_each(|row| match unbalanced >> row & 1 {
-                    0 => self.across::<1, true>(isa, row),
-                    _ => self.across::<1, false>(isa, row),
-                }),
+                // Each row goes its own way, so that its bits do not depend on its neighbours. The
+                // whole strip goes the way of most rows, and the others are then done again.
+                (rows, unbalanced) => {
+                    let is_plain = |row: &usize| unbalanced >> row & 1 != 0;
+                    let (plain, crossed) =
+                        ((0..rows).filter(is_plain), (0..rows).filter(|row| !is_plain(row)));
+                    if 2 * plain.clone().count() < rows {
+                        self.across::<HEIGHT, true>(isa, 0);
+                        plain.for_each(|row| self.across::<1, false>(isa, row));
+                    } else {
+                        self.across::<HEIGHT, false>(isa, 0);
+                        crossed.for_each(|row| self.across::<1, true>(isa, row));
+                    }
+                }
             }
         }
     }
@@ -112,7 +121,7 @@ impl Sweep<'_> {
             }
             let scales = read::<S, VECTORS>(panel.add((3 * third + 1) * WIDTH));
             for (sums, &own) in sums.iter_mut().zip(&header.scales[row..row + ROWS]) {
-                sums.iter_mut().zip(scales).for_each(|(sum, scale)| *sum = *sum * own * scale);
+                sums.iter_mut().zip(scales).for_each(|(sum, scale)| *sum = *sum * scale * own);
             }
             let size = Size { lanes: self.size.lanes - column, ..self.size };
             self.finish.from(row, column).apply(simd, sums, size);

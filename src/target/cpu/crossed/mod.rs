@@ -20,6 +20,7 @@ use super::epilogue::{Corner, Epilogue};
 use super::finish::Matrix;
 use super::gemm::{Left, Problem};
 use super::memory::{CACHED, Frame, Workspace, unique_numbers};
+use super::pool::part;
 use super::step::Binder;
 use super::tile::Size;
 use crate::Result;
@@ -50,12 +51,6 @@ pub struct Crossed {
     blocks: usize,
     sweeps: usize,
     chunk_rows: usize,
-}
-
-/// One of `count` nearly equal parts of `0..length`, cut at multiples of `unit`.
-fn part(length: usize, unit: usize, position: usize, count: usize) -> Range<usize> {
-    let cut = |position: usize| (length.div_ceil(unit) * position / count * unit).min(length);
-    cut(position)..cut(position + 1)
 }
 
 impl Crossed {

@@ -6,8 +6,8 @@ use super::weights::Balanced;
 use super::{HEIGHT, LANES};
 use crate::target::cpu::simd::{self, Isa, dispatch_wide};
 
-/// The square of a balanced term that counts as large.
-const LARGE_SQUARE: f32 = 1.0 / 1024.0;
+/// A balanced term of this size counts as large, and a smaller one counts in proportion.
+const LARGE: f32 = 0.25;
 
 /// A register's worth of steps: for each row, the terms from each third of it.
 pub type Group = [[[f32; LANES]; 3]; HEIGHT];
@@ -92,18 +92,16 @@ impl Strip {
                     }
                 }
             }
-            let (one, large_square) =
-                (S::f32s::splat(simd, 1.0), S::f32s::splat(simd, LARGE_SQUARE));
             for (row, &factor) in factors[..rows].iter().enumerate() {
                 let mut large = zero;
                 for group in 0..groups {
                     let [a, b, c] = &mut *place(group, row);
                     (*a, *b, *c) = (*a * factor, *b * factor, *c * factor);
-                    // Counting by threes is cheaper, and errs towards the plain kernel.
-                    let squares = a.mul_add(*a, b.mul_add(*b, *c * *c));
-                    large += large_square.simd_lt(squares).select(one, zero);
+                    large += a.abs().min(LARGE) + b.abs().min(LARGE) + c.abs().min(LARGE);
                 }
-                if header.scales[row] != 0.0 && large.reduce_sum() < weights.least_large_terms {
+                if header.scales[row] != 0.0
+                    && large.reduce_sum() < LARGE * weights.least_large_terms
+                {
                     header.unbalanced |= 1 << row;
                 }
             }

@@ -21,8 +21,8 @@ const FEW_ROWS: i64 = 8;
 
 /// The least mean square by which a term is balanced. A term below it counts as absent.
 const FAINTEST: f32 = 1e-24;
-/// A balanced weight below this counts as absent.
-const FAINT: f32 = 1.0 / 1024.0;
+/// A balanced weight below this takes too little of its input to outweigh that input's rounding.
+const FAINT: f32 = 1.0 / 64.0;
 
 /// The sizes of the terms are taken from at most this many panels.
 const SAMPLED_PANELS: usize = 64;
@@ -37,7 +37,7 @@ pub struct Balanced {
     pub(super) terms: usize,
     /// What was taken out of each term, and goes into the left operand. A register of padding follows.
     pub(super) factors: Vec<f32>,
-    /// A row needs this many large terms. Then no column ignores most of them.
+    /// A row needs this many large terms. Then every column takes a fair part of the row.
     pub(super) least_large_terms: f32,
     pages: Pages,
 }
@@ -98,10 +98,13 @@ impl Balanced {
         let means =
             (0..terms).map(|term| squares[term..].iter().step_by(terms).sum::<f32>() / columns);
         let means: Vec<_> = means.collect();
+        // No factor exceeds 1, so that no input overflows.
         // Mixed signs keep the products of crossed terms from adding up where inputs are all positive.
         let mut signs = fastrand::Rng::with_seed(0);
         let mut factors: Vec<_> = (means.iter())
-            .map(|mean| nearest_root(mean.max(FAINTEST)).0 * if signs.bool() { 1.0 } else { -1.0 })
+            .map(|mean| {
+                nearest_root(mean.clamp(FAINTEST, 1.0)).0 * if signs.bool() { 1.0 } else { -1.0 }
+            })
             .collect();
         let absent = means.iter().filter(|&&mean| mean < FAINTEST).count();
 
@@ -115,8 +118,8 @@ impl Balanced {
         });
         factors.resize(panels.depth + LANES, 0.0);
         let faint = most_faint.into_inner().saturating_sub(absent);
-        let least_large_terms = 2.0 * faint as f32 + 4.0;
-        Ok((faint <= (terms - absent) / 16).then_some(Self {
+        let least_large_terms = 1.25 * faint as f32 + 4.0;
+        Ok((faint <= (terms - absent) / 6).then_some(Self {
             panels,
             terms,
             factors,

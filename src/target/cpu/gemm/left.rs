@@ -51,6 +51,14 @@ impl Rows {
         self.starts.as_flattened()
     }
 
+    /// Whether a row lies in the padding in a run.
+    #[cfg(target_arch = "x86_64")]
+    #[inline]
+    pub fn padding_of(&self, row: usize) -> impl Fn(usize) -> bool {
+        let padding = self.padded[row / STRIP].map(|first| &self.padding[first..]);
+        move |run| padding.is_some_and(|padding| padding[run] >> (row % STRIP) & 1 != 0)
+    }
+
     /// The starts of a strip's rows, and their padding in some of the runs.
     #[inline]
     pub fn strip(&self, strip: usize, runs: &Range<usize>) -> (&[*const f32; STRIP], &[u8]) {

@@ -35,6 +35,10 @@ pub fn panel_width(isa: Isa) -> usize {
 pub enum Operation {
     /// Multiplies it by a row of the panel.
     Floats,
+    /// The same, for a panel of f16 values.
+    Halves,
+    /// The same, for a panel of bf16 values.
+    Brains,
     /// The same, for two i16 values in a word.
     Pairs,
     /// The same, for four i8 values. Those on the left have 128 added, which the panel's first row undoes.
@@ -47,6 +51,38 @@ pub enum Operation {
 }
 
 impl Operation {
+    /// An enum cannot be a const parameter, so it travels as its number.
+    pub const fn numbered(number: u8) -> Self {
+        use Operation::*;
+        [Floats, Halves, Brains, Pairs, Bytes, Depthwise, Sum, Max][number as usize]
+    }
+
+    /// The size of an entry of the panel.
+    pub const fn weight_bytes(self) -> usize {
+        if matches!(self, Self::Halves | Self::Brains) { 2 } else { 4 }
+    }
+
+    /// Reads one of the registers in a row of the panel.
+    ///
+    /// # Safety
+    /// The row has it.
+    #[inline(always)]
+    pub unsafe fn load_weights<S: Simd>(self, simd: S, row: *const f32, vector: usize) -> S::f32s {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let from = row.byte_add(vector * S::f32s::LEN * self.weight_bytes());
+            match self {
+                Self::Halves => simd::load_f16(simd, from.cast()),
+                Self::Brains => simd::load_bf16(simd, from.cast()),
+                _ => from.cast::<S::f32s>().read_unaligned(),
+            }
+        }
+    }
+
+    pub const fn sums_integers(self) -> bool {
+        matches!(self, Self::Pairs | Self::Bytes)
+    }
+
     pub fn values_per_word(self) -> usize {
         match self {
             Self::Pairs => 2,
@@ -145,6 +181,10 @@ impl Product<'_> {
             (Operation::Floats, 2) => widths!(Floats, 2),
             (Operation::Floats, 3 | 4) => widths!(Floats, 4),
             (Operation::Floats, _) => widths!(Floats, STRIP),
+            (Operation::Halves, 1) => widths!(Halves, 1),
+            (Operation::Halves, _) => widths!(Halves, STRIP),
+            (Operation::Brains, 1) => widths!(Brains, 1),
+            (Operation::Brains, _) => widths!(Brains, STRIP),
             (Operation::Pairs, 1 | 2) => widths!(Pairs, 2),
             (Operation::Pairs, _) => widths!(Pairs, STRIP),
             (Operation::Bytes, 1 | 2) => widths!(Bytes, 2),
@@ -211,11 +251,7 @@ struct Sums<S: Simd, const OPERATION: u8, const ROWS: usize, const VECTORS: usiz
 impl<S: Simd, const OPERATION: u8, const ROWS: usize, const VECTORS: usize>
     Sums<S, OPERATION, ROWS, VECTORS>
 {
-    /// An enum cannot be a const parameter, so it travels as its number.
-    const OPERATION: Operation = {
-        use Operation::*;
-        [Floats, Pairs, Bytes, Depthwise, Sum, Max][OPERATION as usize]
-    };
+    const OPERATION: Operation = Operation::numbered(OPERATION);
 
     /// Whether this instruction set ever runs this kernel. Others are not compiled.
     const IS_USED: bool = VECTORS <= panel_vectors(S::f32s::LEN)
@@ -292,7 +328,7 @@ impl<S: Simd, const OPERATION: u8, const ROWS: usize, const VECTORS: usize>
         if const { !matches!(Self::OPERATION, Operation::Sum | Operation::Max) } {
             for (vector, words) in row.iter_mut().enumerate() {
                 // SAFETY: the caller's promise.
-                *words = unsafe { self.panel.cast::<S::f32s>().add(vector).read_unaligned() };
+                *words = unsafe { Self::OPERATION.load_weights(self.simd, self.panel, vector) };
             }
             self.panel = self.panel.wrapping_offset(product.panel.stride);
         }
@@ -323,17 +359,16 @@ impl<S: Simd, const OPERATION: u8, const ROWS: usize, const VECTORS: usize>
                         simd::load(simd, word.add(vector * lanes), columns - vector * lanes)
                     }
                 };
-                *sum = if const { matches!(Self::OPERATION, Operation::Floats | Operation::Depthwise) }
-                {
-                    left.mul_add(right, *sum)
-                } else if const { matches!(Self::OPERATION, Operation::Pairs) } {
+                *sum = if const { matches!(Self::OPERATION, Operation::Pairs) } {
                     simd::add_pair_products::<S>(*sum, left, right)
                 } else if const { matches!(Self::OPERATION, Operation::Bytes) } {
                     simd::add_byte_products(simd, *sum, left, right)
                 } else if const { matches!(Self::OPERATION, Operation::Sum) } {
                     *sum + left
-                } else {
+                } else if const { matches!(Self::OPERATION, Operation::Max) } {
                     math::max(simd, *sum, left)
+                } else {
+                    left.mul_add(right, *sum)
                 };
             }
         }

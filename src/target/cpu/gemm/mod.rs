@@ -12,14 +12,14 @@ use std::ops::Range;
 use std::sync::Arc;
 
 pub use left::{Left, Rows};
-use micro::{LONGEST_RUN, Product, Run, Upcoming};
-pub use micro::{Operation, STRIP, multiply};
+use micro::{LONGEST_RUN, Product, Upcoming};
+pub use micro::{Operation, Run, STRIP, multiply};
 pub use pack::{Packer, Panels, gather};
 pub use problem::Problem;
 
 use super::epilogue::{Corner, Epilogue};
 use super::finish::{Finish, Matrix};
-use super::memory::{Address, CACHED, Frame, Pages, Workspace};
+use super::memory::{CACHED, Frame, Pages, Workspace};
 use super::step::Binder;
 use super::tile::{BLOCK, Size};
 use crate::Result;
@@ -46,12 +46,12 @@ struct Slab {
 }
 
 pub struct Gemm {
-    operation: Operation,
-    left: Left,
+    pub operation: Operation,
+    pub left: Left,
     right: Right,
     pub panels: Panels,
     slabs: Vec<Slab>,
-    epilogue: Epilogue,
+    pub epilogue: Epilogue,
     split: Split,
     /// As [`Left::stream`], if the left operand is too large to be in cache and the weights are not.
     stream: Option<(isize, isize)>,
@@ -113,9 +113,9 @@ impl Gemm {
             (None, None) => Right::Absent,
         };
         // Only sums of floats can be carried from one slab to the next.
-        let slabs = match operation {
-            Operation::Floats => slabs(&left.runs, panels.depth),
-            _ => vec![Slab { runs: 0..left.runs.len(), depth: 0..panels.depth }],
+        let slabs = match operation.sums_integers() || operation.is_window() {
+            false => slabs(&left.runs, panels.depth),
+            true => vec![Slab { runs: 0..left.runs.len(), depth: 0..panels.depth }],
         };
         let split =
             Split::new(left.extent(Role::Batch), left.extent(Role::Row), &panels, binder.threads);
@@ -137,13 +137,22 @@ impl Gemm {
         }
     }
 
+    /// Packs the right operand, unless it is a weight.
+    ///
     /// # Safety
     /// As [`Frame`] says.
-    pub unsafe fn run(&self, frame: &Frame, workspace: &mut Workspace) {
+    pub unsafe fn pack_right(&self, frame: &Frame, workspace: &mut Workspace) {
         if let Right::Varying(buffer, packer) = &self.right {
             // SAFETY: the shared scratch is as large as `shared_bytes` asked.
             unsafe { packer.pack(frame.pool, workspace, frame.buffers[*buffer], frame.shared) };
         }
+    }
+
+    /// # Safety
+    /// As [`Frame`] says.
+    pub unsafe fn run(&self, frame: &Frame, workspace: &mut Workspace) {
+        // SAFETY: the caller's promise.
+        unsafe { self.pack_right(frame, workspace) };
         let Split { matrices, rows, block_rows, blocks, groups, shares_rows, pieces_per_task } =
             self.split;
         let (pieces, panels) = (matrices * blocks * groups, self.panels.count());
@@ -175,11 +184,12 @@ impl Gemm {
         }
     }
 
-    fn packed(&self, frame: &Frame) -> Address {
-        match &self.right {
-            Right::Weights(weights) => Address(weights.as_ptr::<u8>().cast_mut()),
-            Right::Absent | Right::Varying(..) => frame.shared,
-        }
+    pub fn panel(&self, frame: &Frame, matrix: usize, panel: usize) -> Matrix {
+        let packed = match &self.right {
+            Right::Weights(weights) => weights.as_ptr::<f32>().cast_mut(),
+            Right::Absent | Right::Varying(..) => frame.shared.cast(),
+        };
+        self.panels.panel(packed, matrix, panel)
     }
 
     unsafe fn run_block(
@@ -198,7 +208,7 @@ impl Gemm {
                 let columns = self.panels.columns_of(panel);
                 let corner = Corner { batch, row: range.start, column: columns.start };
                 let size = Size { rows: range.len(), lanes: columns.len() };
-                let panel = self.panels.panel(self.packed(frame).cast(), batch, panel);
+                let panel = self.panel(frame, batch, panel);
                 self.multiply(frame, workspace, panel, corner, size);
             }
         }

@@ -25,13 +25,21 @@ pub struct Panels {
     pub width: usize,
     /// The last panel is padded with zeros to a multiple of this.
     pub lanes: usize,
+    /// How many columns share a word.
+    pub per_word: usize,
 }
 
 impl Panels {
     pub fn new(isa: Isa, operation: Operation, depth: usize, columns: usize) -> Self {
         let depth = depth.div_ceil(operation.values_per_word())
             + usize::from(operation == Operation::Bytes);
-        Self { depth, columns, width: panel_width(isa), lanes: isa.lanes() }
+        Self {
+            depth,
+            columns,
+            width: panel_width(isa),
+            lanes: isa.lanes(),
+            per_word: 4 / operation.weight_bytes(),
+        }
     }
 
     pub fn count(&self) -> usize {
@@ -40,7 +48,7 @@ impl Panels {
 
     /// The words in one matrix.
     pub fn words(&self) -> usize {
-        self.depth.saturating_mul(self.columns.next_multiple_of(self.lanes))
+        self.depth.saturating_mul(self.columns.next_multiple_of(self.lanes) / self.per_word)
     }
 
     pub fn columns_of(&self, panel: usize) -> Range<usize> {
@@ -48,8 +56,11 @@ impl Panels {
     }
 
     pub fn panel(&self, packed: *mut f32, matrix: usize, panel: usize) -> Matrix {
-        let start = packed.wrapping_add(matrix * self.words() + panel * self.width * self.depth);
-        Matrix { start, stride: self.columns_of(panel).len().next_multiple_of(self.lanes) as isize }
+        // A shift, as a division would show in the shortest kernels.
+        let words = |columns: usize| columns >> (self.per_word / 2);
+        let start = matrix * self.words() + words(panel * self.width) * self.depth;
+        let stride = words(self.columns_of(panel).len().next_multiple_of(self.lanes));
+        Matrix { start: packed.wrapping_add(start), stride: stride as isize }
     }
 }
 
@@ -155,6 +166,8 @@ impl Packer {
         unsafe {
             if !self.dtype.is_float() {
                 dispatch!(self.isa, _simd => self.pack_integers(source, columns, to));
+            } else if self.panels.per_word == 2 {
+                self.pack_halves(source.cast(), columns, to);
             } else if let Some(order) = &self.transposed_rows {
                 let from = |column: usize| {
                     source.cast::<f32>().wrapping_offset(columns[column]).cast_const()
@@ -171,6 +184,28 @@ impl Packer {
                 );
             } else {
                 gather(source, self.dtype, rows, columns.iter().copied(), to);
+            }
+        }
+    }
+
+    unsafe fn pack_halves(&self, source: *const u16, columns: &[isize], to: Matrix) {
+        let are_neighbours = is_contiguous(columns);
+        for (position, row) in self.rows.iter().enumerate() {
+            // SAFETY: the caller's promise.
+            unsafe {
+                let to = std::slice::from_raw_parts_mut(
+                    to.at(position, 0).cast(),
+                    2 * to.stride as usize,
+                );
+                let (to, padding) = to.split_at_mut(columns.len());
+                padding.fill(0);
+                match are_neighbours {
+                    true => source.offset(row + columns[0]).copy_to(to.as_mut_ptr(), to.len()),
+                    false => to
+                        .iter_mut()
+                        .zip(columns)
+                        .for_each(|(to, at)| *to = *source.offset(row + at)),
+                }
             }
         }
     }

@@ -25,7 +25,9 @@ impl<'a> Problem<'a> {
             return Self::of_window(region);
         };
         let operation = match left.fill.dtype() {
-            DType::F16 | DType::BF16 | DType::F32 => Operation::Floats,
+            DType::F32 => Operation::Floats,
+            DType::F16 => Operation::Halves,
+            DType::BF16 => Operation::Brains,
             DType::I8 if isa.has_byte_products() => Operation::Bytes,
             DType::I8 | DType::U8 => Operation::Pairs,
             _ => return None,

@@ -14,6 +14,8 @@ use fearless_simd::Level;
 use fearless_simd::prelude::*;
 pub use transpose::transpose;
 
+#[cfg(target_arch = "x86_64")]
+use super::amx::Unit;
 use crate::{Error, Result};
 
 /// Names an instruction set to use in place of the best one.
@@ -27,6 +29,9 @@ pub enum Isa {
     /// The same instructions, in kernels that count on adders with pipes of their own.
     #[cfg(target_arch = "x86_64")]
     Zen(fearless_simd::Avx512),
+    /// AVX-512, with products on tiles.
+    #[cfg(target_arch = "x86_64")]
+    Amx(fearless_simd::Avx512, Unit),
     #[cfg(target_arch = "x86_64")]
     Avx2(fearless_simd::Avx2),
     #[cfg(target_arch = "aarch64")]
@@ -42,11 +47,13 @@ macro_rules! dispatch {
         use $crate::target::cpu::simd::Isa;
         match $isa {
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx512($simd) | Isa::Zen($simd) => fearless_simd::Simd::vectorize(
-                $simd,
-                #[inline(always)]
-                || $body,
-            ),
+            Isa::Avx512($simd) | Isa::Zen($simd) | Isa::Amx($simd, _) => {
+                fearless_simd::Simd::vectorize(
+                    $simd,
+                    #[inline(always)]
+                    || $body,
+                )
+            }
             #[cfg(target_arch = "x86_64")]
             Isa::Avx2($simd) => fearless_simd::Simd::vectorize(
                 $simd,
@@ -69,15 +76,18 @@ macro_rules! dispatch {
 }
 pub(super) use dispatch;
 
-/// As [`dispatch`], for code that only [`Isa::has_spare_adders`] leads to.
+/// As [`dispatch`], for code that only `zen` and `amx` lead to.
 macro_rules! dispatch_wide {
     ($isa:expr, $simd:ident => $body:expr) => {{
         #[cfg(target_arch = "x86_64")]
-        let token =
-            if let $crate::target::cpu::simd::Isa::Zen(token) = $isa { Some(token) } else { None };
+        let token = match $isa {
+            $crate::target::cpu::simd::Isa::Zen(token)
+            | $crate::target::cpu::simd::Isa::Amx(token, _) => Some(token),
+            _ => None,
+        };
         #[cfg(not(target_arch = "x86_64"))]
         let token = Some($isa).and(None::<fearless_simd::Fallback>);
-        let $simd = token.expect("`Isa::has_spare_adders` is true");
+        let $simd = token.expect("the set has AVX-512");
         fearless_simd::Simd::vectorize(
             $simd,
             #[inline(always)]
@@ -97,6 +107,10 @@ impl Isa {
         };
         let sets = [
             #[cfg(target_arch = "x86_64")]
+            Level::new()
+                .as_avx512()
+                .and_then(|token| Some(Self::Amx(token, Unit::of_processor()?))),
+            #[cfg(target_arch = "x86_64")]
             Level::new().as_avx512().map(best),
             #[cfg(target_arch = "x86_64")]
             Level::new().as_avx512().map(other),
@@ -105,6 +119,8 @@ impl Isa {
             #[cfg(target_arch = "aarch64")]
             Level::new().as_neon().map(Self::Neon),
             Some(Self::Portable(fearless_simd::Fallback::new())),
+            #[cfg(all(test, target_arch = "x86_64"))]
+            Level::new().as_avx512().map(|token| Self::Amx(token, Unit::Twin)),
         ];
         sets.into_iter().flatten().collect()
     }
@@ -127,6 +143,8 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Self::Zen(_) => "zen",
             #[cfg(target_arch = "x86_64")]
+            Self::Amx(..) => "amx",
+            #[cfg(target_arch = "x86_64")]
             Self::Avx2(_) => "avx2",
             #[cfg(target_arch = "aarch64")]
             Self::Neon(_) => "neon",
@@ -139,7 +157,7 @@ impl Isa {
     pub fn lanes(self) -> usize {
         match self {
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512(_) | Self::Zen(_) => 16,
+            Self::Avx512(_) | Self::Zen(_) | Self::Amx(..) => 16,
             #[cfg(target_arch = "x86_64")]
             Self::Avx2(_) => 8,
             _ => 4,
@@ -149,6 +167,11 @@ impl Isa {
     /// Whether additions run beside two multiply-adds a cycle, in 32 registers of 16 lanes.
     pub fn has_spare_adders(self) -> bool {
         self.name() == "zen"
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    pub fn tiles(self) -> Option<Unit> {
+        if let Self::Amx(_, unit) = self { Some(unit) } else { None }
     }
 
     /// Whether [`add_byte_products`] exists: it is AVX-512's VNNI.
@@ -173,6 +196,43 @@ pub unsafe fn load<S: Simd>(simd: S, from: *const f32, count: usize) -> S::f32s 
             #[cfg(target_arch = "x86_64")]
             Level::Avx2(_) => transmute_copy(&x86::_mm256_maskload_ps(from, first_lanes(count))),
             _ => S::f32s::from_fn(simd, |lane| if lane < count { *from.add(lane) } else { 0.0 }),
+        }
+    }
+}
+
+/// Reads a register's worth of bf16 values.
+///
+/// # Safety
+/// They must be readable.
+#[inline(always)]
+pub unsafe fn load_bf16<S: Simd>(simd: S, from: *const u16) -> S::f32s {
+    // SAFETY: the caller's promise.
+    (S::u32s::from_fn(simd, |lane| u32::from(unsafe { *from.add(lane) })) << 16).bitcast()
+}
+
+/// Reads a register's worth of f16 values.
+///
+/// # Safety
+/// They must be readable.
+#[inline(always)]
+pub unsafe fn load_f16<S: Simd>(simd: S, from: *const u16) -> S::f32s {
+    // SAFETY: the caller's promise, and the token proves that the instructions exist.
+    unsafe {
+        match simd.level() {
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512(_) => {
+                transmute_copy(&x86::_mm512_cvtph_ps(x86::_mm256_loadu_si256(from.cast())))
+            }
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2(_) => {
+                transmute_copy(&x86::_mm256_cvtph_ps(x86::_mm_loadu_si128(from.cast())))
+            }
+            _ => {
+                // With its fields in the places of an f32's, a value is `2^112` times too small.
+                let fields = load_bf16(simd, from).bitcast::<S::i32s>() >> 3 & !0x7000_0000;
+                let value = fields.bitcast::<S::f32s>() * f32::from_bits((127 + 112) << 23);
+                value.abs().simd_lt(65536.0).select(value, (fields | 0x7000_0000).bitcast())
+            }
         }
     }
 }

@@ -29,6 +29,7 @@ fn chains(module: &Module, threads: usize) -> Vec<usize> {
     let elements =
         Vec::from_iter(plan.buffers.iter().map(|buffer| buffer.elements.estimate() as usize));
     let binder = Binder {
+        is_eager: true,
         plan: &plan,
         sizes: &sizes,
         elements: &elements,

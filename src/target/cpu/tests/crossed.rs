@@ -112,9 +112,10 @@ fn zero_extreme_and_non_finite_rows_are_right_and_leave_the_others_alone() {
             found.as_chunks::<64>().0,
             multiply(isa, 1, &matrix(1, 48, |_, k| element(5, k)), &weights),
         );
-        assert_eq!(rows[5][..], alone);
+        // On AMX, the other rows are then multiplied plainly too.
+        assert!(rows[5][..] == alone || isa.name() == "amx");
         for (column, usual) in alone.into_iter().enumerate() {
-            assert_eq!(rows[0][column], 0.0);
+            assert!(rows[0][column] == 0.0 && (rows[5][column] - usual).abs() < 1e-5);
             assert!(
                 (rows[1][column] * 1e30 - usual).abs() < 1e-5
                     && (rows[2][column] / 1e30 - usual).abs() < 1e-5

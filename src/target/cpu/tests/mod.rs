@@ -1,5 +1,6 @@
 //! Each kernel against the reference, on every instruction set that this processor has.
 
+mod accuracy;
 mod bands;
 mod crossed;
 mod primitives;
@@ -66,7 +67,7 @@ fn cpu(isa: Isa, threads: usize) -> Cpu {
     Cpu {
         isa,
         pool: Arc::new(Pool::new(threads)),
-        transform_cost: 0,
+        is_eager: true,
         precision: Default::default(),
         quantization: Default::default(),
     }
@@ -85,7 +86,7 @@ fn runners(module: &Module) -> Vec<(Isa, Box<dyn Runner>)> {
     let runner = |(isa, threads)| {
         (isa, cpu(isa, threads).compile(module.clone()).unwrap().runner().unwrap())
     };
-    Isa::available().into_iter().zip([3, 1, 2, 1]).map(runner).collect()
+    Isa::available().into_iter().zip([3, 1, 7, 2].into_iter().cycle()).map(runner).collect()
 }
 
 /// Compares at each of the values of the symbol `n`, from one compile. `adjust` may edit the inputs.

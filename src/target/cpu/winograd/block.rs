@@ -7,10 +7,17 @@ use fearless_simd::prelude::*;
 use super::{Scheme, Winograd, transform};
 use crate::target::cpu::epilogue::{Corner, Epilogue, Streams};
 use crate::target::cpu::finish::{Finish, Matrix};
-use crate::target::cpu::gemm::{STRIP, multiply};
+use crate::target::cpu::gemm::STRIP;
 use crate::target::cpu::memory::{CACHED, Frame, Workspace};
 use crate::target::cpu::simd::{self, dispatch};
 use crate::target::cpu::tile::{BLOCK, Size};
+
+/// The most by which the squares of a tile's products may outweigh those of one of its outputs, on
+/// average. Beyond it, the rounding of a few large inputs would show in outputs that do not read them.
+const CONTRAST: f32 = 16384.0;
+
+/// A last panel with fewer columns could fall below that by chance, so the others speak for it.
+const FEW_COLUMNS: usize = 4;
 
 /// A task's rectangle of outputs.
 pub struct Block<'a> {
@@ -50,112 +57,91 @@ impl Block<'_> {
         (self.image * height + down) * width + across
     }
 
-    /// Gives whether all the sums were finite.
+    fn image(&self, counters: &mut Vec<usize>) -> *const f32 {
+        let (images, start) = &self.kernel.images;
+        counters.resize(images.loops.len(), 0);
+        images.seek(0..images.loops.len(), self.image, counters);
+        self.frame.element::<f32>(self.kernel.buffer, start.at(counters))
+    }
+
+    /// Does all three stages in this thread's cache.
     ///
     /// # Safety
     /// As [`Frame`] says. No other thread works on these panels of the block.
-    pub unsafe fn convolve(&self, workspace: &mut Workspace, group: Range<usize>) -> bool {
-        let Winograd { scheme, panels, epilogue, images: (images, start), .. } = self.kernel;
-        let Workspace { registers, counters, sums, staged, .. } = workspace;
-        counters.resize(images.loops.len(), 0);
-        images.seek(0..images.loops.len(), self.image, counters);
-        let image = self.frame.element::<f32>(self.kernel.buffer, start.at(counters));
-
-        // Both have a row for each tile and point, padded so that points fall in different cache sets.
-        let (tiles, points, depth) = (self.tiles().count(), scheme.points(), scheme.depth());
-        let strides = [
-            depth - scheme.channels + scheme.channels.next_multiple_of(BLOCK),
-            panels.width.min(panels.columns),
-        ]
-        .map(|length| length.next_multiple_of(BLOCK) | BLOCK);
-        let inputs = Matrix {
-            start: staged.reserve(tiles * points * (strides[0] + strides[1])),
-            stride: strides[0] as isize,
-        };
+    pub unsafe fn convolve(&self, workspace: &mut Workspace, group: Range<usize>) {
+        let Winograd { scheme, panels, epilogue, strides, .. } = self.kernel;
+        let (tiles, points) = (self.tiles().count(), scheme.points());
+        let start = workspace.staged.reserve(tiles * points * (strides[0] + strides[1]));
+        let inputs = Matrix { start, stride: strides[0] as isize };
         let products = Matrix { start: inputs.at(tiles * points, 0), stride: strides[1] as isize };
-        let ([height, width], lanes) = (
-            self.outputs.each_ref().map(Range::len),
-            panels.columns_of(0).len().next_multiple_of(BLOCK),
-        );
-        let sums = Matrix {
-            start: sums.reserve(Epilogue::room(height * width, lanes)),
-            stride: lanes as isize,
-        };
+        let image = self.image(&mut workspace.counters);
+        // SAFETY: the caller's promise, and the room that was just reserved.
+        unsafe {
+            self.transform(workspace, inputs);
+            for panel in group.clone() {
+                let columns = panels.columns_of(panel);
+                let corner = Corner { batch: 0, row: 0, column: columns.start };
+                let streams = epilogue.streams(self.frame, &mut workspace.counters, corner);
+                let next_inputs = (panel + 1 == group.end).then_some(image);
+                let calls = points * tiles.div_ceil(STRIP);
+                let mut fetch = self.fetcher(&streams, columns.len(), next_inputs, calls);
+                for point in 0..points {
+                    let matrices = [inputs, products];
+                    self.kernel.multiply(self.frame, matrices, tiles, [point, panel], &mut fetch);
+                }
+                self.finish(workspace, products, panel);
+            }
+        }
+    }
 
-        let mut is_finite = true;
+    /// # Safety
+    /// As [`Frame`] says. `inputs` has a row for each tile and point.
+    pub unsafe fn transform(&self, workspace: &mut Workspace, inputs: Matrix) {
+        let (image, points) = (self.image(&mut workspace.counters), self.kernel.scheme.points());
+        for (tile, first) in self.tiles().enumerate() {
+            // SAFETY: the caller's promise.
+            unsafe { by_points!(self.transform_tile(image, first, inputs.from(tile * points, 0))) };
+        }
+    }
+
+    /// Turns one panel's products into results.
+    ///
+    /// # Safety
+    /// As [`Frame`] says. `products` has a row for each tile and point.
+    pub unsafe fn finish(&self, workspace: &mut Workspace, products: Matrix, panel: usize) {
+        let Winograd { scheme, panels, epilogue, .. } = self.kernel;
+        let Workspace { registers, counters, sums, .. } = workspace;
+        let (columns, [lines, places]) = (panels.columns_of(panel), &self.outputs);
+        let lanes = columns.len().next_multiple_of(BLOCK);
+        let start = sums.reserve(Epilogue::room(lines.len() * places.len(), lanes));
+        let sums = Matrix { start, stride: lanes as isize };
+        let sums_at = |down: usize, across: usize| {
+            sums.from((down - lines.start) * places.len() + across - places.start, 0)
+        };
+        let corner = |row| Corner { batch: 0, row, column: columns.start };
+        let whole = epilogue.finish(self.frame, counters, corner(0), sums);
         // SAFETY: the caller's promise, and the room that was just reserved.
         unsafe {
             for (tile, first) in self.tiles().enumerate() {
-                by_points!(self.transform_tile(image, first, inputs.from(tile * points, 0)));
+                let finish_line = |down: usize| {
+                    let mut finish = whole.from(self.row(down, first[1]), 0);
+                    if !epilogue.is_direct() {
+                        finish.out = sums_at(down, first[1]);
+                    }
+                    finish.every(scheme.axes[1].dilation)
+                };
+                let products = products.from(tile * scheme.points(), 0);
+                if !by_points!(self.finish_tile(products, first, columns.len(), &finish_line)) {
+                    self.frame.doubt();
+                }
             }
-            for position in group.clone() {
-                let (columns, panel) = (
-                    panels.columns_of(position),
-                    panels.panel(self.kernel.weights.as_ptr::<f32>().cast_mut(), 0, position),
-                );
-                let corner = |row| Corner { batch: 0, row, column: columns.start };
-                let streams = epilogue.streams(self.frame, counters, corner(0));
-                let next_inputs = (position + 1 == group.end).then_some(image.cast_const());
-                let mut fetch = self.fetcher(
-                    &streams,
-                    columns.len(),
-                    next_inputs,
-                    points * tiles.div_ceil(STRIP),
-                );
-                for point in 0..points {
-                    let [left, out] =
-                        [inputs, products].map(|matrix| matrix.from(point, 0).every(points));
-                    let size =
-                        Size { rows: tiles, lanes: columns.len().next_multiple_of(panels.lanes) };
-                    multiply(
-                        self.frame.isa,
-                        left,
-                        depth,
-                        panel.from(point * depth, 0),
-                        size,
-                        out,
-                        &mut fetch,
-                    );
-                }
-
-                let whole = epilogue.finish(self.frame, counters, corner(0), sums);
-                for (tile, [down, across]) in self.tiles().enumerate() {
-                    let finish_line = |down: usize| {
-                        let mut finish = whole.from(self.row(down, across), 0);
-                        if !epilogue.is_direct() {
-                            finish.out = sums.from(
-                                (down - self.outputs[0].start) * width + across
-                                    - self.outputs[1].start,
-                                0,
-                            );
-                        }
-                        finish.every(scheme.axes[1].dilation)
-                    };
-                    let products = products.from(tile * points, 0);
-                    is_finite &= by_points!(self.finish_tile(
-                        products,
-                        [down, across],
-                        columns.len(),
-                        &finish_line
-                    ));
-                }
-                for (line, down) in self.outputs[0].clone().enumerate() {
-                    let (corner, size) = (
-                        corner(self.row(down, self.outputs[1].start)),
-                        Size { rows: width, lanes: columns.len() },
-                    );
-                    epilogue.complete(
-                        self.frame,
-                        registers,
-                        counters,
-                        corner,
-                        size,
-                        sums.from(line * width, 0),
-                    );
-                }
+            for down in lines.clone() {
+                let (corner, sums) =
+                    (corner(self.row(down, places.start)), sums_at(down, places.start));
+                let size = Size { rows: places.len(), lanes: columns.len() };
+                epilogue.complete(self.frame, registers, counters, corner, size, sums);
             }
         }
-        is_finite
     }
 
     /// In the course of `calls` calls, asks for what the epilogue will touch and, given the image,
@@ -260,7 +246,8 @@ impl Block<'_> {
         }
     }
 
-    /// `finish_line` says what to do with the tile's outputs on one line of the image.
+    /// `finish_line` says what to do with the tile's outputs on one line of the image. Gives
+    /// whether they are all finite and accurate.
     #[inline(always)]
     unsafe fn finish_tile<S: Simd, const DOWN: usize, const ACROSS: usize>(
         &self,
@@ -279,32 +266,35 @@ impl Block<'_> {
                 left.div_ceil(axes[axis].dilation)
             }
         });
+        let mut noise = zero;
         for across in (0..ACROSS).filter(|_| DOWN > 1) {
             let products = products.from(across, 0).every(ACROSS);
             for column in (0..columns).step_by(S::f32s::LEN) {
                 // SAFETY: the products are padded to whole registers, and have at least four lines.
                 unsafe {
-                    let values = transform::outputs::<S, DOWN>(
-                        read(simd, products, column),
-                        axes[0].outputs,
-                    );
+                    let values = read(simd, products, column);
+                    noise += sum_of_squares::<S, DOWN>(values);
+                    let values = transform::outputs::<S, DOWN>(values, axes[0].outputs);
                     write::<S, 4>(products, column, values);
                 }
             }
         }
-        // Stays zero until it meets NaN or an infinity.
-        let mut poison = zero;
+        let (mut is_clear, mut floor) = (true, None);
         for line in 0..lines {
             let (products, finish) =
                 (products.from(line * ACROSS, 0), finish_line(first[0] + line * axes[0].dilation));
+            let mut signals = [zero; 4];
             for column in (0..columns).step_by(S::f32s::LEN) {
                 // SAFETY: as above; the outputs lie within the block.
                 unsafe {
-                    let [a, b, c, d] = transform::outputs::<S, ACROSS>(
-                        read(simd, products, column),
-                        axes[1].outputs,
-                    );
-                    poison = ((a + b) + (c + d)).mul_add(zero, poison);
+                    let values = read(simd, products, column);
+                    if DOWN == 1 {
+                        noise += sum_of_squares::<S, ACROSS>(values);
+                    }
+                    let [a, b, c, d] = transform::outputs::<S, ACROSS>(values, axes[1].outputs);
+                    for (signal, output) in signals.iter_mut().zip([a, b, c, d]) {
+                        *signal = output.mul_add(output, *signal);
+                    }
                     finish.from(0, column).apply(
                         simd,
                         [[a], [b], [c], [d]],
@@ -312,9 +302,27 @@ impl Block<'_> {
                     );
                 }
             }
+            let floor = *floor.get_or_insert_with(
+                #[inline(always)]
+                || noise.reduce_max() / (CONTRAST * (DOWN * ACROSS) as f32),
+            );
+            // One lane is enough, since any output may be near zero by chance.
+            for signal in &signals[..rows] {
+                is_clear &= signal.simd_gt(floor).any_true();
+            }
         }
-        !poison.is_nan().any_true()
+        !(noise * zero).is_nan().any_true()
+            && (is_clear || columns < FEW_COLUMNS || noise.simd_eq(zero).all_true())
     }
+}
+
+#[inline(always)]
+fn sum_of_squares<S: Simd, const N: usize>(values: [S::f32s; N]) -> S::f32s {
+    let mut sum = values[0] * values[0];
+    for value in &values[1..] {
+        sum = value.mul_add(*value, sum);
+    }
+    sum
 }
 
 /// One register from each of the first rows of a matrix.

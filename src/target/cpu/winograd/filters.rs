@@ -17,7 +17,7 @@ const FEW_CHANNELS: usize = 16;
 const FEW_TILES: usize = 12;
 
 /// The products that take as long as transforming one value along one axis. Two axes share the overhead.
-pub const TRANSFORM_COST: usize = 44;
+const TRANSFORM_COST: usize = 44;
 
 /// The largest transformed weights of one convolution, in words.
 const LARGEST: usize = 5 << 20;
@@ -111,6 +111,7 @@ impl Scheme {
             region.loops[..rows.end - rank].iter().filter_map(|each| count(&each.extent)).product();
         let outputs = images * extents.clone().product::<usize>();
         let direct = (outputs + FEW_TILES) * axes[0].taps * axes[1].taps * channels * columns;
+        let transform_cost = if cpu.is_eager { 0 } else { TRANSFORM_COST };
         let candidates = choices.iter().filter_map(|&(points, outputs)| {
             let mut scheme = Self { axes, channels };
             scheme.axes[2 - rank..]
@@ -123,7 +124,7 @@ impl Scheme {
                     .product::<usize>();
             // Reading a weight from memory takes about as long as `FEW_TILES` products.
             let products = (tiles + FEW_TILES) * scheme.depth() * columns;
-            let transforms = tiles * (scheme.depth() + columns) * cpu.transform_cost / rank;
+            let transforms = tiles * (scheme.depth() + columns) * transform_cost / rank;
             let cost = scheme.points() * (products + transforms);
             let fits = scheme.points() * scheme.depth() * columns <= LARGEST;
             (tiles >= FEW_TILES && fits && cost < direct).then_some((cost, scheme))
