@@ -6,14 +6,18 @@
 
 template <class Operand, class Packing> DEVICE void hopper_pack(const Params& p) {
   typedef typename Packing::Element Element;
-  constexpr int CHUNK = 16 / sizeof(Element), CHUNKS = (Packing::DEPTH + CHUNK - 1) / CHUNK, RUN = Packing::RUN;
+  constexpr int CHUNK = 16 / sizeof(Element), CHUNKS = Packing::PADDED_DEPTH / CHUNK, RUN = Packing::RUN;
   launch_dependents();
   // A convolution's packed windows can outgrow `index_t` where its tensors do not.
   const i64 lines = Packing::padded_lines(p), number = i64(blockIdx.x) * blockDim.x + threadIdx.x;
   const index_t batch = index_t(number / (lines * CHUNKS));
   const i64 place = number % (lines * CHUNKS);
-  const index_t line = index_t(Packing::LINES_ARE_CLOSER ? place % lines : place / CHUNKS);
-  const index_t depth = index_t(Packing::LINES_ARE_CLOSER ? place / lines : place % CHUNKS) * CHUNK;
+  // Threads take this many chunks of a line before the next line. When they transpose, that is just
+  // enough for both their loads and their stores to fill sectors.
+  constexpr int TURNING = CHUNKS % 4 == 0 && CHUNK == 4 ? 4 : CHUNKS % 2 == 0 ? 2 : 1;
+  constexpr int ALONG = Packing::LINES_ARE_CLOSER ? TURNING : CHUNKS;
+  const index_t line = index_t(place / ALONG % lines);
+  const index_t depth = index_t(place / ALONG / lines * ALONG + place % ALONG) * CHUNK;
   const index_t column = line / (4 * RUN) * (4 * RUN) + line % 8 / 2 * RUN + line % (4 * RUN) / 8 * 2 + line % 2;
   wait_for_inputs();
   if (batch >= Operand::batches(p)) return;

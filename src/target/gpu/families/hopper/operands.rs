@@ -1,6 +1,6 @@
 //! How each operand reaches shared memory: by the copy engine, gathered, or packed first.
 
-use super::{HEADER, LEAST_RUN};
+use super::{HEADER, LEAST_RUN, ROW_BYTES};
 use crate::ir::Dim;
 use crate::plan::{Affine, BufferId, Load, Region, Role};
 use crate::target::gpu::codegen::{
@@ -13,6 +13,9 @@ use crate::{DType, Result};
 const PACK: &str = include_str!("../../../../../kernels/hopper_contraction/pack.hip");
 /// From 768 terms on, summing in f32 errs as much as the quicker split does.
 const LONGEST_FINE_SUM: usize = 767;
+/// So few rows would load as panels of mostly zeros, which over this depth costs more than a pack.
+const MOST_REPACKED_ROWS: usize = 32;
+const LEAST_REPACKED_DEPTH: i64 = 2048;
 const PACK_THREADS: usize = 256;
 /// The unit of all copies to shared memory.
 pub const CHUNK_BYTES: usize = 16;
@@ -78,8 +81,11 @@ impl Operand<'_> {
         self.dtype == DType::F32 && self.depth().at_most(&LONGEST_FINE_SUM.into())
     }
 
+    /// Long lines are padded to whole stages, which the copy engine then reads as whole cache lines.
     fn padded_depth(&self) -> Dim {
-        self.depth().ceil_div(self.chunk()) * self.chunk()
+        let stage = ROW_BYTES / self.dtype.size();
+        let unit = if self.depth().at_most(&(8 * stage).into()) { self.chunk() } else { stage };
+        self.depth().ceil_div(unit) * unit
     }
 
     /// The one stride by which the operand moves through all loops of a role, or `absent` if it has none.
@@ -102,7 +108,10 @@ impl Operand<'_> {
     /// The same if its lines are contiguous. They then take the place of the depth, which the matrix
     /// cores allow for 16-bit types.
     fn as_transposed(&self) -> Option<Matrices> {
-        self.lying([self.lines, Role::Reduced]).filter(|_| self.dtype.size() == 2)
+        let is_thin = self.lines == Role::Row
+            && self.region.extent(Role::Row).at_most(&MOST_REPACKED_ROWS.into())
+            && LEAST_REPACKED_DEPTH <= self.depth().bounds().0;
+        self.lying([self.lines, Role::Reduced]).filter(|_| self.dtype.size() == 2 && !is_thin)
     }
 
     pub fn as_it_lies(&self) -> Option<Matrices> {
@@ -201,7 +210,7 @@ impl Operand<'_> {
                 + &function("Element*", "destination", "", &format!("return {};", source.write(buffer)));
             source.define_with_constants(
                 "Packing",
-                &[("DEPTH", &self.depth()), ("RUN", &run), ("PLANES", &planes),
+                &[("DEPTH", &self.depth()), ("PADDED_DEPTH", &depth), ("RUN", &run), ("PLANES", &planes),
                   ("FINELY", &self.is_split_finely()), ("LINES_ARE_CLOSER", &lines_are_closer)],
                 &members,
             );
