@@ -32,6 +32,7 @@ impl Program {
             dtype.size() == 2 && families::is_hopper_type(&gpu.facts, dtype)
         })?;
         let moments = super::moments::gather(&mut plan, &gpu.facts);
+        plan.steps.iter().for_each(|step| tracing::trace!("planned {step}"));
         let stand_ins = buckets::for_plan(module, &plan, &gpu.options.expected_sizes, &gpu.facts);
         let posed =
             Posed::new(&plan, &stand_ins, &gpu.facts, |buffer| moments.get(&buffer).copied());
