@@ -13,7 +13,7 @@ pub use crate::tensor::Scalar;
 pub use crate::{DType, Result, Tensor};
 pub use DType::{F16, F32};
 
-/// A target whose attention kernel takes heads up to 8 wide, and whose f64 convolutions read 8
+/// A target whose attention kernel takes heads up to 8 wide but 7, and whose f64 convolutions read 8
 /// channels at once. It gathers the moments of rows of 32.
 struct Optimizing;
 
@@ -27,7 +27,7 @@ impl Backend for Optimizing {
     }
 
     fn has_attention_kernel(&self, _: DType, key_width: usize, _: usize) -> bool {
-        key_width <= 8
+        key_width <= 8 && key_width != 7
     }
 
     fn gathers_moments(&self, width: usize) -> bool {

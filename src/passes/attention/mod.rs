@@ -17,10 +17,21 @@ use crate::{DType, Result};
 /// The most instructions looked through between two pieces of the pattern.
 const REACH: usize = 12;
 
-fn has_kernel(backend: &dyn Backend, module: &Module, q: Value, v: Value) -> bool {
+/// Matrix cores take heads whose width is a multiple of this.
+const HEAD_MULTIPLE: usize = 8;
+/// With fewer keys, the scores cost less to store than heads do to pad.
+const FEWEST_PADDED_KEYS: i64 = 128;
+
+/// Whether the target has a kernel, once the heads are padded to a `multiple`.
+fn has_kernel(backend: &dyn Backend, module: &Module, [q, v]: [Value; 2], multiple: usize) -> bool {
     let width = |x| usize::try_from(module.ty(x).shape.last()?.constant()?).ok();
     width(q).zip(width(v)).is_some_and(|(d, e)| {
-        backend.has_attention_kernel(backend.precision().in_place_of(module.ty(v).dtype), d, e)
+        let dtype = backend.precision().in_place_of(module.ty(v).dtype);
+        backend.has_attention_kernel(
+            dtype,
+            d.next_multiple_of(multiple),
+            e.next_multiple_of(multiple),
+        )
     })
 }
 
@@ -30,7 +41,10 @@ pub(super) fn decompose(module: &Module, backend: &dyn Backend) -> Result<Option
             return Err(Skip::Unrelated);
         };
         let inputs = &module[node].inputs;
-        require(!has_kernel(backend, module, inputs[0], inputs[2]), "the target has a kernel")?;
+        require(
+            !has_kernel(backend, module, [inputs[0], inputs[2]], 1),
+            "the target has a kernel",
+        )?;
         Ok(vec![(
             node,
             rewrite.b.decomposed_attention(&rewrite.inputs(node), scale, zero_empty_rows)?,
@@ -60,7 +74,11 @@ fn fuse(rewrite: &Rewrite, node: NodeId, backend: &dyn Backend) -> Outcome<Patch
     require(rewrite.is_closed(&covered, node), "the scores or the weights are read elsewhere")?;
     let [q, k] = [scores.q, scores.k].map(|operand| Operand::of(module, operand, dtype));
     require([&q, &k].iter().all(|x| module.ty(x.source).dtype == dtype), "the types differ")?;
-    require(has_kernel(backend, module, scores.q, v), "the target has no kernel")?;
+    let is_long = matrix(&module.ty(v).shape)[0].estimate() >= FEWEST_PADDED_KEYS;
+    let mut multiples = [1].into_iter().chain(is_long.then_some(HEAD_MULTIPLE));
+    let multiple = multiples
+        .find(|&multiple| has_kernel(backend, module, [scores.q, v], multiple))
+        .ok_or(Skip::Guard("the target has no kernel"))?;
     let scale = Scalar::from_f64(dtype.arithmetic(), scores.scale * q.scale * k.scale);
     require(
         scale.to_f64().is_normal() && scale.to_f64() > 0.0,
@@ -73,11 +91,18 @@ fn fuse(rewrite: &Rewrite, node: NodeId, backend: &dyn Backend) -> Outcome<Patch
     let batched =
         |x: Value| b.reshape(x, &[&shape[..shape.len() - 2], matrix(&b.shape(x))].concat());
     let q = scores.masked_queries(rewrite, batched(q.build(rewrite)?)?, &shape, dtype)?;
-    let mut inputs = vec![q, b.transpose(batched(k.build(rewrite)?))?, batched(rewrite.value(v))?];
+    let q = scores.scaled_queries(rewrite, q, &shape)?;
+    let (last, result) = (shape.len() - 1, &module[node].types[0].shape);
+    let padded = |heads: Value| {
+        let width = b.length(heads, last)?;
+        b.pad_axis(heads, last, 0, width.ceil_div(multiple) * multiple - &width)
+    };
+    let operands = [q, b.transpose(batched(k.build(rewrite)?))?, batched(rewrite.value(v))?];
+    let mut inputs: Vec<_> = operands.into_iter().map(padded).collect::<Result<_>>()?;
     inputs.extend(scores.bias(rewrite, &shape, dtype)?);
     let attention =
         b.instruction(Op::Attention { scale, zero_empty_rows: guarded.is_some() }, &inputs);
-    Ok(vec![(node, b.reshape(attention, &module[node].types[0].shape)?)])
+    Ok(vec![(node, b.reshape(b.narrow(attention, last, 0, &matrix(result)[1]), result)?)])
 }
 
 /// The last two axes of a shape.

@@ -5,12 +5,15 @@ use crate::ir::{Dim, Module, NodeId, Op, ReduceKind, ScalarOp, Shape, Value};
 use crate::passes::query::Query;
 use crate::passes::rewrite::{Outcome, Rewrite, require};
 use crate::tensor::{Scalar, bf16, f16};
-use crate::{DType, Result};
+use crate::{DType, Result, Tensor};
 
 /// Adding a number below this leaves nothing of a score, as if it had been selected instead.
 const ABSORBING: f64 = -1e30;
 /// Beside any unmasked score, one below this has no weight at all.
 const MASKING: f64 = -9000.0;
+
+/// Heads' scales move into the queries, of which they may cost this much of the range.
+const WIDEST_SCALE_RATIO: f64 = 256.0;
 
 /// Each term is already multiplied by the scales that come after it.
 enum Term {
@@ -33,6 +36,8 @@ pub(super) struct Scores {
     /// The keys as the dot reads them, one in each column.
     pub k: Value,
     pub scale: f64,
+    /// A further constant factor for each head, at most 1, and the shape that it broadcasts to.
+    head_scales: Option<(Tensor, Shape)>,
     terms: Vec<Term>,
     pub covered: Vec<NodeId>,
 }
@@ -72,7 +77,17 @@ impl Scores {
         }
         match (&module[value.node].op, &module[value.node].inputs[..]) {
             (Op::Dot, &[q, k]) => {
-                Some(Self { q, k, scale: factor, terms: Vec::new(), covered: vec![value.node] })
+                let covered = vec![value.node];
+                Some(Self { q, k, scale: factor, head_scales: None, terms: Vec::new(), covered })
+            }
+            (Op::Pointwise(ScalarOp::Mul), &[a, b]) => {
+                [(a, b), (b, a)].into_iter().find_map(|(inner, scales)| {
+                    let (greatest, ratios) = head_scales(module, scales)?;
+                    let scores = within(inner, factor * greatest, None)?;
+                    let head_scales = Some((ratios, module.ty(value).shape.clone()));
+                    (scores.terms.is_empty() && scores.head_scales.is_none())
+                        .then_some(Self { head_scales, ..scores })
+                })
             }
             (Op::Pointwise(ScalarOp::Add), &[a, b]) => {
                 added(a, b, 1.0).or_else(|| added(b, a, 1.0))
@@ -132,6 +147,13 @@ impl Scores {
         Ok(total)
     }
 
+    pub fn scaled_queries(&self, rewrite: &Rewrite, q: Value, shape: &[Dim]) -> Result<Value> {
+        let (b, Some((ratios, scaled))) = (&rewrite.b, &self.head_scales) else { return Ok(q) };
+        let ratios = b.broadcast(b.literal(ratios.clone()), &column(scaled));
+        let ratios = b.cast(b.reshape(ratios, &column(shape)), b.dtype(q).arithmetic());
+        b.cast(b.mul(b.widen(q), ratios), b.dtype(q))
+    }
+
     /// A row that is selected away whole has equal weights. A bias too small to absorb the scores
     /// would let them through, so such a row's query becomes zero.
     pub fn masked_queries(
@@ -149,10 +171,23 @@ impl Scores {
         let small = rewrite.value(rewrite.old.before_broadcast(condition));
         let any_kept =
             b.reduce(ReduceKind::Max, if keeps { Ok(small) } else { b.not(small) }, &[last]);
-        let column = |shape: &[Dim]| [&shape[..shape.len() - 1], &[Dim::ONE]].concat();
         let any_kept = b.broadcast(any_kept, &column(&rewrite.old.ty(condition).shape));
         b.select(b.reshape(any_kept, &column(shape)), q, 0.0)
     }
+}
+
+fn column(shape: &[Dim]) -> Shape {
+    [&shape[..shape.len() - 1], &[Dim::ONE]].concat()
+}
+
+/// The greatest of the constant factors of whole heads, and each as a share of that.
+fn head_scales(module: &Module, scales: Value) -> Option<(f64, Tensor)> {
+    let scales = module.constant(module.before_broadcast(scales))?;
+    let numbers = || scales.scalars().map(Scalar::to_f64);
+    let greatest = numbers().reduce(f64::max).filter(|greatest| greatest.is_normal())?;
+    let ratios = Tensor::from_fn(scales.shape(), |at| scales.get(at).to_f64() / greatest).ok()?;
+    let are_close = numbers().all(|scale| scale * WIDEST_SCALE_RATIO >= greatest);
+    (scales.shape().ends_with(&[1, 1]) && are_close).then_some((greatest, ratios))
 }
 
 /// The bias for a selected `fill`. A finite one stays finite, so that no row turns into NaN, and a

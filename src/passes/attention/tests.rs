@@ -122,3 +122,30 @@ fn attention_without_a_kernel_is_decomposed() {
     assert_eq!(with_width(8), "attention");
     assert!(!with_width(9).contains("attention"));
 }
+
+#[test]
+fn heads_may_have_scales_of_their_own() {
+    let is_fused_with = |shape: &[usize], scales: [f32; 2], is_biased: bool| {
+        let scaled = |g: &Graph, s: Value| {
+            let s = if is_biased { g.add(s, g.input(F32, &[3, 1, 1, 2]))? } else { s };
+            g.add(g.mul(s, g.literal(Tensor::from_slice(shape, &scales)?)), g.input(F32, &[2]))
+        };
+        is_fused(&attention(F32, &scaled, &same))
+    };
+    assert!(is_fused_with(&[2, 1, 1], [10.0, 0.5], false));
+    assert!(!is_fused_with(&[2, 1, 1], [10.0, 0.5], true), "a bias is scaled too");
+    assert!(!is_fused_with(&[2], [10.0, 0.5], false), "each key has a scale");
+    assert!(!is_fused_with(&[2, 1, 1], [10.0, -0.5], false), "one is negative");
+    assert!(!is_fused_with(&[2, 1, 1], [10.0, 1e-6], false), "one is tiny");
+}
+
+#[test]
+fn odd_heads_are_padded_if_there_are_many_keys() {
+    let ops = |keys: usize| {
+        optimized(|g| {
+            let [q, k, v] = [3, keys, keys].map(|rows| g.input(F32, &[2, rows, 7]));
+            g.matmul(g.softmax(g.matmul(q, g.transpose(k)), &[2]), v)
+        })
+    };
+    assert!(is_fused(&ops(130)) && !is_fused(&ops(100)));
+}
