@@ -12,7 +12,7 @@ use crate::ir::{Dim, NodeId, Op, ReduceKind, ScalarOp, Value};
 use crate::tensor::Scalar;
 
 /// The most parts of a concatenation that are read through selects and not copied together first.
-const SELECTED_PARTS: usize = 4;
+pub const SELECTED_PARTS: usize = 4;
 /// The longest row that is reduced in the same kernel that goes on to use, or has made, its
 /// elements. One row is one block's work, so longer ones would leave the device idle.
 const FUSED_ROW: i64 = 32768;

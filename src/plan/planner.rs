@@ -167,7 +167,7 @@ impl<'a> Planner<'a> {
             op => {
                 // Readers repeat a widening conversion for free, but not the work behind it.
                 if self.widens(value) && self.state(value).readers > 1 {
-                    let narrow = self.before_reshapes(instruction.inputs[0]);
+                    let narrow = self.before_rearranging(instruction.inputs[0]);
                     if self.is_pending_arithmetic(narrow) {
                         self.place(narrow);
                     }
@@ -213,8 +213,8 @@ impl<'a> Planner<'a> {
         matches!(instruction.op, Op::Pointwise(ScalarOp::Cast(to)) if to.size() >= size(instruction.inputs[0]))
     }
 
-    fn before_reshapes(&self, mut value: Value) -> Value {
-        while let (Op::Reshape(_), &[input]) =
+    fn before_rearranging(&self, mut value: Value) -> Value {
+        while let (Op::Reshape(_) | Op::Permute(_), &[input]) =
             (&self.module[value.node].op, self.aligned_inputs(value))
         {
             value = input;

@@ -6,6 +6,7 @@
 use super::coordinates::before_view;
 use super::group::{Group, GroupId};
 use super::growth::Growth;
+use super::inline::SELECTED_PARTS;
 use super::planner::Planner;
 use super::strided::outermost_first;
 use super::{Affine, Buffer, BufferId, Home, Role, Store, Strided};
@@ -182,6 +183,19 @@ impl Planner<'_> {
         parts.iter().any(|&part| !self.source_groups(part).is_empty())
     }
 
+    /// Whether a concatenation is of several slices of one tensor, which would each take a kernel.
+    fn is_read_in_one_kernel(&self, concatenation: Value) -> bool {
+        let parts = &self.module[concatenation.node].inputs;
+        let sliced = |part: &Value| {
+            let instruction = &self.module[part.node];
+            matches!(instruction.op, Op::Slice(_)).then(|| instruction.inputs[0])
+        };
+        (3..=SELECTED_PARTS).contains(&parts.len())
+            && !self.is_worth_writing_in_place(parts)
+            && sliced(&parts[0]).is_some()
+            && parts.iter().all(|part| sliced(part) == sliced(&parts[0]))
+    }
+
     /// The value in a dense buffer of its own, with its axes in `order`.
     pub fn copy(&mut self, value: Value, order: Vec<usize>) -> Strided {
         let key = (value, order);
@@ -217,7 +231,7 @@ impl Planner<'_> {
         let instruction = &self.module[value.node];
         if self.is_pending(value) {
             match &instruction.op {
-                &Op::Concat { axis } => {
+                &Op::Concat { axis } if !self.is_read_in_one_kernel(value) => {
                     let mut start = Dim::ZERO;
                     for &part in &instruction.inputs {
                         let length = &self.module.ty(part).shape[axis];

@@ -2,7 +2,7 @@
 
 use hipwright::DType::F32;
 use hipwright::Result;
-use hipwright::ir::{Builder, Dim, Op, ReduceKind, Type, Value, shape};
+use hipwright::ir::{Builder, Dim, Op, Range, ReduceKind, Type, Value, shape};
 use hipwright::plan::{Work, plan};
 
 use crate::gpu_case::{layer_norm, sliding};
@@ -85,6 +85,17 @@ fn an_image_is_enlarged_along_both_axes_at_once() {
         convolve(b, b.repeat(b.repeat(image, 3, 2), 2, 2)?, 8)
     });
     assert_eq!(planned, "convolution pointwise convolution");
+}
+
+#[test]
+fn slices_of_one_tensor_are_joined_in_one_kernel() {
+    let planned = steps(|b| {
+        let x = b.exp(input(b, [8, 6]))?;
+        let every_third = |start: i32| Range { start: start.into(), step: 3, length: 2.into() };
+        let parts = [2, 0, 1].map(|start| b.slice_axis(x, 1, every_third(start)).unwrap());
+        b.concat(&parts, 0)
+    });
+    assert_eq!(planned, "pointwise pointwise");
 }
 
 #[test]
