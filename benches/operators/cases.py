@@ -13,6 +13,7 @@ from onnx import helper, numpy_helper
 from torch import Tensor
 
 Cases = dict[str, Case]
+POOL = 1_000_003
 
 
 @dataclass
@@ -26,6 +27,9 @@ class Data:
 
     def __post_init__(self) -> None:
         self.random = np.random.default_rng(0)
+        # Drawing every element afresh would take longer than all the timing.
+        self.normal = self.random.standard_normal(POOL, np.float32).astype(self.dtype)
+        self.uniform = (self.random.random(POOL, np.float32) + 1e-3).astype(self.dtype)
         self.image = self.floats(self.batch, 64, self.side, self.side)
         self.quarter = self.floats(self.batch, 64, self.side // 2, self.side // 2)
         self.height = self.batch * self.side**2 // 12
@@ -33,11 +37,14 @@ class Data:
         self.positive = self.fractions(self.height, 768)
         self.cube = self.floats(self.edge, self.edge, self.edge)
 
+    def drawn(self, pool: np.ndarray, shape: tuple[int, ...]) -> Varying:
+        return Varying(np.resize(np.roll(pool, self.random.integers(POOL)), shape))
+
     def floats(self, *shape: int) -> Varying:
-        return Varying(self.random.standard_normal(shape, np.float32).astype(self.dtype))
+        return self.drawn(self.normal, shape)
 
     def fractions(self, *shape: int) -> Varying:
-        return Varying((self.random.random(shape, np.float32) + 1e-3).astype(self.dtype))
+        return self.drawn(self.uniform, shape)
 
     def weights(self, *shape: int) -> np.ndarray:
         return (self.floats(*shape).values / np.prod(shape[1:]) ** 0.5).astype(self.dtype)
@@ -46,7 +53,8 @@ class Data:
         return Varying(self.random.integers(0, bound, shape))
 
     def shuffles(self, rows: int, length: int) -> np.ndarray:
-        return self.random.permuted(np.tile(np.arange(length), (rows, 1)), axis=1)
+        few = np.tile(np.arange(length), (min(rows, 101), 1))
+        return np.resize(self.random.permuted(few, axis=1), (rows, length))
 
     def distinct(self, rows: int, length: int) -> Varying:
         """PyTorch breaks ties in no fixed order."""
@@ -383,5 +391,7 @@ def products(d: Data) -> Cases:
 
 
 def cases(data: Data) -> Cases:
-    groups = (ordering, loops, sampling, indexing, movement, reductions, products, pointwise)
+    groups = [loops, sampling, movement, reductions, products, pointwise]
+    if data.dtype == np.float32:
+        groups += [ordering, indexing]
     return {name: case for group in groups for name, case in group(data).items()}

@@ -71,7 +71,7 @@ def write(folder: Path, case: Case, outputs: list[np.ndarray], saved: dict[int, 
 
 
 def magnitude(array: np.ndarray) -> float:
-    return float(torch.from_numpy(array).abs().max())
+    return max(abs(float(end)) for end in torch.from_numpy(array).aminmax())
 
 
 def moved_bytes(case: Case, outputs: list[np.ndarray]) -> int:

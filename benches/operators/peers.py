@@ -14,9 +14,9 @@ RUNS = 30
 
 
 def mean_ms(run: Callable[[], object], wait: Callable[[], object] = lambda: None) -> float:
-    """As `hipwright test --time` does: runs queued one after another, and the best of 3 means."""
+    """As `hipwright test --time` does: runs queued one after another, and the best of 5 means."""
     means = []
-    for _ in range(3):
+    for _ in range(5):
         wait()
         start = time.perf_counter()
         for _ in range(RUNS):
@@ -71,6 +71,6 @@ def replay_ms(run: Callable[[], object]) -> float:
 
 
 def copy_ms(moved: int) -> float:
-    """A copy on the device that reads and writes this many bytes in all."""
-    source, target = torch.zeros(2, moved // 1024, 512, dtype=torch.uint8, device="cuda")
-    return replay_ms(lambda: target.copy_(source))
+    """A kernel that moves this many bytes, half in and half out. `copy_` in a graph is slower."""
+    source, target = torch.zeros(2, moved // 1024, 128, device="cuda")
+    return replay_ms(lambda: torch.neg(source, out=target))

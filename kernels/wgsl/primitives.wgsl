@@ -30,6 +30,26 @@ fn scan(block: i32) {
   }
 }
 
+// For `nonzero`, each thread takes SPAN flags.
+fn count_flags(block: i32) {
+  let span = block * THREADS + thread;
+  var total = 0;
+  for (var at = span * SPAN; at < min(span * SPAN + SPAN, line_length()); at++) { total += i32(load_flag(at)); }
+  if span * SPAN < line_length() { store_count(span, total); }
+}
+
+fn list_flags(block: i32) {
+  let span = block * THREADS + thread;
+  if span * SPAN >= line_length() { return; }
+  var rank = min(load_end(span), count());
+  for (var at = min(span * SPAN + SPAN, line_length()) - 1; at >= span * SPAN && rank > 0; at--) {
+    if load_flag(at) {
+      rank--;
+      store_coordinates(rank, at);
+    }
+  }
+}
+
 // A sort orders positions, line after line. Merges pass them back and forth between the two halves
 // of their buffer.
 fn half_after(merges: i32) -> i32 { return (merges & 1) * lines() * line_length(); }
@@ -84,12 +104,48 @@ fn merge_runs(block: i32) {
 fn write_sorted(block: i32) {
   let length = line_length();
   let number = block * THREADS + thread;
-  if number >= lines() * length { return; }
-  let line = quotient(number, length);
-  let position = load_order(sorted_half(length, lines() * length) + number);
-  let destination = element(line, remainder(number, length), length);
+  if number >= lines() * count() { return; }
+  let line = quotient(number, count());
+  let rank = remainder(number, count());
+  let position = load_order(sorted_half(length, lines() * length) + line * length + rank);
+  let destination = element(line, rank, count());
   store_result(destination, load_data(element(line, position, length)));
   store_position(destination, widen_i32(position));
+}
+
+fn box_at(line: i32, position: i32) -> vec4<f32> {
+  let at = 4 * (quotient(line, classes()) * line_length() + position);
+  return vec4(load_corner(at), load_corner(at + 1), load_corner(at + 2), load_corner(at + 3));
+}
+
+fn area(sides: vec4<f32>) -> f32 { return (sides.z - sides.x) * (sides.w - sides.y); }
+
+fn overlaps(a: vec4<f32>, b: vec4<f32>) -> bool {
+  let both = vec4(max(a.xy, b.xy), min(a.zw, b.zw));
+  return all(both.zw > both.xy) && area(both) / (area(a) + area(b) - area(both)) > load_limit(0);
+}
+
+var<workgroup> last_covered: i32;
+
+// A block takes one list's boxes in order. Each thread tests them against the picks that it has stored.
+fn suppress(line: i32) {
+  let sorted = sorted_half(line_length(), lines() * line_length()) + line * line_length();
+  if thread == 0 { last_covered = -1; }
+  workgroupBarrier();
+  var found = 0;
+  for (var turn = 0; turn < line_length() && found < count(); turn++) {
+    let position = load_order(sorted + turn);
+    if is_nan_f32(load_rank(line * line_length() + position)) { break; }
+    for (var pick = thread; pick < found; pick += THREADS) {
+      let other = i32(load_position(line * count() + pick).x);
+      if overlaps(box_at(line, position), box_at(line, other)) { last_covered = turn; }
+    }
+    if workgroupUniformLoad(&last_covered) != turn {
+      if remainder(found, THREADS) == thread { store_position(line * count() + found, widen_i32(position)); }
+      found++;
+    }
+  }
+  for (var pick = found + thread; pick < count(); pick += THREADS) { store_position(line * count() + pick, widen_i32(-1)); }
 }
 
 // A place among some axes, taken on to one more. An update with an index out of range has place -1.

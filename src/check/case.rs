@@ -3,6 +3,7 @@
 use std::fs;
 use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use super::{Tolerance, require_close};
@@ -47,18 +48,22 @@ impl TestCase {
     }
 
     /// As [`Self::run`], and then the mean time of `runs` queued runs of the last data set: the best
-    /// of three such means.
+    /// of five such means. Threads take turns to compile, which times kernels too, and to be timed.
     pub fn time(
         &self,
         target: Target,
         options: &CompileOptions,
         runs: NonZeroU32,
     ) -> Result<Duration> {
-        let executable = self.compile(target, options)?;
+        static TURN: Mutex<()> = Mutex::new(());
+        let executable = {
+            let _turn = TURN.lock();
+            self.compile(target, options)?
+        };
         let mut context = executable.context()?;
         let inputs = self.check_in(&executable, &mut context)?;
-        let mut best = Duration::MAX;
-        for _ in 0..3 {
+        let (_turn, mut best) = (TURN.lock(), Duration::MAX);
+        for _ in 0..5 {
             let began = Instant::now();
             (0..runs.get()).try_for_each(|_| context.enqueue(&inputs).map(drop))?;
             context.wait()?;

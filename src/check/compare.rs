@@ -4,8 +4,8 @@ use std::fmt;
 
 use serde::Deserialize;
 
-use crate::Tensor;
-use crate::tensor::Scalar;
+use crate::tensor::{Element, Scalar};
+use crate::{Tensor, with_element};
 
 /// A float passes if `|found - expected| <= atol + rtol * |expected|`. Other types must be equal.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
@@ -95,13 +95,29 @@ pub fn compare(expected: &Tensor, found: &Tensor, within: Tolerance) -> Result<C
 
 /// Succeeds if every element is within the tolerance, and otherwise says where not.
 pub fn require_close(expected: &Tensor, found: &Tensor, within: Tolerance) -> Result<(), String> {
-    if expected == found {
+    let is_alike = (expected.dtype(), expected.shape()) == (found.dtype(), found.shape());
+    if expected == found
+        || is_alike && with_element!(found.dtype(), T => all_close::<T>(expected, found, within))
+    {
         return Ok(());
     }
     match compare(expected, found, within)? {
         Comparison { mismatches: 0, .. } => Ok(()),
         comparison => Err(comparison.to_string()),
     }
+}
+
+/// A quick test that passes only finite floats, since a [`Comparison`] of a large tensor takes seconds.
+fn all_close<T: Element>(
+    expected: &Tensor,
+    found: &Tensor,
+    Tolerance { rtol, atol }: Tolerance,
+) -> bool {
+    let (Ok(expected), Ok(found)) = (expected.as_slice::<T>(), found.as_slice::<T>()) else {
+        return false;
+    };
+    let is_close = |a: f64, b: f64| a.is_finite() && (b - a).abs() - rtol * a.abs() < atol;
+    T::DTYPE.is_float() && expected.iter().zip(found).all(|(a, b)| is_close(a.to_f64(), b.to_f64()))
 }
 
 impl fmt::Display for Comparison {

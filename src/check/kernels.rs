@@ -143,7 +143,7 @@ impl Sample {
             }),
             Self::new("sort", F32, |s| {
                 let x = s.input(&[3, 700])?;
-                Ok(s.b.instruction_results(Op::Sort { axis: 1, descending: true }, &[x])?[0])
+                Ok(s.b.sort(x, 1, true)?[0])
             }),
             Self::new("scatter", F32, |s| {
                 let indices = s.given(Tensor::from_fn(&[90], |at| (at * at % 37) as i64)?)?;

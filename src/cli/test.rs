@@ -23,8 +23,8 @@ pub struct Test {
     /// How many cases to run at once
     #[arg(short, long, value_name = "N", default_value = "1")]
     jobs: NonZeroUsize,
-    /// Also time each case that passes: the best of three means of N runs
-    #[arg(long, value_name = "N", conflicts_with = "jobs")]
+    /// Also time each case that passes: the best of five means of N runs
+    #[arg(long, value_name = "N")]
     time: Option<NonZeroU32>,
     /// Relative tolerance [default: that of data.json, or else 1e-3]
     #[arg(long, value_parser = super::verify::tolerance)]

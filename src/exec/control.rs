@@ -4,7 +4,7 @@ use super::binding;
 use super::context::Run;
 use super::schedule::{Driven, Routine, StageId};
 use crate::ir::{Instruction, Op, SYMBOL_LIMIT, Sizes, Type};
-use crate::target::{Argument, reference};
+use crate::target::Argument;
 use crate::tensor::Scalar;
 use crate::{Error, ErrorKind, Result, Tensor};
 
@@ -51,11 +51,7 @@ impl Run<'_> {
             &Op::Loop { carried, .. } => {
                 self.repeat(&routines[0], inputs, carried, &types[carried..], sizes)?
             }
-            _ => {
-                let found =
-                    |run: &mut Self| reference::evaluate(op, &[run.read(&inputs[0])?], sizes);
-                self.timed(id, sizes, found)?.into_iter().map(Argument::from).collect()
-            }
+            _ => return Err(Error::internal(format!("`{}` is a target's to run", op.name()))),
         };
         binding::bind(types.iter(), &results, sizes)
             .map_err(|(at, error)| error.at(format!("result {at}")).at_nodes(origins))?;

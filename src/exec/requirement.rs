@@ -73,6 +73,9 @@ impl Requirements {
             Op::Pad { amounts, .. } => {
                 extents.extend(amounts.iter().flat_map(|(before, after)| [before, after]).cloned());
             }
+            Op::Sort { axis, count, .. } => {
+                extents.push(&module.ty(inputs[0]).shape[*axis] - count)
+            }
             Op::Reshape(_) => {
                 let (from, to) = (module.ty(inputs[0]).elements(), types[0].elements());
                 if from != to {

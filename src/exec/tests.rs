@@ -191,7 +191,10 @@ fn results_may_be_parameters_literals_views_or_repeats() {
 #[test]
 fn sizes_may_depend_on_data_and_assumptions_about_them_are_checked() {
     let module = module(&[("x", vector_type("n")), ("y", vector_type("m"))], |b, p| {
-        let found = b.instruction(Op::NonZero { count: Symbol::new("count") }, &[b.neg(p[0])?])?;
+        let flags = b.not(b.equal(p[0], 0))?;
+        let count = b.reduce(crate::ir::ReduceKind::Sum, b.cast(flags, DType::I64), &[0])?;
+        b.instruction(Op::BindSizes(vec![Symbol::new("count")]), &[count])?;
+        let found = b.instruction(Op::NonZero { count: Dim::symbol("count") }, &[flags])?;
         let total = b.reduce(crate::ir::ReduceKind::Sum, p[0], &[0])?;
         b.instruction(Op::BindSizes(vec![Symbol::new("total")]), &[total])?;
         Ok(vec![b.add(found, p[1])?, b.iota(&[Dim::symbol("total")], 0)?])

@@ -68,6 +68,7 @@ fn on_inputs(module: &Module, instruction: &Instruction, on_results: &[Demand]) 
         Op::Concat { .. } | Op::Pad { .. } => all(on_result),
         Op::Gather { axis } => indexing(*axis, 1),
         Op::Scatter { axis, .. } => indexing(*axis, 2),
+        Op::ScatterAlong { .. } => indexing(module.ty(inputs[0]).rank() - 1, 2),
         Op::Pointwise(ScalarOp::Select) => vec![Demand::Steers, on_result.clone(), on_result],
         Op::Pointwise(ScalarOp::Cast(to)) if to.is_integer() => all(on_result),
         Op::Pointwise(ScalarOp::Add) => {

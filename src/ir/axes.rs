@@ -138,6 +138,11 @@ impl Builder {
         self.merge(self.broadcast(x, &shape), axis..axis + 2)
     }
 
+    /// The values and the positions of a whole axis in order.
+    pub fn sort(&self, x: Value, axis: usize, descending: bool) -> Result<Vec<Value>> {
+        self.instruction_results(Op::Sort { axis, descending, count: self.length(x, axis)? }, &[x])
+    }
+
     pub fn stack(&self, parts: &[Value], axis: usize) -> Result<Value> {
         let parts = parts.iter().map(|&part| self.unsqueeze(part, axis));
         self.concat(&parts.collect::<Result<Vec<_>>>()?, axis)

@@ -1,15 +1,21 @@
 //! The typing rule of each primitive.
 
-use super::{Dim, Op, ScalarOp, Shape, Sliding, Type};
+use super::{Dim, Op, ReduceKind, ScalarOp, Shape, Sliding, Type};
 use crate::error::require;
 use crate::{DType, Error, Result};
 
 /// The types of an instruction's results, or why its inputs do not fit it.
 pub fn infer(op: &Op, inputs: &[&Type]) -> Result<Vec<Type>> {
     let types = match (op, inputs) {
-        (Op::Sort { axis, .. }, [x]) => {
+        (Op::Sort { axis, count, .. }, [x]) => {
             require_axis(*axis, x)?;
-            vec![(*x).clone(), Type::new(DType::I64, &x.shape)]
+            let mut shape = x.shape.clone();
+            let length = std::mem::replace(&mut shape[*axis], count.clone());
+            require!(
+                !(&length + 1).at_most(count),
+                "cannot take the top {count} of {length} elements"
+            );
+            vec![Type::new(x.dtype, &shape), Type::new(DType::I64, &shape)]
         }
         (Op::If { then, otherwise, results }, [condition, arguments @ ..]) => {
             require_scalar(condition, DType::Bool)?;
@@ -233,13 +239,38 @@ fn single_result(op: &Op, inputs: &[&Type]) -> Result<Type> {
                 "the updates are {:?}, not {expected:?}",
                 updates.shape
             );
-            require_same_dtype(data, updates)?;
-            let defined = combine.is_none_or(|kind| kind.combiner().accepts(data.dtype));
-            require!(defined, "this reduction is not defined on {}", data.dtype);
-            (*data).clone()
+            scattered(data, updates, *combine)?
+        }
+        (Op::ScatterAlong { combine }, [data, updates, indices]) => {
+            let last = data.rank().saturating_sub(1);
+            gathered_shape(data, last, &[indices])?;
+            let lines_up =
+                updates.rank() == data.rank() && updates.shape[..last] == data.shape[..last];
+            require!(
+                lines_up && indices.shape == updates.shape,
+                "the updates {:?} and indices {:?} do not fit the data {:?}",
+                updates.shape,
+                indices.shape,
+                data.shape
+            );
+            scattered(data, updates, *combine)?
         }
         (Op::NonZero { count }, [x]) => {
-            Type::new(DType::I64, [Dim::from(x.rank()), count.clone().into()])
+            require!(
+                x.dtype == DType::Bool && x.rank() > 0,
+                "expected booleans with an axis, found {x}"
+            );
+            Type::new(DType::I64, [Dim::from(x.rank()), count.clone()])
+        }
+        (Op::Suppress { count }, [boxes, ranks, limit]) => {
+            require_scalar(limit, DType::F32)?;
+            let [images, classes, length] = &ranks.shape[..] else {
+                return Err(Error::invalid_model(format!("the scores {ranks} need three axes")));
+            };
+            let expected = Type::new(DType::F32, [images, length, &4.into()]);
+            require!(**boxes == expected, "the boxes are {boxes}, not {expected}");
+            require_same_dtype(boxes, ranks)?;
+            Type::new(DType::I64, [images, classes, count])
         }
         (Op::BindSizes(symbols), [x]) => {
             let fits = x.dtype == DType::I64 && x.elements() == Dim::from(symbols.len());
@@ -288,6 +319,13 @@ fn window_positions(spatial: &[Dim], window: &[Dim], sliding: &[Sliding]) -> Res
         .zip(window)
         .map(|((axis, size), window)| axis.positions(size, window))
         .collect())
+}
+
+fn scattered(data: &Type, updates: &Type, combine: Option<ReduceKind>) -> Result<Type> {
+    require_same_dtype(data, updates)?;
+    let defined = combine.is_none_or(|kind| kind.combiner().accepts(data.dtype));
+    require!(defined, "this reduction is not defined on {}", data.dtype);
+    Ok(data.clone())
 }
 
 fn gathered_shape(data: &Type, axis: usize, indices: &[&Type]) -> Result<Shape> {

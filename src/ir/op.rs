@@ -81,14 +81,29 @@ pub enum Op {
         axis: usize,
         combine: Option<ReduceKind>,
     },
-    /// A stable sort in which NaN is greatest. Results: the values and their i64 positions.
+    /// A scatter in which each line of the last axis has its own updates. Inputs: data `[.., n]`, then
+    /// updates and indices `[.., m]`.
+    ScatterAlong {
+        combine: Option<ReduceKind>,
+    },
+    /// The first `count` of a stable sort in which NaN is greatest: the values and their i64 positions.
     Sort {
         axis: usize,
         descending: bool,
+        count: Dim,
     },
-    /// The i64 coordinates `[rank, count]` of the non-zero elements. Binds `count`.
+    /// The i64 coordinates `[rank, count]` of the true elements, of which there must be `count`.
     NonZero {
-        count: Symbol,
+        count: Dim,
+    },
+    /// Non-maximum suppression. Inputs, all f32: boxes `[images, n, 4]` as their lower and then their
+    /// upper corners, ranks `[images, classes, n]`, and a scalar limit.
+    ///
+    /// Each class takes the boxes by rising rank, but none whose rank is NaN. It picks those whose
+    /// intersection over union with each earlier pick is within the limit. The i64 result
+    /// `[images, classes, count]` has the first picks' positions, and then -1.
+    Suppress {
+        count: Dim,
     },
     /// Binds one symbol to each element of its i64 input, and passes the input on.
     BindSizes(Vec<Symbol>),
@@ -148,10 +163,7 @@ impl Op {
     /// Whether running this may give symbols their values. Later instructions then depend on it
     /// through their types, so it keeps its place in the module even when no result is read.
     pub fn binds_sizes(&self) -> bool {
-        matches!(
-            self,
-            Self::NonZero { .. } | Self::BindSizes(_) | Self::If { .. } | Self::Loop { .. }
-        )
+        matches!(self, Self::BindSizes(_) | Self::If { .. } | Self::Loop { .. })
     }
 }
 

@@ -39,7 +39,9 @@ impl Op {
             Self::Convolution { .. } => "convolution",
             Self::Gather { .. } => "gather",
             Self::Scatter { .. } => "scatter",
+            Self::ScatterAlong { .. } => "scatter_along",
             Self::Sort { .. } => "sort",
+            Self::Suppress { .. } => "suppress",
             Self::NonZero { .. } => "nonzero",
             Self::BindSizes(_) => "bind_sizes",
             Self::Attention { .. } => "attention",
@@ -88,7 +90,8 @@ impl Op {
                 format!("{},group={groups}", sliding_attributes(sliding))
             }
             Self::Scatter { axis, combine } => format!("axis={axis},combine={combine:?}"),
-            Self::Sort { axis, descending } => format!("axis={axis},descending={descending}"),
+            Self::ScatterAlong { combine } => format!("combine={combine:?}"),
+            Self::Sort { axis, descending, .. } => format!("axis={axis},descending={descending}"),
             Self::BindSizes(symbols) => format!("symbols={}", list(symbols)),
             Self::Attention { scale, zero_empty_rows } => {
                 format!("scale={scale},zero_empty_rows={zero_empty_rows}")

@@ -149,9 +149,10 @@ impl Facts {
                 vec![lists.concat().into_iter().reduce(combine)?]
             }
             Op::Reshape(_) => lists.concat(),
-            Op::Concat { .. } | Op::Gather { .. } | Op::Scatter { combine: None, .. } => {
-                rearranged(b, op, inputs, &lists)?
-            }
+            Op::Concat { .. }
+            | Op::Gather { .. }
+            | Op::Scatter { combine: None, .. }
+            | Op::ScatterAlong { combine: None } => rearranged(b, op, inputs, &lists)?,
             op if op.is_view() => rearranged(b, op, inputs, &lists)?,
             _ => return None,
         };
@@ -169,7 +170,7 @@ fn tracked_length(ty: &Type) -> Option<usize> {
 fn rearranged(b: &Builder, op: &Op, inputs: &[Value], lists: &[Elements]) -> Option<Elements> {
     let moved = match op {
         Op::Gather { .. } => 1,
-        Op::Scatter { .. } => 2,
+        Op::Scatter { .. } | Op::ScatterAlong { .. } => 2,
         _ => inputs.len(),
     };
     let mut positions = 0..;

@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 use super::facts::{Elements, Facts};
 use super::item::Item;
 use super::model::Model;
-use crate::ir::{Builder, Dim, Op, Range, Symbol, Type, Value, shape};
+use crate::ir::{Builder, Dim, Op, Range, ReduceKind, Symbol, Type, Value, shape};
 use crate::{DType, Error, Result, Tensor};
 
 /// What all the modules of one import share.
@@ -59,14 +59,12 @@ pub struct Scope<'a, 'm> {
     /// Only the main module's questions can be answered.
     is_main: bool,
     question: Cell<Option<Value>>,
-    /// The symbol for the number of non-zero elements of each value, so that it is counted once.
-    counts: RefCell<FxHashMap<Value, Symbol>>,
 }
 
 impl<'a, 'm> Scope<'a, 'm> {
     pub fn main(import: &'a Import<'m>) -> Self {
-        let (builder, facts, question, counts) = Default::default();
-        Self { import, builder, facts, is_main: true, question, counts }
+        let (builder, facts, question) = Default::default();
+        Self { import, builder, facts, is_main: true, question }
     }
 
     pub fn nested(&self) -> Self {
@@ -178,13 +176,11 @@ impl<'a, 'm> Scope<'a, 'm> {
     /// The coordinates `[rank, count]` of the non-zero elements.
     pub fn nonzero(&self, x: Value) -> Result<Value> {
         let b = &self.builder;
-        let count =
-            self.counts.borrow_mut().entry(x).or_insert_with(|| self.import.fresh_symbol()).clone();
-        let found = b.instruction(Op::NonZero { count }, &[x])?;
-        if !self.import.exact {
-            return Ok(found);
-        }
-        b.conform(found, &[b.rank(x).into(), self.demand_size(&b.shape(found)[1])?.into()])
+        let flags = if b.dtype(x) == DType::Bool { x } else { b.not(b.equal(x, 0))? };
+        let is_short = b.ty(x).elements().bounds().1 <= i32::MAX.into();
+        let ones = b.cast(flags, if is_short { DType::I32 } else { DType::I64 });
+        let count = self.size(b.reduce(ReduceKind::Sum, ones, &Vec::from_iter(0..b.rank(x)))?)?;
+        b.instruction(Op::NonZero { count }, &[flags])
     }
 
     /// Sizes as an i64 vector.

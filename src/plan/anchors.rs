@@ -176,8 +176,10 @@ impl Planner<'_> {
         });
         let inputs = inputs.collect();
         let outputs = (0..instruction.types.len()).map(|result| {
-            self.adopt(Value { node, result }, Home::Arena);
-            self.strided(Value { node, result })
+            let value = Value { node, result };
+            let position = self.module.outputs().iter().position(|&output| output == value);
+            self.adopt(value, position.map_or(Home::Arena, Home::Output));
+            self.strided(value)
         });
         let outputs = outputs.collect();
         self.start_fixed(

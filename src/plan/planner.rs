@@ -151,9 +151,13 @@ impl<'a> Planner<'a> {
             op if op.binds_sizes() || matches!(op, Op::CopyToDevice | Op::CopyToHost) => {
                 return Err(Error::internal(format!("`{}` cannot be part of a plan", op.name())));
             }
-            Op::PackedDot | Op::Scan { .. } | Op::Scatter { .. } | Op::Sort { .. } => {
-                self.start_primitive(node)
-            }
+            Op::PackedDot
+            | Op::Scan { .. }
+            | Op::Scatter { .. }
+            | Op::ScatterAlong { .. }
+            | Op::Sort { .. }
+            | Op::NonZero { .. }
+            | Op::Suppress { .. } => self.start_primitive(node),
             _ if self.module.ty(value).elements() == 0 => self.adopt(value, Home::Arena),
             Op::Dot => self.start_dot(value),
             Op::Convolution { sliding, groups } => self.start_convolution(value, sliding, *groups),

@@ -31,6 +31,10 @@ impl Planner<'_> {
     }
 
     pub fn write_output(&mut self, value: Value, position: usize) {
+        let home = self.state(value).stored.as_ref().map(|place| &self.buffers[place.buffer].home);
+        if home == Some(&Home::Output(position)) {
+            return;
+        }
         let buffer = self.add_buffer(value, Home::Output(position));
         let place = Strided::row_major(buffer, &self.module.ty(value).shape);
         self.write(value, &place);

@@ -40,5 +40,10 @@ __device__ inline int __shfl_xor(int value, int mask) {
   return __builtin_amdgcn_ds_bpermute((lane ^ mask) << 2, value);
 }
 
+template <class Number> __device__ inline Number atomicMax(Number* at, Number x) {
+  return __atomic_fetch_max(at, x, __ATOMIC_RELAXED);
+}
+
+__device__ inline int __popc(unsigned x) { return __builtin_popcount(x); }
 __device__ inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t(a) * b >> 32; }
 __device__ inline long long wall_clock64() { return __builtin_readsteadycounter(); }

@@ -222,43 +222,6 @@ pub fn contractions_on_multiply_adds() {
 }
 
 #[test]
-pub fn primitives() {
-    everywhere(BOTH, || {
-        let case = Case { lengths: &[5, 0, 2049, 9000], integer_limit: 3, ..Case::new() };
-        let (b, n) = (&case.b, Dim::symbol("n"));
-        let (x, short) = (case.input(F32, [n.clone(), 2.into()]), case.input(I8, [70, 5]));
-        let places = [case.input(I64, [n.clone()]), case.input(I64, [n.clone()])];
-        let scatter = |combine| {
-            let (data, updates) =
-                (case.input(F32, [2, 3, 4, 2]), case.input(F32, [2.into(), n.clone(), 2.into()]));
-            b.instruction(Op::Scatter { axis: 1, combine }, &[data, updates, places[0], places[1]])
-        };
-        let mut outputs = vec![
-            b.instruction(Op::Scan { kind: ReduceKind::Sum, axis: 0 }, &[x]),
-            b.instruction(Op::Scan { kind: ReduceKind::Max, axis: 1 }, &[short]),
-            scatter(None),
-            scatter(Some(ReduceKind::Sum)),
-        ];
-        for (input, axis, descending) in [(x, 0, true), (short, 1, false)] {
-            outputs.extend(
-                b.instruction_results(Op::Sort { axis, descending }, &[input])
-                    .unwrap()
-                    .into_iter()
-                    .map(Ok),
-            );
-        }
-        case.check(&["sort"], outputs);
-
-        let case = Case { specials_every: Some(5000), ..Case::new() };
-        let sorted = case.b.instruction_results(
-            Op::Sort { axis: 1, descending: false },
-            &[case.input(F16, [3, 50])],
-        );
-        case.check(&["sort"], sorted.unwrap().into_iter().map(Ok).collect());
-    });
-}
-
-#[test]
 fn indices_of_64_bits() {
     on_each(NVIDIA, || {
         let case = Case { lengths: &[9], expected: Some(1 << 31), integer_limit: 3, ..Case::new() };

@@ -12,6 +12,7 @@ mod faults;
 mod gemm;
 mod gpu_case;
 mod gpu_kernels;
+mod gpu_primitives;
 mod hopper;
 mod large;
 mod memory;

@@ -11,7 +11,7 @@ use hipwright::{ErrorKind, Tensor};
 use crate::command::{Invocation, assert_holds, hipwright};
 use crate::gpu_case::{Case, TARGET, compile, run, sliding};
 use crate::support::{model_folder, or_skip, repository};
-use crate::{attention, conformance, differential, gpu_kernels};
+use crate::{attention, conformance, differential, gpu_kernels, gpu_primitives};
 
 /// Runs a test if there is an adapter, with `wgpu` as the target of its cases.
 fn on_wgpu(test: impl FnOnce()) {
@@ -35,6 +35,8 @@ macro_rules! shared_tests {
     )*};
 }
 
+shared_tests!(gpu_primitives: scans, sorts, scatters, suppression);
+
 shared_tests!(gpu_kernels:
     scalar_operations_on_special_values,
     fast_functions_are_within_one_step_for_every_f16,
@@ -45,7 +47,6 @@ shared_tests!(gpu_kernels:
     columns_and_long_rows_are_split,
     depthwise_convolutions_and_pooling,
     contractions_on_multiply_adds,
-    primitives,
     a_bad_index_names_its_node_and_spoils_no_later_run
 );
 

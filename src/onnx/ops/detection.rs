@@ -1,13 +1,10 @@
 //! The operators of object detectors: boxes and regions of interest.
 
-use super::reduction::position_of;
 use super::sampling::{Taps, linear_taps, weighted_terms};
-use super::{Item, Lowering::One, Node, Table};
+use super::{Lowering::One, Node, Table};
 use crate::error::require;
 use crate::ir::ReduceKind::{Max, Sum};
-use crate::ir::{Builder, Dim, ScalarOp, Value};
-use crate::onnx::nested::{Iteration, Loop};
-use crate::onnx::scope::Scope;
+use crate::ir::{Builder, Dim, Op, ScalarOp, Value};
 use crate::tensor::Scalar;
 use crate::{DType, Result};
 
@@ -17,80 +14,30 @@ pub const OPERATORS: Table = &[
     ("RoiAlign", One(roi_align)),
 ];
 
-/// Each round takes the best box left in every class of every image, and drops those that overlap it.
 fn non_max_suppression(b: &Builder, node: &Node) -> Result<Value> {
     let [boxes, scores] = node.first()?;
-    let (_, [_, _, count]): ([_; 3], _) = (node.dims(boxes)?, node.dims(scores)?);
+    let (_, [images, _, length]): ([_; 3], _) = (node.dims(boxes)?, node.dims(scores)?);
     let given = |position| {
         node.optional(position).filter(|&x| b.ty(x).elements() != 0).map(|x| b.reshape(x, &[]))
     };
-    let alive = given(4).map_or_else(|| b.equal(scores, scores), |least| b.less(least, scores))?;
-    let overlap = given(3).unwrap_or_else(|| b.zeros(b.dtype(boxes), &[]))?;
-    let [first, second] = b.chunks(boxes, 2)?;
-    let (low, high) = match node.flag("center_point_box") {
-        true => (b.sub(first, b.div(second, 2))?, b.add(first, b.div(second, 2))?),
-        false => (b.min(first, second)?, b.max(first, second)?),
-    };
-    let body = |scope: &Scope, now: Iteration| {
-        let (b, alive, captured) =
-            (&scope.builder, now.carried[0].value()?, Item::Sequence(now.rest).values());
-        let (alive, best) =
-            suppress(b, alive, captured[0], [captured[1], captured[2]], captured[3])?;
-        Ok(Iteration {
-            condition: any(b, alive)?,
-            carried: vec![alive.into()],
-            rest: vec![best.into()],
-            ..now
-        })
-    };
-    let rounds = node.scope.repeat(&Loop {
-        limit: b.min(given(2).unwrap_or_else(|| b.size(&Dim::ZERO)), b.size(&count))?,
-        condition: any(b, alive)?,
-        carried: vec![alive.into()],
-        captured: [scores, low, high, overlap].map(Item::from).into(),
-        body: &body,
-        stacked: vec![DType::I64],
-    })?;
-    let picks = rounds[1].value()?;
-    if b.shape(picks)[0] == 0 {
-        return b.zeros(DType::I64, &[Dim::ZERO, 3.into()]);
+    let mut ranks = b.neg(b.cast(scores, DType::F32))?;
+    if let Some(least) = given(4) {
+        ranks = b.select(b.less(least, scores), ranks, f64::NAN)?;
     }
-    let picks = b.move_axis(picks, 0, 2)?;
-    let found = node.scope.nonzero(b.less_equal(0, picks)?)?;
-    let [image, class, round] =
-        [b.index(found, 0, 0)?, b.index(found, 0, 1)?, b.index(found, 0, 2)?];
-    b.stack(&[image, class, b.gather(picks, 0, &[image, class, round])?], 1)
-}
-
-fn any(b: &Builder, flags: Value) -> Result<Value> {
-    b.reshape(b.reduce(Max, flags, &[0, 1, 2]), &[])
-}
-
-/// What stays alive of `[images, classes, boxes]`, and each class's best box or -1.
-fn suppress(
-    b: &Builder,
-    alive: Value,
-    scores: Value,
-    corners: [Value; 2],
-    limit: Value,
-) -> Result<(Value, Value)> {
-    let top = b.reduce(Max, b.select(alive, scores, f64::NEG_INFINITY), &[2]);
-    let best =
-        position_of(b, Max, b.cast(b.and(alive, b.equal(scores, top)), DType::I32)?, 2, false)?;
-    let image = b.iota(&b.shape(best), 0)?;
-    let (best_low, best_high) =
-        (b.gather(corners[0], 0, &[image, best])?, b.gather(corners[1], 0, &[image, best])?);
-    let (low, high) = (b.unsqueeze(corners[0], 1)?, b.unsqueeze(corners[1], 1)?);
-    let area = |low: Value, high: Value| {
-        let sides = b.max(b.sub(high, low), 0)?;
-        b.mul(b.index(sides, 3, 0), b.index(sides, 3, 1))
+    let overlap = b.cast(given(3).unwrap_or_else(|| b.zeros(DType::F32, &[])), DType::F32)?;
+    let boxes = b.conform(b.cast(boxes, DType::F32), &[images, length.clone(), 4.into()]);
+    let [first, second] = b.chunks(boxes, 2)?;
+    let corners = match node.flag("center_point_box") {
+        true => [b.sub(first, b.div(second, 2))?, b.add(first, b.div(second, 2))?],
+        false => [b.min(first, second)?, b.max(first, second)?],
     };
-    let common = area(b.max(low, best_low)?, b.min(high, best_high)?)?;
-    let union = b.sub(b.add(area(low, high), area(best_low, best_high)), common);
-    let dropped =
-        b.or(b.less(limit, b.div(common, union)), b.equal(b.iota(&b.shape(alive), 2), best));
-    let pick = b.select(b.reduce(Max, alive, &[2]), best, -1);
-    Ok((b.and(alive, b.not(dropped))?, b.squeeze(pick, &[2])?))
+    let most = given(2).unwrap_or_else(|| b.size(&Dim::ZERO));
+    let count = node.scope.size(b.clamp(most, 0, b.size(&length))?)?;
+    let picks = b.instruction(Op::Suppress { count }, &[b.concat(&corners, 2)?, ranks, overlap])?;
+    let found = node.scope.nonzero(b.less_equal(0, picks)?)?;
+    let [image, class, turn] =
+        [b.index(found, 0, 0)?, b.index(found, 0, 1)?, b.index(found, 0, 2)?];
+    b.stack(&[image, class, b.gather(picks, 0, &[image, class, turn])?], 1)
 }
 
 /// The greatest of some counts, as a size of at least 1.

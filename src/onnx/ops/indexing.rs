@@ -99,13 +99,16 @@ pub fn scatter(
     b.instruction(Op::Scatter { axis, combine }, &inputs.concat())
 }
 
-/// Scatters from the first axis on, as the node's `reduction` says.
+/// Scatters some updates into some data, with or without a reduction.
+type Placing<'a> = &'a dyn Fn(Value, Value, Option<ReduceKind>) -> Result<Value>;
+
+/// Scatters as the node's `reduction` says.
 fn scatter_reduced(
     b: &Builder,
     node: &Node,
     x: Value,
-    indices: &[Value],
     updates: Value,
+    place: Placing,
 ) -> Result<Value> {
     let combine = match node.text("reduction", "none") {
         "none" => None,
@@ -113,16 +116,16 @@ fn scatter_reduced(
         "mul" => Some(ReduceKind::Product),
         "max" => Some(ReduceKind::Max),
         "min" => Some(ReduceKind::Min),
-        "mean" => return scatter_mean(b, x, indices, updates),
+        "mean" => return scatter_mean(b, x, updates, place),
         _ => return Err(node.unknown("reduction")),
     };
-    scatter(b, x, 0, indices, updates, combine)
+    place(x, updates, combine)
 }
 
-fn scatter_mean(b: &Builder, x: Value, indices: &[Value], updates: Value) -> Result<Value> {
+fn scatter_mean(b: &Builder, x: Value, updates: Value, place: Placing) -> Result<Value> {
     let dtype = b.dtype(x);
     let wide = if dtype.size() < 8 && !dtype.is_float() { DType::I64 } else { dtype.arithmetic() };
-    let sum = |x, updates| scatter(b, x, 0, indices, updates, Some(ReduceKind::Sum));
+    let sum = |x, updates| place(x, updates, Some(ReduceKind::Sum));
     let ones = |like| b.broadcast(b.number(&Dim::ONE, wide), &b.shape(like));
     let (mut total, count) =
         (sum(b.cast(x, wide)?, b.cast(updates, wide)?)?, sum(ones(x)?, ones(updates)?)?);
@@ -134,18 +137,43 @@ fn scatter_mean(b: &Builder, x: Value, indices: &[Value], updates: Value) -> Res
 
 fn scatter_elements(b: &Builder, node: &Node) -> Result<Value> {
     let [x, indices, updates] = node.first()?;
-    scatter_reduced(b, node, x, &coordinates(b, x, node.axis(0, x)?, indices)?, updates)
+    let (axis, shape) = (node.axis(0, x)?, b.shape(indices));
+    let (each, last) = (coordinates(b, x, axis, indices)?, shape.len() - 1);
+    let covers = (0..=last).all(|other| other == axis || shape[other] == b.shape(x)[other]);
+    let list = as_list(b, indices, axis).filter(|_| covers);
+    scatter_reduced(b, node, x, b.conform(updates, &shape)?, &|x, updates, combine| match list {
+        Some(list) => scatter(b, x, axis, &[list], updates, combine),
+        None if covers && axis == last => {
+            b.instruction(Op::ScatterAlong { combine }, &[x, updates, indices])
+        }
+        None => scatter(b, x, 0, &each, updates, combine),
+    })
+}
+
+/// The vector along `axis` of which the indices are a broadcast, as when a graph network adds up the
+/// messages of its edges. Whole rows can then move together.
+fn as_list(b: &Builder, indices: Value, axis: usize) -> Option<Value> {
+    let producer = b.producer(indices);
+    let source = if matches!(producer.op, Op::Broadcast(_)) { producer.inputs[0] } else { indices };
+    let length = b.length(indices, axis).ok()?;
+    let is_list = b.length(source, axis).ok()? == length && b.ty(source).elements() == length;
+    is_list.then(|| b.reshape(source, &[length]).ok())?
 }
 
 fn scatter_nd(b: &Builder, node: &Node) -> Result<Value> {
     let [x, indices, updates] = node.first()?;
+    let scatter_at = |x, indices: &[Value]| {
+        scatter_reduced(b, node, x, updates, &|x, updates, combine| {
+            scatter(b, x, 0, indices, updates, combine)
+        })
+    };
     let columns = index_columns(b, node, indices)?;
     if !columns.is_empty() {
-        return scatter_reduced(b, node, x, &columns, updates);
+        return scatter_at(x, &columns);
     }
     // An empty index stands for the whole tensor.
     let whole = b.zeros(DType::I64, &b.shape(indices)[..b.rank(indices) - 1])?;
-    b.squeeze(scatter_reduced(b, node, b.unsqueeze(x, 0)?, &[whole], updates), &[0])
+    b.squeeze(scatter_at(b.unsqueeze(x, 0)?, &[whole]), &[0])
 }
 
 fn tensor_scatter(b: &Builder, node: &Node) -> Result<Value> {

@@ -1,7 +1,6 @@
 //! Operators built on sorting.
 
 use super::{Lowering::Many, Node, Table};
-use crate::error::require;
 use crate::ir::{Builder, Dim, Op, ReduceKind, Value};
 use crate::onnx::scope::Scope;
 use crate::{DType, Result};
@@ -12,16 +11,15 @@ fn top_k(b: &Builder, node: &Node) -> Result<Vec<Value>> {
     let x = node.input(0)?;
     let axis = node.axis(-1, x)?;
     let k = node.optional(1).map_or_else(|| Ok(node.int("k", 1).into()), |k| node.scope.size(k))?;
-    let length = b.length(x, axis)?;
-    require!(!(&length + 1).at_most(&k), "cannot take the top {k} of {length} elements");
-    let sorted =
-        b.instruction_results(Op::Sort { axis, descending: node.int("largest", 1) != 0 }, &[x])?;
-    sorted.into_iter().map(|all| b.narrow(all, axis, 0, &k)).collect()
+    let op = Op::Sort { axis, descending: node.int("largest", 1) != 0, count: k.clone() };
+    let results = b.instruction_results(op, &[x])?;
+    b.assume_equal(&k.least(b.length(x, axis)?), &k)?;
+    Ok(results)
 }
 
 /// The positions of a vector's elements, in their ascending order.
 fn ranking(b: &Builder, x: Value) -> Result<Value> {
-    Ok(b.instruction_results(Op::Sort { axis: 0, descending: false }, &[x])?[1])
+    Ok(b.sort(x, 0, false)?[1])
 }
 
 fn unique(b: &Builder, node: &Node) -> Result<Vec<Value>> {

@@ -1,9 +1,10 @@
 //! The lines along which scans, sorts and scatters work.
 
-use super::{Machine, Problem};
 use crate::DType;
-use crate::ir::Dim;
-use crate::plan::{Access, Affine, Expr, Load, Loop, Region, Role, Store, Strided, Typed};
+use crate::ir::{Dim, Op};
+use crate::plan::{
+    Access, Affine, BufferId, Expr, Load, Loop, Primitive, Region, Role, Store, Strided, Typed,
+};
 use crate::tensor::Scalar;
 
 /// A row-major tensor seen as `[outer, length, inner]`. A line runs along the middle axis.
@@ -26,17 +27,43 @@ impl Axis {
     pub fn elements(&self) -> Dim {
         self.lines() * &self.length
     }
+}
 
-    /// How many threads of a block scan each line. A line is split if it is contiguous, or if lines
-    /// are too few to fill the device.
-    pub fn scanning_threads(&self, problem: &Problem<impl Machine>, threads: usize) -> usize {
-        let spare = (problem.device.multiprocessors() * 1024) as f64
-            / problem.likely(&self.lines()).max(1.0);
-        let wanted = if self.inner == 1 { spare.max(32.0) } else { spare };
-        (wanted.min(problem.likely(&self.length) / 4.0) as usize)
-            .clamp(1, threads)
-            .next_power_of_two()
+/// Where a scatter's updates go.
+pub struct Scattering {
+    /// The data, with the axes that an update's place counts through as its middle one.
+    pub places: Axis,
+    /// How many updates each line of that has.
+    pub count: Dim,
+    /// A place starts as the update's position divided by this.
+    pub group: Dim,
+    /// The indices that then refine it, each with its bound.
+    pub indices: Vec<(BufferId, Dim)>,
+}
+
+impl Scattering {
+    pub fn new(Primitive { op, inputs, .. }: &Primitive) -> Self {
+        let (data, list, indices) = (&inputs[0].shape, &inputs[2].shape, &inputs[2..]);
+        let (first, indexed, group) = match *op {
+            Op::Scatter { axis, .. } => (axis, axis, Dim::product(list)),
+            _ => (0, data.len() - 1, list[list.len() - 1].clone()),
+        };
+        Self {
+            places: Axis::new(data, first..indexed + indices.len()),
+            count: Dim::product(list),
+            group,
+            indices: indices
+                .iter()
+                .map(|it| it.buffer)
+                .zip(data[indexed..].iter().cloned())
+                .collect(),
+        }
     }
+}
+
+/// The name of a primitive's one kernel family.
+pub fn family(op: &Op) -> String {
+    op.name().split('_').next().unwrap_or_default().into()
 }
 
 /// Copies a row-major tensor to another of its shape.

@@ -3,6 +3,7 @@
 use std::cmp::Ordering;
 
 use super::{apply, around};
+use crate::error::require;
 use crate::ir::ReduceKind;
 use crate::tensor::Scalar;
 use crate::{DType, Error, Result, Tensor};
@@ -69,6 +70,19 @@ pub(super) fn scatter(
     Ok(())
 }
 
+pub(super) fn scatter_along(
+    data: &Tensor,
+    indices: &Tensor,
+    updates: &Tensor,
+    combine: Option<ReduceKind>,
+    out: &mut Tensor,
+) -> Result<()> {
+    let [(lines, places, _), (_, count, _)] =
+        [data, updates].map(|x| around(x.shape(), x.shape().len() - 1));
+    let line = Tensor::from_fn(indices.shape(), |at| (at / count) as i64)?;
+    scatter(&data.reshape(&[lines, places])?, 0, &[line, indices.clone()], updates, combine, out)
+}
+
 fn order(a: Scalar, b: Scalar) -> Ordering {
     if !a.dtype().is_float() {
         return a.to_i128().cmp(&b.to_i128());
@@ -77,26 +91,30 @@ fn order(a: Scalar, b: Scalar) -> Ordering {
     a.partial_cmp(&b).unwrap_or_else(|| a.is_nan().cmp(&b.is_nan()))
 }
 
-pub(super) fn sort(x: &Tensor, axis: usize, descending: bool) -> Result<Vec<Tensor>> {
+pub(super) fn sort(x: &Tensor, axis: usize, descending: bool, count: usize) -> Result<Vec<Tensor>> {
     let (outer, length, inner) = around(x.shape(), axis);
-    let (mut values, mut positions) = (x.clone(), Tensor::zeros(DType::I64, x.shape())?);
+    let mut shape = x.shape().to_vec();
+    shape[axis] = count;
+    let (mut values, mut positions) =
+        (Tensor::zeros(x.dtype(), &shape)?, Tensor::zeros(DType::I64, &shape)?);
     let (value_slots, position_slots) = (values.bytes_mut(), positions.as_slice_mut::<i64>()?);
     let size = x.dtype().size();
     for line in 0..outer * inner {
-        let place = |at: usize| (line / inner * length + at) * inner + line % inner;
-        let mut entries: Vec<_> = (0..length).map(|at| (x.get(place(at)), at)).collect();
+        let place = |at: usize, length: usize| (line / inner * length + at) * inner + line % inner;
+        let mut entries: Vec<_> = (0..length).map(|at| (x.get(place(at, length)), at)).collect();
         entries.sort_by(|a, b| if descending { order(b.0, a.0) } else { order(a.0, b.0) });
-        for (at, (value, position)) in entries.into_iter().enumerate() {
-            value_slots[place(at) * size..][..size].copy_from_slice(value.bytes());
-            position_slots[place(at)] = position as i64;
+        for (at, (value, position)) in entries.into_iter().take(count).enumerate() {
+            value_slots[place(at, count) * size..][..size].copy_from_slice(value.bytes());
+            position_slots[place(at, count)] = position as i64;
         }
     }
     Ok(vec![values, positions])
 }
 
-pub(super) fn non_zero(x: &Tensor) -> Result<Tensor> {
+pub(super) fn non_zero(x: &Tensor, count: usize) -> Result<Tensor> {
     let found = x.scalars().enumerate().filter(|(_, value)| value.to_f64() != 0.0);
     let found: Vec<_> = found.map(|(position, _)| position).collect();
+    require!(found.len() == count, "{} elements are true, not {count}", found.len());
     Tensor::from_fn(&[x.shape().len(), found.len()], |at| {
         let (_, length, inner) = around(x.shape(), at / found.len());
         (found[at % found.len()] / inner % length) as i64

@@ -9,6 +9,7 @@ mod movement;
 mod pointwise;
 mod reduction;
 mod scalar;
+mod suppression;
 #[cfg(test)]
 mod tests;
 mod wide;
@@ -16,6 +17,7 @@ mod window;
 
 pub(super) use interpreter::Reference;
 pub use scalar::apply;
+pub(super) use suppression::overlaps;
 use wide::widely;
 
 use crate::ir::{Dim, Op, Range, Sizes, Sliding, Type, infer};
@@ -31,8 +33,10 @@ pub fn evaluate(op: &Op, inputs: &[Tensor], sizes: &Sizes) -> Result<Vec<Tensor>
         (Op::Parameter { .. } | Op::If { .. } | Op::Loop { .. }, _) => {
             return Err(Error::internal(format!("`{}` is the executor's to run", op.name())));
         }
-        (&Op::Sort { axis, descending }, [x]) => return indexing::sort(x, axis, descending),
-        (Op::NonZero { .. }, [x]) => indexing::non_zero(x)?,
+        (Op::Sort { axis, descending, count }, [x]) => {
+            return indexing::sort(x, *axis, *descending, number(count) as usize);
+        }
+        (Op::NonZero { count }, [x]) => indexing::non_zero(x, number(count) as usize)?,
         (Op::Literal(tensor), _) => tensor.clone(),
         (Op::Size(size), _) => Tensor::scalar(Scalar::new(size.evaluate(sizes)?)),
         (Op::BindSizes(_) | Op::CopyToDevice | Op::CopyToHost, [x]) => x.clone(),
@@ -79,6 +83,12 @@ fn fill(op: &Op, inputs: &[Tensor], out: &mut Tensor) -> Result<()> {
         (&Op::Scatter { axis, combine }, [data, updates, indices @ ..]) => {
             indexing::scatter(data, axis, indices, updates, combine, out)?;
         }
+        (&Op::ScatterAlong { combine }, [data, updates, indices]) => {
+            indexing::scatter_along(data, indices, updates, combine, out)?;
+        }
+        (Op::Suppress { .. }, [boxes, ranks, limit]) => {
+            suppression::suppress([boxes, ranks, limit], out)?
+        }
         _ => return Err(Error::internal(format!("the reference cannot run `{}`", op.name()))),
     }
     Ok(())
@@ -113,6 +123,11 @@ fn with_sizes(op: &Op, sizes: &Sizes) -> Result<Op> {
         Op::Convolution { sliding, groups } => {
             Op::Convolution { sliding: slide(sliding)?, groups: *groups }
         }
+        Op::Sort { axis, descending, count } => {
+            Op::Sort { axis: *axis, descending: *descending, count: number(count)? }
+        }
+        Op::NonZero { count } => Op::NonZero { count: number(count)? },
+        Op::Suppress { count } => Op::Suppress { count: number(count)? },
         other => other.clone(),
     })
 }

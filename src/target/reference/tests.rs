@@ -1,7 +1,7 @@
 //! Values worked out by hand. ONNX's node cases check the reference far more widely.
 
 use super::*;
-use crate::ir::{ReduceKind, ScalarOp, Symbol, shape};
+use crate::ir::{ReduceKind, ScalarOp, shape};
 use crate::tensor::{Element, f16};
 
 fn tensor<T: Element>(shape: &[usize], elements: &[T]) -> Tensor {
@@ -90,13 +90,18 @@ fn indices_wrap_once_and_are_checked() {
     let result =
         run(scatter, &[counting(&[3]), tensor(&[2], &[10, 20]), tensor(&[2], &[1_i64, -2])]);
     assert_eq!(result, tensor(&[3], &[0, 31, 2]));
-    let found = run(Op::NonZero { count: Symbol::new("n") }, &[tensor(&[2, 2], &[0, 3, 4, 0])]);
+    let found = run(
+        Op::NonZero { count: 2.into() },
+        &[tensor(&[2, 2], &[false, true, true, false].map(crate::tensor::Bool::from))],
+    );
     assert_eq!(found, tensor(&[2, 2], &[0_i64, 1, 1, 0]));
 }
 
 #[test]
 fn sorting_is_stable_with_nan_greatest() {
     let x = [tensor(&[4], &[1.0, f32::NAN, 1.0, 2.0])];
-    let sorted = evaluate(&Op::Sort { axis: 0, descending: true }, &x, &Sizes::new()).unwrap();
+    let sorted =
+        evaluate(&Op::Sort { axis: 0, descending: true, count: 4.into() }, &x, &Sizes::new())
+            .unwrap();
     assert_eq!(sorted[1], tensor(&[4], &[1_i64, 3, 0, 2]));
 }

@@ -118,8 +118,8 @@ impl Oracle<'_> {
                 Op::Parameter { .. } => vec![inputs.next()?.clone()],
                 op => evaluate(op, &operands, &sizes).ok()?,
             };
-            if let Op::NonZero { count } = &step.op {
-                sizes.insert(count.clone(), made[0].shape()[1] as i64);
+            if let Op::BindSizes(symbols) = &step.op {
+                sizes.insert(symbols[0].clone(), made[0].get(0).to_i128() as i64);
             }
             visit(step, &operands, &mut made[0]);
             results.push(made);

@@ -249,8 +249,11 @@ fn scan(g: &mut Graph) -> Result<Value> {
 
 fn sort(g: &mut Graph) -> Result<Value> {
     let x = g.operand(1..=6)?;
-    let op = Op::Sort { axis: axis_of(g, x), descending: g.one_in(2) };
-    let results = g.b.instruction_results(op, &[x])?;
+    let axis = axis_of(g, x);
+    let length = g.b.length(x, axis)?;
+    let count = if g.one_in(2) { length.least(g.rng.i64(1..6)) } else { length };
+    let results =
+        g.b.instruction_results(Op::Sort { axis, descending: g.one_in(2), count }, &[x])?;
     Ok(g.pick(&results))
 }
 
@@ -259,5 +262,8 @@ fn non_zero(g: &mut Graph) -> Result<Value> {
     let (rank, count) = (g.rng.usize(1..3), Symbol::new(&format!("count{}", g.step)));
     let shape: Shape = (0..rank).map(|_| g.dim().least(20)).collect();
     let flags = g.like(DType::Bool, &shape)?;
-    g.b.cast(g.b.instruction(Op::NonZero { count }, &[flags]), g.dtype)
+    let total =
+        g.b.reduce(ReduceKind::Sum, g.b.cast(flags, DType::I64), &Vec::from_iter(0..rank))?;
+    g.b.instruction(Op::BindSizes(vec![count.clone()]), &[total])?;
+    g.b.cast(g.b.instruction(Op::NonZero { count: count.into() }, &[flags]), g.dtype)
 }

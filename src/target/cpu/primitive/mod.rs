@@ -1,8 +1,10 @@
-//! The primitives that do not fuse: scan, scatter and sort.
+//! The primitives that do not fuse.
 
+mod nonzero;
 mod scan;
 mod scatter;
 mod sort;
+mod suppress;
 
 use std::ops::Range;
 use std::slice;
@@ -20,8 +22,6 @@ pub struct Primitive {
     op: Op,
     inputs: Vec<Dense>,
     outputs: Vec<Dense>,
-    /// For a sort, as [`sort::wanted`].
-    wanted: usize,
 }
 
 /// A row-major tensor that fills its buffer.
@@ -40,11 +40,7 @@ impl Primitive {
         };
         let inputs = primitive.inputs.iter().map(dense).collect::<Result<_>>()?;
         let outputs = primitive.outputs.iter().map(dense).collect::<Result<Vec<_>>>()?;
-        let wanted = match primitive.op {
-            Op::Sort { axis, .. } => sort::wanted(axis, &outputs, binder)?,
-            _ => 0,
-        };
-        Ok(Self { op: primitive.op.clone(), inputs, outputs, wanted })
+        Ok(Self { op: primitive.op.clone(), inputs, outputs })
     }
 
     /// # Safety
@@ -57,14 +53,28 @@ impl Primitive {
                 (&Op::Scan { kind, axis }, [x], [out]) => {
                     with_element!(x.dtype, T => scan::run::<T>(frame, workspace, kind, axis, x, out));
                 }
-                (&Op::Sort { axis, descending }, [x], [values, positions]) => {
-                    let sort =
-                        sort::Sort { axis, descending, wanted: self.wanted, x, values, positions };
+                (&Op::Sort { axis, descending, .. }, [x], [values, positions]) => {
+                    let sort = sort::Sort { axis, descending, x, values, positions };
                     with_element!(x.dtype, T => sort.run::<T>(frame, workspace));
                 }
                 (&Op::Scatter { axis, combine }, [data, updates, indices @ ..], [out]) => {
                     let scatter = scatter::Scatter { axis, combine, data, updates, indices, out };
                     with_element!(data.dtype, T => scatter.run::<T>(frame, workspace))?;
+                }
+                (&Op::ScatterAlong { combine }, [data, updates, indices], [out]) => {
+                    let (axis, indices) = (data.shape.len() - 1, slice::from_ref(indices));
+                    let scatter = scatter::Scatter { axis, combine, data, updates, indices, out };
+                    with_element!(data.dtype, T => scatter.run_along::<T>(frame, workspace))?;
+                }
+                (Op::NonZero { .. }, [flags], [out]) => {
+                    nonzero::run(
+                        flags.elements(frame),
+                        &flags.shape,
+                        out.part(frame, 0, out.len()),
+                    );
+                }
+                (Op::Suppress { .. }, [boxes, ranks, limit], [picks]) => {
+                    suppress::run(frame, workspace, [boxes, ranks, limit], picks);
                 }
                 (op, ..) => return Err(Error::internal(format!("the CPU cannot run `{op}`"))),
             }

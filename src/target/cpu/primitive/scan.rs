@@ -6,7 +6,7 @@ use crate::target::cpu::memory::{Frame, Workspace};
 use crate::tensor::Element;
 
 /// How many neighbouring lines advance together.
-const BAND: usize = 64;
+const BAND: usize = 512;
 
 /// # Safety
 /// As [`Frame`] says, and both tensors hold `T`.
@@ -20,13 +20,22 @@ pub unsafe fn run<T: Element>(
 ) {
     let [outer, length, inner] = x.around(axis..axis + 1);
     let bands = inner.div_ceil(BAND);
+    let band = inner.div_ceil(bands);
     // SAFETY: a step does not write its inputs.
     let from = unsafe { x.elements::<T>(frame) };
-    share(frame, workspace, [outer * bands, length * inner.min(BAND)], &|items, _| {
+    if inner == 1 {
+        return share(frame, workspace, [outer, length], &|lines, _| {
+            // SAFETY: each line belongs to one task.
+            let to = unsafe { out.part::<T>(frame, lines.start * length, lines.len() * length) };
+            let pairs = to.chunks_mut(length).zip(from[lines.start * length..].chunks(length));
+            pairs.for_each(|(to, from)| along(kind, from, to));
+        });
+    }
+    share(frame, workspace, [outer * bands, length * band], &|items, _| {
         let (mut floats, mut integers) = ([0.0; BAND], [0; BAND]);
         for item in items {
-            let column = item % bands * BAND;
-            let width = BAND.min(inner - column);
+            let column = item % bands * band;
+            let width = band.min(inner - column);
             for at in 0..length {
                 let start = (item / bands * length + at) * inner + column;
                 // SAFETY: each band of each outer position belongs to one task.
@@ -54,4 +63,23 @@ pub unsafe fn run<T: Element>(
             }
         }
     });
+}
+
+/// Scans one contiguous line, whose total stays in a register.
+fn along<T: Element>(kind: ReduceKind, from: &[T], to: &mut [T]) {
+    let (mut float, mut integer) = (from[0].to_f64(), from[0].to_i128());
+    to[0] = from[0];
+    for (to, x) in to.iter_mut().zip(from).skip(1) {
+        *to = if T::DTYPE.is_float() {
+            float = if kind == ReduceKind::Sum {
+                float + x.to_f64()
+            } else {
+                combine_floats(kind, float, x.to_f64())
+            };
+            T::from_f64(float)
+        } else {
+            integer = combine_integers(kind, integer, x.to_i128());
+            T::from_i128(integer)
+        };
+    }
 }

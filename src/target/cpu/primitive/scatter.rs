@@ -1,5 +1,8 @@
 //! Copies the data, and applies rows of updates to it in order.
 
+use std::ops::Range;
+use std::sync::OnceLock;
+
 use super::{Dense, combine_floats, combine_integers, share};
 use crate::ir::ReduceKind;
 use crate::target::cpu::memory::{Frame, Workspace};
@@ -24,7 +27,7 @@ impl Scatter<'_> {
         let mut places = std::mem::take(&mut workspace.counters);
         // SAFETY: a step does not write its inputs.
         let (data, updates) = unsafe {
-            self.locate(frame, &mut places)?;
+            self.locate(frame, 0..self.indices[0].len(), &mut places)?;
             (self.data.elements::<T>(frame), self.updates.elements::<T>(frame))
         };
         share(frame, workspace, [data.len(), 1], &|span, _| {
@@ -36,6 +39,10 @@ impl Scatter<'_> {
             for item in items {
                 // SAFETY: each outer position belongs to one task.
                 let to = unsafe { self.out.part::<T>(frame, item * block, block) };
+                if inner == 1 {
+                    self.apply_each(to, &places, &updates[item * changed..]);
+                    continue;
+                }
                 for (update, place) in updates[item * changed..].chunks(inner).zip(&places) {
                     self.apply(&mut to[place * inner..][..inner], update);
                 }
@@ -45,35 +52,84 @@ impl Scatter<'_> {
         Ok(())
     }
 
-    /// Finds the row of the data that each row of the updates goes to.
+    /// The same, where each line of the last axis has updates of its own.
+    ///
+    /// # Safety
+    /// As for [`Self::run`].
+    pub unsafe fn run_along<T: Element>(
+        &self,
+        frame: &Frame,
+        workspace: &mut Workspace,
+    ) -> Result<()> {
+        let ([lines, length, _], count) =
+            (self.data.around(self.axis..self.axis + 1), self.updates.shape[self.axis]);
+        // SAFETY: a step does not write its inputs.
+        let (data, updates) =
+            unsafe { (self.data.elements::<T>(frame), self.updates.elements::<T>(frame)) };
+        let failure = OnceLock::new();
+        share(frame, workspace, [lines, length + count], &|lines, workspace| {
+            for line in lines {
+                let (own, places) = (line * count..(line + 1) * count, &mut workspace.counters);
+                // SAFETY: the caller's promise.
+                if let Err(error) = unsafe { self.locate(frame, own.clone(), places) } {
+                    return drop(failure.set(error));
+                }
+                // SAFETY: each line belongs to one task.
+                let to = unsafe { self.out.part::<T>(frame, line * length, length) };
+                to.copy_from_slice(&data[line * length..][..length]);
+                self.apply_each(to, places, &updates[own]);
+            }
+        });
+        failure.into_inner().map_or(Ok(()), Err)
+    }
+
+    /// Finds the row of the data that each of these rows of the updates goes to.
     ///
     /// # Safety
     /// As [`Frame`] says.
-    unsafe fn locate(&self, frame: &Frame, places: &mut Vec<usize>) -> Result<()> {
+    unsafe fn locate(
+        &self,
+        frame: &Frame,
+        rows: Range<usize>,
+        places: &mut Vec<usize>,
+    ) -> Result<()> {
         places.clear();
-        places.resize(self.indices[0].len(), 0);
+        places.resize(rows.len(), 0);
         for (indices, &bound) in self.indices.iter().zip(&self.data.shape[self.axis..]) {
             // SAFETY: indices have one of these two types, and a step does not write its inputs.
             unsafe {
                 match indices.dtype {
-                    DType::I32 => descend::<i32>(places, indices.elements(frame), bound),
-                    _ => descend::<i64>(places, indices.elements(frame), bound),
+                    DType::I32 => {
+                        descend::<i32>(places, &indices.elements(frame)[rows.clone()], bound)
+                    }
+                    _ => descend::<i64>(places, &indices.elements(frame)[rows.clone()], bound),
                 }?;
             }
         }
         Ok(())
     }
 
-    #[inline]
+    fn apply_each<T: Element>(&self, to: &mut [T], places: &[usize], updates: &[T]) {
+        for (&place, &new) in places.iter().zip(updates) {
+            to[place] = self.combined(to[place], new);
+        }
+    }
+
     fn apply<T: Element>(&self, row: &mut [T], update: &[T]) {
-        for (slot, &new) in row.iter_mut().zip(update) {
-            *slot = match self.combine {
-                None => new,
-                Some(kind) if T::DTYPE.is_float() => {
-                    T::from_f64(combine_floats(kind, slot.to_f64(), new.to_f64()))
-                }
-                Some(kind) => T::from_i128(combine_integers(kind, slot.to_i128(), new.to_i128())),
-            };
+        row.iter_mut().zip(update).for_each(|(slot, &new)| *slot = self.combined(*slot, new));
+    }
+
+    #[inline]
+    fn combined<T: Element>(&self, old: T, new: T) -> T {
+        match self.combine {
+            None => new,
+            Some(ReduceKind::Sum) if T::DTYPE.is_float() => {
+                T::from_f64(old.to_f64() + new.to_f64())
+            }
+            Some(kind) if T::DTYPE.is_float() => {
+                T::from_f64(combine_floats(kind, old.to_f64(), new.to_f64()))
+            }
+            Some(kind) => T::from_i128(combine_integers(kind, old.to_i128(), new.to_i128())),
         }
     }
 }

@@ -26,22 +26,33 @@ fn sorts_are_stable_either_way() {
     for (number, dtype) in TYPES.into_iter().enumerate() {
         for (descending, result) in [(false, 1), (true, 1), (true, 0)] {
             check_with(EXACT, &LENGTHS, add_extremes, |b, n| {
-                let sort = Op::Sort { axis: number % 3, descending };
-                Ok(b.instruction_results(sort, &[cube(b, dtype, n)])?[result])
+                Ok(b.sort(cube(b, dtype, n), number % 3, descending)?[result])
             });
         }
     }
 }
 
 #[test]
-fn a_sort_gives_all_that_is_read_of_it() {
-    for (axis, start, count) in [(2, 0, 1), (2, 3, 5), (2, 60, 10), (1, 0, 0), (1, 1, 20)] {
-        check_with(EXACT, &[45], add_extremes, |b, n| {
-            let sort = Op::Sort { axis, descending: start == 0 };
-            let sorted = b.instruction_results(sort, &[cube(b, F32, n)])?;
-            let (values, positions) =
-                (b.narrow(sorted[0], axis, 0, count), b.narrow(sorted[1], axis, start, count));
-            b.concat(&[values?, b.cast(b.reverse(positions, axis), F32)?], 0)
+fn a_top_k_is_the_start_of_the_sort() {
+    for (dtype, (axis, count)) in
+        TYPES.into_iter().zip([(2, 1), (2, 5), (2, 60), (1, 0), (2, 3), (1, 20)])
+    {
+        for descending in [false, true] {
+            check_with(EXACT, &[45], add_extremes, |b, n| {
+                let sort = Op::Sort { axis, descending, count: count.into() };
+                Ok(b.instruction_results(sort, &[cube(b, dtype, n)])?[1])
+            });
+        }
+    }
+}
+
+#[test]
+fn each_line_may_have_its_own_updates() {
+    for (dtype, combine) in [(F32, None), (I64, Some(ReduceKind::Sum))] {
+        check(EXACT, &LENGTHS, |b, n| {
+            let data = input(b, dtype, [3.into(), n.clone(), Dim::from(128)]);
+            let operands = [data, cube(b, dtype, n.clone()), b.cast(cube(b, I8, n), I32)?];
+            b.instruction(Op::ScatterAlong { combine }, &operands)
         });
     }
 }

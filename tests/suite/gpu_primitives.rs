@@ -1,0 +1,96 @@
+//! The kernels of the primitives that do not fuse, against the reference.
+
+use hipwright::DType::*;
+use hipwright::ir::ReduceKind::{Max, Sum};
+use hipwright::ir::{Dim, Op, Symbol, Value};
+use hipwright::{Result, tensor::Scalar};
+
+use crate::gpu_case::*;
+
+fn both(results: Result<Vec<Value>>) -> impl Iterator<Item = Result<Value>> {
+    results.unwrap().into_iter().map(Ok)
+}
+
+#[test]
+pub fn scans() {
+    everywhere(BOTH, || {
+        // Long lines are expected, so that they are cut into segments.
+        let case = Case { lengths: &[5, 0, 9001], expected: Some(9000), ..Case::new() };
+        let (b, n) = (&case.b, Dim::symbol("n"));
+        let scan = |kind, axis, x| b.instruction(Op::Scan { kind, axis }, &[x]);
+        let flags = case.input(Bool, [2.into(), n.clone(), 2.into()]);
+        let count = b.reduce(Sum, b.cast(flags, I64), &[0, 1, 2]).unwrap();
+        let mut outputs = vec![
+            scan(Sum, 0, case.input(F32, [n.clone(), 2.into()])),
+            scan(Sum, 0, case.input(I64, [n * 2])),
+            scan(Max, 1, case.input(I8, [70, 5])),
+        ];
+        b.instruction(Op::BindSizes(vec![Symbol::new("count")]), &[count]).unwrap();
+        outputs.push(b.instruction(Op::NonZero { count: Dim::symbol("count") }, &[flags]));
+        case.check(&["scan"], outputs);
+    });
+}
+
+#[test]
+pub fn sorts() {
+    everywhere(BOTH, || {
+        let case = Case { lengths: &[5, 0, 2049, 17000], ..Case::new() };
+        let (b, n) = (&case.b, Dim::symbol("n"));
+        let top = Op::Sort { axis: 0, descending: true, count: n.least(7) };
+        let outputs = both(b.instruction_results(top, &[case.input(F32, [n.clone(), 2.into()])]))
+            .chain(both(b.sort(case.input(I64, [n]), 0, false)))
+            .chain(both(b.sort(case.input(I8, [70, 5]), 1, false)));
+        let outputs = outputs.collect();
+        case.check(&["sort"], outputs);
+
+        let case = Case { specials_every: Some(5000), ..Case::new() };
+        let outputs = both(case.b.sort(case.input(F16, [3, 50]), 1, false)).collect();
+        case.check(&["sort"], outputs);
+    });
+}
+
+#[test]
+pub fn scatters() {
+    everywhere(BOTH, || {
+        let case = Case { lengths: &[5, 0, 2049], integer_limit: 3, ..Case::new() };
+        let (b, n) = (&case.b, Dim::symbol("n"));
+        let places = [case.input(I64, [n.clone()]), case.input(I64, [n.clone()])];
+        let scatter = |combine| {
+            let (data, updates) =
+                (case.input(F32, [2, 3, 4, 2]), case.input(F32, [2.into(), n.clone(), 2.into()]));
+            b.instruction(Op::Scatter { axis: 1, combine }, &[data, updates, places[0], places[1]])
+        };
+        let along = |combine, count: Dim| {
+            let [updates, indices] = [F32, I32].map(|it| case.input(it, [2.into(), count.clone()]));
+            b.instruction(
+                Op::ScatterAlong { combine },
+                &[case.input(F32, [2, 9]), updates, indices],
+            )
+        };
+        let outputs = vec![
+            scatter(None),
+            scatter(Some(Sum)),
+            along(None, 70.into()),
+            along(Some(Sum), 70.into()),
+            along(None, n.least(100) * 100),
+        ];
+        case.check(&["scatter"], outputs);
+    });
+}
+
+#[test]
+pub fn suppression() {
+    everywhere(BOTH, || {
+        let case = Case { lengths: &[1, 0, 300], ..Case::new() };
+        let (b, n) = (&case.b, Dim::symbol("n"));
+        let low = case.input(F32, [2.into(), n.clone(), 2.into()]);
+        let boxes = b.concat(&[low, b.add(low, 0.625).unwrap()], 2).unwrap();
+        let scores = case.input(F32, [2.into(), 2.into(), n.clone()]);
+        let ranks = b.select(b.less(scores, 1.25), scores, f64::NAN).unwrap();
+        let suppress = |count, limit: f32| {
+            b.instruction(Op::Suppress { count }, &[boxes, ranks, b.scalar(Scalar::new(limit))?])
+        };
+        let outputs = vec![suppress(n.clone(), 0.3), suppress(n.least(150), 0.7)];
+        case.check(&["suppress"], outputs);
+    });
+}
