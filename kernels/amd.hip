@@ -10,6 +10,7 @@ DEVICE u8* dynamic_shared() {
 // Here a kernel starts only when the one before it has ended.
 DEVICE void launch_dependents() {}
 DEVICE void wait_for_inputs() {}
+DEVICE void prefetch_line(const void*) {}
 
 DEVICE u64 device_clock() { return wall_clock64(); }
 

@@ -30,7 +30,14 @@ template <class Combine> DEVICE f32 across_row(f32 x, Combine combine) {
 template <class Element> struct View {
   Element* start;
   index_t batch, head, row, column;
+  // The heads of queries that share each of its heads.
+  uindex_t sharers = 1;
 };
+
+template <class Element> DEVICE View<Element> shared_by(uindex_t sharers, View<Element> view) {
+  view.sharers = sharers;
+  return view;
+}
 
 // Bit s speaks of the keys in span s, for a block of queries. `summarise_bias` writes it.
 struct alignas(8) Summary {
@@ -92,7 +99,7 @@ template <class Stored, class Knobs> struct Attention {
 };
 
 template <class Element> DEVICE Element* row_at(const View<Element>& view, const Item& item, index_t row) {
-  return view.start + (item.batch * view.batch + item.head * view.head + row * view.row);
+  return view.start + (item.batch * view.batch + index_t(item.head / view.sharers) * view.head + row * view.row);
 }
 
 // A thread's share of a tile's bias. It is fetched early, so that the product hides the wait.

@@ -30,12 +30,13 @@ template <class Element, int ROWS, int COLUMNS> struct Panels {
 struct Mapped {
   const TensorMap& map;
   bool has_batches, has_heads;
+  uindex_t sharers;
 
   template <class Matrix> DEVICE void load(Matrix& to, const Item& item, index_t row, const u64& barrier) const {
     barrier_expect(shared_address(&barrier), Matrix::BYTES);
     UNROLL for (int panel = 0; panel < Matrix::COUNT; ++panel)
       load_tile(to.address() + panel * Matrix::PANEL_BYTES, map, shared_address(&barrier), panel * Matrix::WIDTH,
-                int(row), has_heads ? int(item.head) : 0, has_batches ? int(item.batch) : 0);
+                int(row), has_heads ? int(item.head / sharers) : 0, has_batches ? int(item.batch) : 0);
   }
 };
 

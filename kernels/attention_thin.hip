@@ -4,17 +4,6 @@
 // No operand is used twice, so each goes from global memory straight into the registers of `mma.sync`,
 // in chunks: the order of the depth does not matter, nor that of the columns until they are stored.
 
-// One step of 32 bytes' depth: `a[2 c + h]` and `b[c]` hold word `4 c + l % 4` of their row and column.
-template <class Element> DEVICE void multiply_warp(f32* sums, const u32 (&a)[4], const u32 (&b)[2]) {
-#define MMA(form) \
-  asm("mma.sync.aligned." form " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
-  if constexpr (is_same<Element, f16>) MMA("m16n8k16.row.col.f32.f16.f16.f32");
-  else if constexpr (is_same<Element, bf16>) MMA("m16n8k16.row.col.f32.bf16.bf16.f32");
-  else MMA("m16n8k8.row.col.f32.tf32.tf32.f32");
-}
-
 // A lane's words of one step, of the left operand if there are four.
 template <class Element, int WORDS> struct Fragment {
   u32 words[WORDS];

@@ -101,7 +101,21 @@ DEVICE void multicast_tile(u16 mask, u32 to, const TensorMap& map, u32 barrier, 
                ::"r"(to), "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z), "h"(mask) : "memory");
 }
 
-DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+// A policy for data that is read once, and so should be the first to leave the L2 cache.
+DEVICE u64 evict_first() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+DEVICE void load_bytes(u32 to, const void* from, u32 bytes, u32 barrier, u64 policy) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+               ::"r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"(policy) : "memory");
+}
+
+DEVICE void prefetch_bytes(const void* from, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
 
 // Brings a tile into the L2 cache.
 DEVICE void prefetch_tile(const TensorMap& map, int x, int y, int z) {
@@ -130,6 +144,17 @@ DEVICE void fence_shared_writes() { asm volatile("fence.proxy.async.shared::cta;
 DEVICE void load_fragments(u32 (&words)[4], u32 row_address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(row_address) : "memory");
+}
+
+// A warp's product. One step of 32 bytes' depth: `a[2 c + h]` and `b[c]` hold word `4 c + l % 4` of their row and column.
+template <class Element> DEVICE void multiply_warp(f32* sums, const u32 (&a)[4], const u32 (&b)[2]) {
+#define MMA(form) \
+  asm("mma.sync.aligned." form " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (is_same<Element, f16>) MMA("m16n8k16.row.col.f32.f16.f16.f32");
+  else if constexpr (is_same<Element, bf16>) MMA("m16n8k16.row.col.f32.bf16.bf16.f32");
+  else MMA("m16n8k8.row.col.f32.tf32.tf32.f32");
 }
 
 // ---- Warpgroups.

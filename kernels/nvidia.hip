@@ -22,6 +22,9 @@ DEVICE void wait_for_inputs() {
 #endif
 }
 
+// Asks the L2 cache for 128 bytes. It may come before `wait_for_inputs`.
+DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 // Ticks at one rate, and agrees between multiprocessors.
 DEVICE u64 device_clock() {
   u64 now;

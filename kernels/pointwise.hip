@@ -2,9 +2,9 @@
 // everything else, and `finish` computes and stores, each for `Body::LANES` consecutive points.
 
 // All loops are row loops. A thread's loads are all in flight before it uses the first.
-template <class Body, int THREADS, int ITEMS> DEVICE void pointwise(const Params& p) {
+template <class Body, int THREADS, int ITEMS> DEVICE void pointwise(const Params& p, index_t block) {
   launch_dependents();
-  const index_t first = (index_t(blockIdx.x) * THREADS * ITEMS + index_t(threadIdx.x)) * Body::LANES;
+  const index_t first = (block * THREADS * ITEMS + index_t(threadIdx.x)) * Body::LANES;
   constexpr int STEP = THREADS * Body::LANES;
   typename Body::Row rows[ITEMS];
   typename Body::Inputs inputs[ITEMS];
@@ -17,6 +17,13 @@ template <class Body, int THREADS, int ITEMS> DEVICE void pointwise(const Params
   UNROLL for (int item = 0; item < ITEMS; ++item) Body::fetch(p, rows[item], 0, inputs[item]);
   UNROLL for (int item = 0; item < ITEMS; ++item)
     if (first + item * STEP < Body::rows(p)) Body::finish(p, rows[item], 0, inputs[item]);
+}
+
+// Several regions, each with its stretch of the blocks.
+template <int THREADS, class Body, class... Rest> DEVICE void together(const Params& p, index_t block) {
+  const index_t own = ceil_div<index_t>(Body::rows(p), THREADS * Body::LANES);
+  if (sizeof...(Rest) == 0 || block < own) pointwise<Body, THREADS, 1>(p, block);
+  else if constexpr (sizeof...(Rest) > 0) together<THREADS, Rest...>(p, block - own);
 }
 
 // Some inputs are contiguous along rows and the outputs along columns. Those inputs, `Staged`, pass

@@ -14,12 +14,23 @@ pub(crate) struct Call<'a> {
     pub gate: Option<Gate<'a>>,
     /// Skips the offload copies of the results.
     pub results_on_device: bool,
+    /// The positions of results that are copied all the same.
+    pub results_on_host: &'a [usize],
+    /// Whether caches that stay on the device may have spare room.
+    pub grows_caches: bool,
     /// By result, a buffer that kernels may write instead of one from a pool. None of them overlaps
     /// an argument or another.
     pub destinations: &'a [Option<DeviceTensor>],
 }
 
 impl Call<'_> {
+    /// Whether to skip the offload copy that stage `id` makes.
+    pub(super) fn leaves_on_device(&self, schedule: &Schedule, id: StageId) -> bool {
+        let is_made =
+            |&at: &usize| schedule.main.outputs.get(at) == schedule.stages[id].outputs.first();
+        self.results_on_device && !self.results_on_host.iter().any(is_made)
+    }
+
     /// The caller's buffer for the value in a slot of stage `id`, if it has one that fits.
     pub(super) fn destination(
         &self,

@@ -1,5 +1,6 @@
 //! One caller's state, and the loop that runs a routine's stages.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -7,8 +8,8 @@ use super::pool::Pool;
 use super::schedule::{Action, Routine, StageId};
 use super::{Call, ParameterMap, Shared, binding};
 use crate::ir::{Dim, Sizes, Type};
-use crate::target::{Argument, NativeStream, Runner, StepTime};
-use crate::{Error, ErrorKind, Result, Tensor, fork, interrupt};
+use crate::target::{Argument, Caches, DeviceTensor, NativeStream, Runner, StepTime};
+use crate::{DType, Error, ErrorKind, Result, Tensor, fork, interrupt};
 
 /// One caller's memory, stream and replays for one compiled variant of a program.
 pub(super) struct Instance {
@@ -64,7 +65,8 @@ impl Instance {
             run.state.wait().err().unwrap_or(error)
         })?;
         if on_device || request.results_on_device {
-            results.iter_mut().try_for_each(|result| run.upload(result))?;
+            let stays = |at: &usize| on_device || !request.results_on_host.contains(at);
+            (0..results.len()).filter(stays).try_for_each(|at| run.upload(&mut results[at]))?;
         }
         Ok(results)
     }
@@ -88,10 +90,10 @@ impl Instance {
         }
     }
 
-    pub fn profile(&mut self, arguments: &ParameterMap) -> Result<Vec<StepProfile>> {
+    pub fn profile(&mut self, arguments: &ParameterMap, call: Call) -> Result<Vec<StepProfile>> {
         self.wait()?;
         self.state.profile = Some(Profile::default());
-        let outcome = self.enqueue(arguments, Call::default()).and_then(|_| self.wait());
+        let outcome = self.enqueue(arguments, call).and_then(|_| self.wait());
         let profile = self.state.profile.take().unwrap_or_default();
         outcome.map(|()| profile.steps)
     }
@@ -185,8 +187,8 @@ impl Run<'_> {
                     }
                     continue;
                 }
-                Action::Segment { results, .. } => self
-                    .segment(id, inputs, results, &sizes)
+                Action::Segment { compiled, results } => self
+                    .segment(id, inputs, results, compiled.caches(), &sizes)
                     .map_err(|error| self.shared.listing.locate_shortage(id, &sizes, error))?,
                 Action::Drive(driven) => self.drive(id, driven, inputs, &mut sizes)?,
             };
@@ -200,6 +202,7 @@ impl Run<'_> {
         id: StageId,
         mut inputs: Vec<Argument>,
         types: &[Type],
+        caches: &[Caches],
         sizes: &Sizes,
     ) -> Result<Vec<Argument>> {
         let backend = &*self.shared.backend;
@@ -214,13 +217,25 @@ impl Run<'_> {
             stage.shapes = types.iter().map(|ty| ty.evaluate(sizes)).collect::<Result<_>>()?;
             stage.sizes = Some(sizes.clone());
         }
+        let offer = |(position, (ty, shape)): (usize, (&Type, &Vec<usize>))| {
+            self.request.destination(&self.shared.schedule, (id, position), (ty.dtype, shape))
+        };
+        let mut placed: Vec<_> = types.iter().zip(&stage.shapes).enumerate().map(offer).collect();
+        let (mut sizes, mut is_cache) = (Cow::Borrowed(sizes), vec![false; inputs.len()]);
+        for set in caches {
+            self.place_caches(id, set, &mut inputs, &mut placed, sizes.to_mut())?;
+            set.ports.iter().for_each(|&(input, _)| is_cache[input] = true);
+        }
+        let mut others = inputs.iter_mut().zip(is_cache).filter(|(_, is_cache)| !is_cache);
+        others.try_for_each(|(input, _)| self.make_dense(input))?;
+
+        let (stage, sizes) = (&mut self.state.stages[id], &*sizes);
+        let is_placed: Vec<_> = placed.iter().map(Option::is_some).collect();
         let mut results = Vec::with_capacity(types.len());
-        let mut borrowed = Vec::new();
-        for ((pool, ty), shape) in stage.results.iter_mut().zip(types).zip(&stage.shapes) {
-            let place = (id, results.len());
-            let offered = self.request.destination(&self.shared.schedule, place, (ty.dtype, shape));
-            borrowed.extend(offered.is_some().then_some(results.len()));
-            results.push(match offered {
+        for (((pool, ty), shape), place) in
+            stage.results.iter_mut().zip(types).zip(&stage.shapes).zip(placed)
+        {
+            results.push(match place {
                 Some(buffer) => buffer,
                 None if on_device => pool.device(backend, ty.dtype, shape)?.into(),
                 None => pool.host(ty.dtype, shape)?.into(),
@@ -233,11 +248,32 @@ impl Run<'_> {
             self.state.runner(id)?.enqueue(sizes, &inputs, &mut results)?;
         }
         let pools = &mut self.state.stages[id].results;
-        let lend = |(position, result)| match borrowed.contains(&position) {
+        let lend = |(position, result): (usize, _)| match is_placed[position] {
             true => result,
             false => pools[position].lend(result),
         };
         Ok(results.into_iter().enumerate().map(lend).collect())
+    }
+
+    /// At the sizes of the segment that is about to run.
+    pub fn result_shape(&self, id: StageId, position: usize) -> &[usize] {
+        &self.state.stages[id].shapes[position]
+    }
+
+    /// A buffer for a segment's result, with room for `capacity` positions along `axis`.
+    pub fn roomy_result(
+        &mut self,
+        (id, position): (StageId, usize),
+        dtype: DType,
+        axis: usize,
+        capacity: usize,
+    ) -> Result<DeviceTensor> {
+        let mut shape = self.result_shape(id, position).to_vec();
+        let length = std::mem::replace(&mut shape[axis], capacity);
+        let pool = &mut self.state.stages[id].results[position];
+        let whole = pool.device(&*self.shared.backend, dtype, &shape)?;
+        pool.lend(whole.clone().into());
+        Ok(whole.with_room(axis, length))
     }
 
     /// Copies one input of a stage to the device, on the stream of `segment`.
@@ -263,7 +299,9 @@ impl Run<'_> {
 
     /// Copies a stage's result to the host, behind all queued work.
     pub fn download(&mut self, id: StageId, argument: &Argument) -> Result<Argument> {
-        let (Argument::Device(from), Some(busy)) = (argument, self.state.busy) else {
+        let argument = &mut argument.clone();
+        self.make_dense(argument)?;
+        let (Argument::Device(from), Some(busy)) = (&*argument, self.state.busy) else {
             return Ok(argument.to_host()?.into());
         };
         if interrupt::is_limited() {

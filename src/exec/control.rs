@@ -28,7 +28,9 @@ impl Run<'_> {
                 }
                 return Ok(inputs);
             }
-            Op::CopyToHost if self.request.results_on_device => return Ok(inputs),
+            Op::CopyToHost if self.request.leaves_on_device(&self.shared.schedule, id) => {
+                return Ok(inputs);
+            }
             Op::CopyToHost => {
                 return Ok(vec![self.timed(id, sizes, |run| run.download(id, &inputs[0]))?]);
             }

@@ -4,6 +4,7 @@
 //! itself drives what lies between them: control flow, sizes that depend on data, and offload copies.
 
 mod binding;
+mod caches;
 mod calibrate;
 mod call;
 mod context;

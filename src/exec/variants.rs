@@ -115,7 +115,11 @@ impl Context {
     /// Queues a run behind this context's earlier ones. Results on a device may be passed to this
     /// context again at once, but hold their values for anyone else only after [`Self::wait`].
     pub fn enqueue(&mut self, arguments: &ParameterMap) -> Result<Vec<Argument>> {
-        self.enqueue_call(arguments, Call::default())
+        self.enqueue_call(arguments, self.plain_call())
+    }
+
+    fn plain_call(&self) -> Call<'static> {
+        Call { grows_caches: self.executable.0.takes_device_buffers(), ..Call::default() }
     }
 
     pub(crate) fn enqueue_call(
@@ -159,15 +163,23 @@ impl Context {
     /// Runs the program, timing each step of [`Self::executable`]. A step in a loop appears once
     /// for each iteration.
     pub fn profile(&mut self, arguments: &ParameterMap) -> Result<Vec<StepProfile>> {
+        self.profile_call(arguments, self.plain_call())
+    }
+
+    pub(crate) fn profile_call(
+        &mut self,
+        arguments: &ParameterMap,
+        call: Call,
+    ) -> Result<Vec<StepProfile>> {
         self.check_ranges(arguments)?;
         if !self.is_in_variant && self.executable.0.pending.is_none() {
-            match self.own.profile(arguments) {
+            match self.own.profile(arguments, call) {
                 Err(error) if is_mismatch(&error) => {}
                 outcome => return outcome,
             }
         }
-        self.run(arguments)?;
-        self.current().profile(arguments)
+        self.enqueue_call(arguments, call)?;
+        self.current().profile(arguments, call)
     }
 
     /// The mean time of a run in each of `samples` series of `runs`, after an untimed one. A GPU

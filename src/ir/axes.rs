@@ -126,6 +126,12 @@ impl Builder {
         self.slice_axis(x, axis, Range { start: &length - 1, step: -1, length })
     }
 
+    /// Negates the first position of an axis.
+    pub fn negate_first(&self, x: Value, axis: usize) -> Result<Value> {
+        let position = self.positions(&self.length(x, axis)?, axis, self.rank(x));
+        self.mul(x, self.cast(self.sub(self.mul(self.min(position, 1), 2), 1), self.dtype(x)))
+    }
+
     /// Repeats each position of an axis `count` times in a row.
     pub fn repeat(&self, x: impl IntoValue, axis: usize, count: impl Into<Dim>) -> Result<Value> {
         let (x, count) = (x.into_value()?, count.into());

@@ -132,10 +132,30 @@ impl Dim {
     }
 
     pub fn evaluate(&self, sizes: &Sizes) -> Result<i64> {
+        if let Some(value) = self.value_at(sizes) {
+            return Ok(value);
+        }
         let value = self.substitute(&|symbol| sizes.get(symbol).map(|&size| size.into()));
         value
             .constant()
             .ok_or_else(|| Error::invalid_input(format!("the size `{value}` is not known")))
+    }
+
+    /// The value if all symbols have one. Each run at new sizes asks for many, so it allocates nothing.
+    fn value_at(&self, sizes: &Sizes) -> Option<i64> {
+        let Form::Sum(terms) = &self.0 else { return self.constant() };
+        let factor = |atom: &Atom| match atom {
+            Atom::Symbol(symbol) => sizes.get(symbol).copied(),
+            Atom::FloorDiv(a, b) => {
+                Self::from(a.value_at(sizes)?).floor_div(b.value_at(sizes)?).constant()
+            }
+            Atom::Min(a, b) => Some(a.value_at(sizes)?.min(b.value_at(sizes)?)),
+            Atom::Max(a, b) => Some(a.value_at(sizes)?.max(b.value_at(sizes)?)),
+        };
+        terms.iter().try_fold(0, |sum: i64, Term { atoms, coefficient }| {
+            let times = |product: i64, atom| Some(product.saturating_mul(factor(atom)?));
+            Some(sum.saturating_add(atoms.iter().try_fold(*coefficient, times)?))
+        })
     }
 
     /// A typical value, for choices that affect only speed.

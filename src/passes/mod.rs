@@ -9,6 +9,7 @@ mod channels;
 mod dead_code;
 mod fold;
 mod gelu;
+mod halves;
 mod narrow;
 mod norms;
 mod offload;
@@ -42,6 +43,7 @@ const QUANTIZE: &str = "quantize";
 const PASSES: &[(&str, Pass)] = &[
     ("decompose_attention", attention::decompose),
     ("decompose_packed_dots", quantize::decompose_packed),
+    ("view_halves", halves::run),
     ("simplify", simplify::run),
     ("multiply_codes", quantize::prequantized::run),
     ("fold_constants", fold::run),

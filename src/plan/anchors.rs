@@ -13,6 +13,8 @@ use crate::tensor::Scalar;
 
 /// An image with fewer channels gains nothing from being turned channels-last.
 const FEW_CHANNELS: i64 = 8;
+/// The most views that are looked through for a repetition of heads.
+const LONGEST_REPEAT: usize = 8;
 
 impl Planner<'_> {
     pub fn start_dot(&mut self, value: Value) {
@@ -140,6 +142,7 @@ impl Planner<'_> {
                     steps.chain([&place.offset]).all(|step| step.exact_div(&unit).is_some())
                 })
         };
+        let shared = [1, 2].map(|position| self.shared_heads(inputs[position]).filter(is_aligned));
         let mut operand = |input: Value, any_strides: bool| {
             let suits = |_: &Self, place: &Strided| {
                 with_four_axes(place).is_some() && (any_strides || is_aligned(place))
@@ -147,7 +150,11 @@ impl Planner<'_> {
             with_four_axes(&self.strided_or_row_major(input, suits))
                 .expect("a row-major tensor takes any shape")
         };
-        let [q, k, v] = [0, 1, 2].map(|position| operand(inputs[position], false));
+        let [q, k, v] = [0, 1, 2].map(|position: usize| {
+            let shared =
+                position.checked_sub(1).and_then(|at| with_four_axes(shared[at].as_ref()?));
+            shared.unwrap_or_else(|| operand(inputs[position], false))
+        });
         let bias = inputs.get(3).map(|&bias| operand(bias, true));
 
         let (buffer, shape) = (self.add_buffer(value, Home::Arena), &self.module.ty(value).shape);
@@ -163,6 +170,24 @@ impl Planner<'_> {
             value.node,
             Work::Attention(Attention { q, k, v, bias, output, scale, zero_empty_rows }),
         );
+    }
+
+    /// For keys or values in which each head is repeated, the place of the distinct heads.
+    fn shared_heads(&mut self, value: Value) -> Option<Strided> {
+        let module = self.module;
+        let input =
+            |view: &Value| module[view.node].op.is_view().then(|| module[view.node].inputs[0]);
+        let mut views = std::iter::successors(Some(value), input).take(LONGEST_REPEAT);
+        let stretched = views.find(|view| matches!(module[view.node].op, Op::Broadcast(_)))?;
+        let distinct = input(&stretched)?;
+        let sharers = module.ty(stretched).elements().exact_div(&module.ty(distinct).elements())?;
+        let [batch, heads, rows, columns] = &module.ty(value).shape[..] else { return None };
+        let heads = heads.exact_div(&sharers).filter(|_| sharers.constant() > Some(1))?;
+        self.strided(distinct);
+        let shape = [batch.clone(), heads, sharers, rows.clone(), columns.clone()];
+        let mut place = self.placed_as(value, &shape).ok()?;
+        place.shape.remove(2);
+        (place.strides.remove(2) == 0).then_some(place)
     }
 
     pub fn start_primitive(&mut self, node: NodeId) {

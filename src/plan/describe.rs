@@ -18,6 +18,17 @@ impl Region {
         }
     }
 
+    /// For each access, its buffer and how many elements it may touch.
+    fn reaches(&self) -> impl Iterator<Item = (BufferId, Dim)> {
+        let all = Dim::product(self.loops.iter().map(|each| &each.extent));
+        let loads = self.loads().map(move |load| match load.lookups.is_empty() {
+            true => (load.access.buffer, self.reach(&load.access)),
+            false => (load.access.buffer, all.clone()),
+        });
+        loads
+            .chain(self.stores.iter().map(|store| (store.access.buffer, self.reach(&store.access))))
+    }
+
     /// How many elements an access reaches, if it reaches none twice.
     fn reach(&self, access: &Access) -> Dim {
         let moving =
@@ -31,6 +42,7 @@ impl Step {
     pub fn name(&self) -> String {
         match &self.work {
             Work::Region(region) => region.kind().into(),
+            Work::Together(_) => "pointwise".into(),
             Work::Attention(_) => "attention".into(),
             Work::Primitive(primitive) => primitive.op.name(),
         }
@@ -56,26 +68,8 @@ impl Step {
     /// The bytes that the step has to read and write at least.
     pub fn bytes(&self, plan: &Plan) -> Dim {
         let reached: Vec<(BufferId, Dim)> = match &self.work {
-            Work::Region(region) => {
-                let all = Dim::product(region.loops.iter().map(|each| &each.extent));
-                let loads = region.loads().map(|load| {
-                    (
-                        load.access.buffer,
-                        if load.lookups.is_empty() {
-                            region.reach(&load.access)
-                        } else {
-                            all.clone()
-                        },
-                    )
-                });
-                loads
-                    .chain(
-                        region
-                            .stores
-                            .iter()
-                            .map(|store| (store.access.buffer, region.reach(&store.access))),
-                    )
-                    .collect()
+            Work::Region(_) | Work::Together(_) => {
+                self.work.regions().iter().flat_map(Region::reaches).collect()
             }
             _ => self
                 .reads()
@@ -125,6 +119,10 @@ impl fmt::Display for Step {
                 }
                 attributes.extend((!ops.is_empty()).then(|| format!("ops={{{}}}", ops.join(", "))));
                 attributes.join(",")
+            }
+            Work::Together(regions) => {
+                let sizes = regions.iter().map(|region| format!("m={}", region.extent(Role::Row)));
+                sizes.collect::<Vec<_>>().join(",")
             }
             Work::Attention(attention) => {
                 format!("q={:?},v={:?}", attention.q.shape, attention.v.shape)

@@ -31,7 +31,7 @@ pub fn finish(mut buffers: Vec<Buffer>, groups: Vec<Group>) -> Plan {
         }
     }
     steps.reverse();
-    Plan { steps: schedule(steps, buffers.len()), buffers }
+    Plan { steps: schedule(steps, buffers.len()), buffers, caches: Vec::new() }
 }
 
 /// Reorders steps, each with its group, that are in a valid order: runs the earliest group whose

@@ -7,6 +7,7 @@
 mod affine;
 mod anchors;
 mod arena;
+mod caches;
 mod coordinates;
 mod describe;
 mod finish;
@@ -22,7 +23,8 @@ mod tests;
 
 pub use affine::Affine;
 pub use arena::Arena;
-pub use planner::{plan, plan_with};
+pub use caches::{Caches, has_caches};
+pub use planner::{Abilities, plan, plan_with};
 pub use region::{
     Access, Contraction, Expr, ExprId, Guard, Load, Lookup, Loop, Region, Role, Store, Typed,
 };
@@ -59,7 +61,7 @@ pub struct Buffer {
 ///
 /// The columns of `q`, `k`, `v` and `output` are contiguous, and their other strides and their
 /// offsets are multiples of the column count's greatest common divisor with 8. `bias` has any
-/// strides, zero included.
+/// strides, zero included. `k` and `v` may have fewer heads, each of which serves several in a row.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Attention {
     pub q: Strided,
@@ -69,6 +71,14 @@ pub struct Attention {
     pub output: Strided,
     pub scale: Scalar,
     pub zero_empty_rows: bool,
+}
+
+impl Attention {
+    /// How many heads of queries share each head of one of the tensors.
+    pub fn sharers(&self, tensor: &Strided) -> usize {
+        self.q.shape[1].exact_div(&tensor.shape[1]).and_then(|it| it.constant()).unwrap_or(1).max(1)
+            as usize
+    }
 }
 
 /// A primitive that does not fuse, such as a scan or a sort. Each tensor fills its buffer
@@ -86,6 +96,8 @@ pub enum Work {
     Region(Region),
     Attention(Attention),
     Primitive(Primitive),
+    /// Pointwise regions that do not depend on each other. Only a target makes this, for itself.
+    Together(Vec<Region>),
 }
 
 #[derive(Clone, Debug)]
@@ -95,9 +107,22 @@ pub struct Step {
 }
 
 impl Work {
+    pub fn regions(&self) -> &[Region] {
+        match self {
+            Work::Region(region) => std::slice::from_ref(region),
+            Work::Together(regions) => regions,
+            Work::Attention(_) | Work::Primitive(_) => &[],
+        }
+    }
+
     pub fn reads(&self) -> Vec<BufferId> {
         match self {
-            Work::Region(region) => region.loads().map(|load| load.access.buffer).collect(),
+            Work::Region(_) | Work::Together(_) => self
+                .regions()
+                .iter()
+                .flat_map(Region::loads)
+                .map(|load| load.access.buffer)
+                .collect(),
             Work::Attention(Attention { q, k, v, bias, .. }) => {
                 [q, k, v].into_iter().chain(bias).map(|input| input.buffer).collect()
             }
@@ -110,7 +135,12 @@ impl Work {
     /// Several steps may each write a part of one buffer, as for a concatenation.
     pub fn writes(&self) -> Vec<BufferId> {
         match self {
-            Work::Region(region) => region.stores.iter().map(|store| store.access.buffer).collect(),
+            Work::Region(_) | Work::Together(_) => self
+                .regions()
+                .iter()
+                .flat_map(|region| &region.stores)
+                .map(|store| store.access.buffer)
+                .collect(),
             Work::Attention(attention) => vec![attention.output.buffer],
             Work::Primitive(primitive) => {
                 primitive.outputs.iter().map(|output| output.buffer).collect()
@@ -134,4 +164,6 @@ impl Step {
 pub struct Plan {
     pub buffers: Vec<Buffer>,
     pub steps: Vec<Step>,
+    /// Their inputs and outputs may have spare room, and are otherwise row-major.
+    pub caches: Vec<Caches>,
 }

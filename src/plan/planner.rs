@@ -9,7 +9,7 @@ use super::coordinates::Coordinates;
 use super::group::{Group, GroupId, Member};
 use super::growth::{Growth, growths};
 use super::inline::{Extension, Inliner, Obstacle};
-use super::{Buffer, BufferId, Expr, ExprId, Home, Plan, Role, Strided, finish};
+use super::{Buffer, BufferId, Expr, ExprId, Home, Plan, Role, Strided, caches, finish};
 use crate::DType;
 use crate::ir::{Module, NodeId, Op, ScalarOp, Value};
 use crate::{Error, Result};
@@ -19,16 +19,31 @@ const PENDING_LIMIT: usize = 96;
 /// The most expressions in a group that may still take in another value.
 const GROUP_LIMIT: usize = 256;
 
-/// Plans a module that has no control flow, no copies between memories, and binds no sizes.
-pub fn plan(module: &Module) -> Result<Plan> {
-    plan_with(module, &|_| false)
+/// What a target can do beyond what all can.
+#[derive(Clone, Copy)]
+pub struct Abilities<'a> {
+    /// Whether it multiplies a transposed left operand of a type as fast as any.
+    pub takes_transposed: &'a dyn Fn(DType) -> bool,
+    /// Whether it takes [`Plan::caches`].
+    pub grows_caches: bool,
 }
 
-/// The same for a target that multiplies a transposed left operand of some types as fast as any.
-pub fn plan_with(module: &Module, takes_transposed: &dyn Fn(DType) -> bool) -> Result<Plan> {
-    let mut planner = Planner::new(module, takes_transposed);
+/// Plans a module that has no control flow, no copies between memories, and binds no sizes.
+pub fn plan(module: &Module) -> Result<Plan> {
+    plan_with(module, Abilities { takes_transposed: &|_| false, grows_caches: false })
+}
+
+pub fn plan_with(module: &Module, abilities: Abilities) -> Result<Plan> {
+    let mut planner = Planner::new(module, abilities.takes_transposed);
+    let caches = if abilities.grows_caches { caches::find(module) } else { Vec::new() };
+    let ports = || caches.iter().flat_map(|set| set.ports.iter().map(move |ports| (ports, set)));
+    let pasts: FxHashMap<_, _> = ports().map(|(ports, set)| (ports.0, set)).collect();
+    let presents: FxHashMap<_, _> = ports().map(|(ports, set)| (ports.1, set)).collect();
     for (position, (value, _, _)) in module.parameters().enumerate() {
-        planner.adopt(value, Home::Input(position));
+        match pasts.get(&position) {
+            Some(set) => planner.adopt_cache(value, position, set),
+            None => planner.adopt(value, Home::Input(position)),
+        }
     }
     let mut outputs = FxHashMap::<NodeId, Vec<_>>::default();
     for (position, &value) in module.outputs().iter().enumerate() {
@@ -37,10 +52,15 @@ pub fn plan_with(module: &Module, takes_transposed: &dyn Fn(DType) -> bool) -> R
     for (node, _) in module.instructions() {
         planner.visit(node)?;
         for &(position, value) in outputs.get(&node).into_iter().flatten() {
-            planner.write_output(value, position);
+            match presents.get(&position) {
+                Some(set) => planner.write_cache(value, position, set),
+                None => planner.write_output(value, position),
+            }
         }
     }
-    Ok(finish::finish(planner.buffers, planner.groups))
+    let mut plan = Plan { caches, ..finish::finish(planner.buffers, planner.groups) };
+    caches::copy_first(&mut plan);
+    Ok(plan)
 }
 
 #[derive(Clone, Default)]

@@ -174,6 +174,15 @@ impl Region {
         Dim::product(self.loops[self.loops_of(role)].iter().map(|each| &each.extent))
     }
 
+    /// The one stride by which an index moves through all loops of a role, or `absent` if it has none.
+    pub fn even_stride(&self, index: &Affine, role: Role, absent: Dim) -> Option<Dim> {
+        let (mut loops, strides) = (self.loops_of(role), &index.strides);
+        let adjoins =
+            |inner: usize| strides[inner - 1] == &strides[inner] * &self.loops[inner].extent;
+        let is_even = loops.clone().skip(1).all(adjoins);
+        is_even.then(|| loops.next_back().map_or(absent, |inner| strides[inner].clone()))
+    }
+
     /// Every load: the contraction's operands, then the body's.
     pub fn loads(&self) -> impl Iterator<Item = &Load> {
         let operands =

@@ -3,7 +3,7 @@
 //! A value is stored only once something needs it there, and then in the order in which its group
 //! walks it. A reader that needs another order gets a second store from the same kernel.
 
-use super::coordinates::before_view;
+use super::coordinates::{before_view, reshape};
 use super::group::{Group, GroupId};
 use super::growth::Growth;
 use super::inline::SELECTED_PARTS;
@@ -48,9 +48,17 @@ impl Planner<'_> {
         if let Some(place) = &self.state(value).stored {
             return Ok(place.clone());
         }
-        let shape = &self.module.ty(value).shape;
+        self.placed_as(value, &self.module.ty(value).shape)
+    }
+
+    /// The same for the value reshaped to `shape`, which only splits its axes.
+    pub fn placed_as(&self, value: Value, shape: &[Dim]) -> Result<Strided, Value> {
         let (axes, counters) = Group::over(shape.iter().map(|size| (size.clone(), Role::Row)));
-        let (mut source, mut at) = (value, counters.clone());
+        let (mut source, own) = (value, &self.module.ty(value).shape);
+        let mut at = match own == shape {
+            true => counters.clone(),
+            false => reshape(&counters, shape, own, axes.loops()).map_err(|_| value)?,
+        };
         let address = loop {
             if let Some(place) = &self.state(source).stored {
                 break place.access(&at, axes.loops().len());
@@ -71,7 +79,7 @@ impl Planner<'_> {
         let strides = counters.iter().map(stride).collect();
         Ok(Strided {
             buffer: address.buffer,
-            shape: shape.clone(),
+            shape: shape.to_vec(),
             offset: address.at.offset,
             strides,
         })
@@ -224,7 +232,7 @@ impl Planner<'_> {
     }
 
     /// Fills `place` with the value, from the kernel that computes it where that is possible.
-    fn write(&mut self, mut value: Value, place: &Strided) {
+    pub fn write(&mut self, mut value: Value, place: &Strided) {
         if self.module.ty(value).elements() == 0 {
             return;
         }

@@ -13,6 +13,9 @@ pub(super) fn run(
     arguments: &ParameterMap,
     options: &RunOptions,
 ) -> Result<Vec<Argument>> {
+    if options.outputs.iter().flatten().any(|buffer| buffer.room().is_some()) {
+        return Err(Error::invalid_input("a cache with spare room cannot be an output's buffer"));
+    }
     let source = options.stream.unwrap_or(exchange.stream());
     exchange.order(exchange.stream(), source)?;
     let mut aligned = arguments.clone();
@@ -29,9 +32,13 @@ pub(super) fn run(
         Some(own) => exchange.order(source, own),
         None => exchange.wait_for(source),
     };
+    let results_on_device = options.results_on_device || !options.outputs.is_empty();
+    let stay = results_on_device || !context.executable().is_offload_copy_set();
     let call = Call {
         gate: Some(&gate),
-        results_on_device: options.results_on_device || !options.outputs.is_empty(),
+        results_on_device,
+        results_on_host: &options.results_on_host,
+        grows_caches: options.grows_caches && stay,
         destinations: &writable_in_place(&options.outputs, arguments),
     };
     let mut results = context.enqueue_call(&aligned, call)?;

@@ -16,7 +16,7 @@ pub use interface::{Interface, Signature, output_position};
 pub use model::Model;
 pub use settings::{Settings, within};
 
-use crate::exec::{Call, Context, Executable, ParameterMap};
+use crate::exec::{Call, Context, Executable, ParameterMap, StepProfile};
 use crate::target::gpu::interop::Exchange;
 use crate::target::{Argument, DeviceTensor, NativeStream, Target};
 use crate::{Error, ErrorKind, Result, Tensor};
@@ -57,6 +57,10 @@ pub struct RunOptions {
     pub stream: Option<NativeStream>,
     /// Leaves the results on the GPU even if the program has offload copies.
     pub results_on_device: bool,
+    /// The positions of results that the offload copies bring to the host all the same.
+    pub results_on_host: Vec<usize>,
+    /// Lets caches that stay on the GPU have [spare room](DeviceTensor::room), and grow in place.
+    pub grows_caches: bool,
     /// By position, the caller's buffers for some of the results. It implies `results_on_device`.
     pub outputs: Vec<Option<DeviceTensor>>,
 }
@@ -130,6 +134,21 @@ impl Session {
             self.idle().push((options.stream, context));
         }
         Ok(Results { executable, values: values? })
+    }
+
+    /// Times each step of a run in which caches grow in place, as [`Context::profile`] does. Device
+    /// buffers among the arguments must be ready.
+    pub fn profile(&self, arguments: &ParameterMap) -> Result<Vec<StepProfile>> {
+        let (mut context, gate) = (self.take_context(None)?, |_| Ok(()));
+        let call = Call {
+            gate: Some(&gate),
+            results_on_device: true,
+            grows_caches: true,
+            ..Call::default()
+        };
+        let steps = context.profile_call(arguments, call);
+        self.idle().push((None, context));
+        steps
     }
 
     /// Waits for the runs that were put on streams, and reports an index out of range in any.

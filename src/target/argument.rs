@@ -4,6 +4,7 @@ use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
+use super::Room;
 use crate::{DType, Error, Result, Tensor};
 
 /// An allocation on a device, freed when dropped.
@@ -44,23 +45,58 @@ impl NativeStream {
     }
 }
 
-/// A dense row-major tensor at the start of a device allocation. Clones share the memory.
+/// A row-major tensor at the start of a device allocation. Clones share the memory.
+///
+/// It is dense, unless it is a cache with [spare room](Self::room).
 #[derive(Clone)]
 pub struct DeviceTensor {
     dtype: DType,
     shape: Arc<[usize]>,
     memory: Arc<dyn DeviceMemory>,
+    room: Option<Arc<Room>>,
 }
 
 impl DeviceTensor {
     pub fn new(dtype: DType, shape: &[usize], memory: Arc<dyn DeviceMemory>) -> Result<Self> {
         let capacity = memory.capacity();
         match dtype.bytes_for(shape) {
-            Some(bytes) if bytes <= capacity => Ok(Self { dtype, shape: shape.into(), memory }),
+            Some(bytes) if bytes <= capacity => {
+                Ok(Self { dtype, shape: shape.into(), memory, room: None })
+            }
             _ => Err(Error::invalid_input(format!(
                 "a {dtype} tensor of shape {shape:?} does not fit in {capacity} bytes"
             ))),
         }
+    }
+
+    /// The first `length` positions of a dense tensor along `axis`, with the rest as spare room.
+    pub(crate) fn with_room(self, axis: usize, length: usize) -> Self {
+        let shape = self.shape_with(axis, length);
+        Self { room: Some(Room::new(axis, self.shape[axis], &shape).into()), shape, ..self }
+    }
+
+    /// The tensor and some of its spare room, if that is free.
+    pub(crate) fn extended(&self, length: usize) -> Option<Self> {
+        let room = self.room.as_ref()?;
+        let shape = self.shape_with(room.axis, length);
+        room.claim(self.shape[room.axis], &shape).then(|| Self { shape, ..self.clone() })
+    }
+
+    fn shape_with(&self, axis: usize, length: usize) -> Arc<[usize]> {
+        let sizes = self.shape.iter().enumerate();
+        sizes.map(|(at, &size)| if at == axis { length } else { size }).collect()
+    }
+
+    /// For a cache that a run has left on the device: its memory is laid out as if one axis were longer.
+    pub fn room(&self) -> Option<&Room> {
+        self.room.as_deref()
+    }
+
+    /// The bytes of each unbroken stretch of elements, and those from its start to the next one's.
+    pub(crate) fn stretch_and_pitch(&self) -> [usize; 2] {
+        let Some(room) = &self.room else { return [self.bytes(); 2] };
+        let position = self.shape[room.axis + 1..].iter().product::<usize>() * self.dtype.size();
+        [self.shape[room.axis] * position, room.capacity * position]
     }
 
     pub fn dtype(&self) -> DType {
@@ -87,7 +123,14 @@ impl DeviceTensor {
     /// Copies the elements to the host. The run that writes them must have been waited for.
     pub fn download(&self) -> Result<Tensor> {
         let mut tensor = Tensor::zeros(self.dtype, &self.shape)?;
-        self.memory.read(tensor.bytes_mut())?;
+        let [stretch, pitch] = self.stretch_and_pitch();
+        if stretch == pitch || self.bytes() == 0 {
+            return self.memory.read(tensor.bytes_mut()).map(|()| tensor);
+        }
+        let mut whole = Tensor::zeros(DType::U8, &[self.bytes() / stretch, pitch])?;
+        self.memory.read(whole.bytes_mut())?;
+        let stretches = tensor.bytes_mut().chunks_mut(stretch).zip(whole.bytes().chunks(pitch));
+        stretches.for_each(|(to, from)| to.copy_from_slice(&from[..stretch]));
         Ok(tensor)
     }
 }

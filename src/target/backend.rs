@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Argument, DeviceMemory, DeviceTensor, NativeStream, Precision, Quantization};
+use super::{Argument, Caches, DeviceMemory, DeviceTensor, NativeStream, Precision, Quantization};
 use crate::ir::{Dim, Module, Origins, Sizes};
 use crate::{DType, Error, Result, Tensor};
 
@@ -101,13 +101,19 @@ pub trait Compiled: Send + Sync {
     /// The steps, in the order in which they run.
     fn steps(&self) -> Vec<StepInfo>;
 
+    /// The inputs and outputs that may have spare room and share their memory. A run's sizes must
+    /// say how they lie.
+    fn caches(&self) -> &[Caches] {
+        &[]
+    }
+
     fn runner(self: Arc<Self>) -> Result<Box<dyn Runner>>;
 }
 
 /// One caller's arena, stream and replays for a compiled module.
 ///
 /// `sizes` gives every symbol a value. `inputs` and `outputs` follow the module's order and have
-/// their types at those sizes. No output shares memory with anything else, and its old contents are
+/// their types at those sizes. But for caches, no output shares memory with anything else, and its old contents are
 /// arbitrary. The executor passes the same few buffers run after run, so addresses repeat.
 pub trait Runner: Send {
     /// Starts a run after all that was queued before it. It may return before the run ends.

@@ -9,6 +9,7 @@ pub mod kernels;
 mod options;
 mod quantization;
 pub mod reference;
+mod room;
 pub mod tuning;
 #[cfg(feature = "wgpu")]
 pub mod wgpu;
@@ -16,11 +17,13 @@ pub mod wgpu;
 use std::fmt;
 use std::sync::Arc;
 
+pub use crate::plan::Caches;
 pub use argument::{Argument, DeviceMemory, DeviceTensor, NativeStream};
 pub use artifacts::Artifacts;
 pub use backend::{Backend, Compiled, Runner, StepInfo, StepTime, index_error};
 pub use options::{CompileOptions, KernelFilter, Precision, Progress, ProgressCallback};
 pub use quantization::{EightBit, Quantization, Ranges};
+pub use room::Room;
 
 use crate::Result;
 

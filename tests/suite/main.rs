@@ -6,6 +6,7 @@ mod cli;
 mod command;
 mod conformance;
 mod cores;
+mod decoding;
 mod differential;
 mod emulator;
 mod faults;

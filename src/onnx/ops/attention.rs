@@ -6,7 +6,7 @@ use super::Lowering::{Many, One};
 use super::activation::plus;
 use super::{Node, Table};
 use crate::error::require;
-use crate::ir::{Builder, Dim, IntoValue, Op, Range, Value};
+use crate::ir::{Builder, Dim, IntoValue, Op, Value};
 use crate::tensor::Scalar;
 use crate::{DType, Result};
 
@@ -91,22 +91,20 @@ impl Heads {
 
     /// The result as one composite, which targets have kernels for.
     pub fn fused(&self, b: &Builder) -> Result<Value> {
-        let shared = b.length(self.q, 1)?.differs_from(&b.length(self.k, 1)?);
-        let own = |x| if shared { self.grouped(b, x) } else { Ok(x) };
-        let q = own(self.q)?;
-        let batch = &b.shape(q)[..b.rank(q) - 2];
+        let (heads, shared) = (b.length(self.q, 1)?, b.length(self.k, 1)?);
+        let sharers = if heads.differs_from(&shared) { heads.floor_div(&shared) } else { Dim::ONE };
+        let batch = &b.shape(self.q)[..2];
         let common = |x: Value, size: Dim| {
-            let x = if shared { b.unsqueeze(x, 2)? } else { x };
-            b.broadcast(x, &[batch, &[b.length(self.k, 2)?, size]].concat())
+            b.broadcast(b.repeat(x, 1, &sharers), &[batch, &[b.length(self.k, 2)?, size]].concat())
         };
-        let mut inputs =
-            vec![q, common(self.k, b.length(self.q, 3)?)?, common(self.v, b.length(self.v, 3)?)?];
+        let (k, v) = (common(self.k, b.length(self.q, 3)?)?, common(self.v, b.length(self.v, 3)?)?);
+        let mut inputs = vec![self.q, k, v];
         if let Some(bias) = self.bias {
-            inputs.push(own(b.broadcast(bias, &self.scores_shape(b))?)?);
+            inputs.push(b.broadcast(bias, &self.scores_shape(b))?);
         }
         let op =
             Op::Attention { scale: Scalar::new(self.scale), zero_empty_rows: self.bias.is_some() };
-        b.merge(b.instruction(op, &inputs), 1..batch.len())
+        b.instruction(op, &inputs)
     }
 
     /// The scaled products of queries and keys, widened.
@@ -211,20 +209,12 @@ fn flex_attention(b: &Builder, node: &Node) -> Result<Value> {
 /// Turns pairs of the first elements of each head by angles `[batch, length, pairs]`.
 pub fn rotate(b: &Builder, x: Value, [cos, sin]: [Value; 2], interleaved: bool) -> Result<Value> {
     let (size, pairs) = (b.length(x, 3)?, b.length(cos, 2)?);
-    let (cos, sin) = (b.unsqueeze(b.widen(cos), 1)?, b.unsqueeze(b.widen(sin), 1)?);
-    let part = |start: Dim, step| {
-        b.slice_axis(b.widen(x), 3, Range { start, step, length: pairs.clone() })
-    };
-    let (first, second) = match interleaved {
-        true => (part(Dim::ZERO, 2)?, part(Dim::ONE, 2)?),
-        false => (part(Dim::ZERO, 1)?, part(pairs.clone(), 1)?),
-    };
-    let turned = [
-        b.sub(b.mul(first, cos), b.mul(second, sin))?,
-        b.add(b.mul(first, sin), b.mul(second, cos))?,
-    ];
-    let turned =
-        b.cast(b.merge(b.stack(&turned, 3 + usize::from(interleaved)), 3..5), b.dtype(x))?;
+    // An axis of length 2 runs through a pair, so that a reversed view holds each one's partner.
+    let (axis, split) = if interleaved { (4, pairs.clone()) } else { (3, 2.into()) };
+    let own = b.widen(b.split_axis(b.narrow(x, 3, 0, &pairs * 2), 3, split))?;
+    let [cos, sin] = [cos, sin].map(|table| b.unsqueeze(b.unsqueeze(b.widen(table), 1), axis));
+    let partner = b.negate_first(b.reverse(own, axis)?, axis);
+    let turned = b.cast(b.merge(b.add(b.mul(own, cos), b.mul(partner, sin)), 3..5), b.dtype(x))?;
     match size - &pairs * 2 {
         rest if rest == 0 => Ok(turned),
         rest => b.concat(&[turned, b.narrow(x, 3, pairs * 2, rest)?], 3),

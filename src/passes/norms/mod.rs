@@ -17,6 +17,10 @@ use crate::tensor::f16;
 use crate::{DType, Result, Tensor};
 
 pub(super) fn run(module: &Module, backend: &dyn Backend) -> Result<Option<Module>> {
+    // A decoder's runs mostly have one row, and its kernels for that gather no moments.
+    if crate::plan::has_caches(module) {
+        return Ok(None);
+    }
     Rewrite::new(module).sweep(&|rewrite, node| defer(rewrite, node, backend))
 }
 

@@ -25,6 +25,8 @@ struct Operand {
     dtype: DType,
     offset: isize,
     strides: [isize; 4],
+    /// The heads of queries that share each of its heads.
+    sharers: usize,
 }
 
 impl Operand {
@@ -34,12 +36,12 @@ impl Operand {
             *stride = evaluate(dim, binder.sizes)?;
         }
         let (buffer, offset) = (place.buffer, evaluate(&place.offset, binder.sizes)?);
-        Ok(Self { buffer, dtype: binder.plan.buffers[buffer].dtype, offset, strides })
+        Ok(Self { buffer, dtype: binder.plan.buffers[buffer].dtype, offset, strides, sharers: 1 })
     }
 
     /// The address of a row of one head.
     fn row(&self, frame: &Frame, [batch, head]: [usize; 2], row: usize) -> *mut u8 {
-        let steps = [batch, head, row].into_iter().zip(self.strides);
+        let steps = [batch, head / self.sharers, row].into_iter().zip(self.strides);
         let position =
             steps.fold(self.offset, |sum, (count, stride)| sum + count as isize * stride);
         frame.element(self.buffer, position * self.dtype.size() as isize)
@@ -105,8 +107,8 @@ impl Attention {
         let tasks_per_head = wanted.div_ceil((heads[0] * heads[1]).max(1));
         Ok(Self {
             q: Operand::new(q, binder)?,
-            k: Operand::new(k, binder)?,
-            v: Operand::new(v, binder)?,
+            k: Operand { sharers: attention.sharers(k), ..Operand::new(k, binder)? },
+            v: Operand { sharers: attention.sharers(v), ..Operand::new(v, binder)? },
             bias: bias.as_ref().map(|bias| Operand::new(bias, binder)).transpose()?,
             output: Operand::new(output, binder)?,
             scale: scale.to_f64() as f32,

@@ -55,6 +55,7 @@ impl Kernel {
     pub fn bind(step: &Step, weights: Option<Weights>, binder: &Binder) -> Result<Self> {
         let region = match &step.work {
             Work::Region(region) => region,
+            Work::Together(_) => unreachable!("only the gpu target joins steps"),
             Work::Attention(attention) => {
                 return Ok(Self::Attention(Attention::new(attention, binder)?.into()));
             }

@@ -11,7 +11,8 @@ use super::program::Program;
 use super::runner::GpuRunner;
 use crate::ir::Module;
 use crate::target::{
-    Backend, CompileOptions, Compiled, DeviceMemory, Precision, Quantization, Runner, StepInfo,
+    Backend, Caches, CompileOptions, Compiled, DeviceMemory, Precision, Quantization, Runner,
+    StepInfo,
 };
 use crate::{DType, Result, Tensor};
 
@@ -78,6 +79,10 @@ impl Backend for Gpu {
 impl Compiled for Program {
     fn steps(&self) -> Vec<StepInfo> {
         self.infos.clone()
+    }
+
+    fn caches(&self) -> &[Caches] {
+        &self.caches
     }
 
     fn runner(self: Arc<Self>) -> Result<Box<dyn Runner>> {

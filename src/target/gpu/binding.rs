@@ -1,14 +1,15 @@
 //! A program's launches at certain sizes and addresses.
 
-use super::branches::{self, Job, MOST_STREAMS, Section};
-use super::call::{ALIGNMENT, Addresses, Call, runs_backwards};
+use std::sync::Arc;
+
+use super::branches::{MOST_STREAMS, Section};
+use super::call::{Addresses, Call, runs_backwards};
 use super::code::no_device;
-use super::driver::{Device, DeviceAddress, Function, Graph, Stream};
+use super::driver::{Device, DeviceAddress, Graph, Stream};
 use super::program::Program;
+use super::schedule::{Pick, Schedule};
 use crate::ir::{Origins, Sizes};
-use crate::plan::{Arena, BufferId};
-use crate::target::kernels::Kernel;
-use crate::target::kernels::steps::{Due, Linked, Place, due};
+use crate::target::kernels::steps::{Linked, Place};
 use crate::{Error, Result};
 
 /// A start and an end: see `kernels/stamps.hip`.
@@ -24,109 +25,90 @@ pub struct Setting {
     pub stamps: Option<DeviceAddress>,
 }
 
-/// The kernels that run at certain sizes, and where their buffers lie in an arena.
-pub struct Schedule<'a> {
-    program: &'a Program,
-    jobs: Vec<Job>,
-    /// For each job, with the program's buffer for each of its solution's.
-    kernels: Vec<(&'a Kernel, &'a Function, &'a [BufferId])>,
-    sections: Vec<Section>,
-    pub arena: Arena,
+/// What a runner binds every run to.
+pub struct Binder<'a> {
+    pub program: &'a Program,
+    pub device: &'a Device,
+    /// It has the bytes that the schedule needs.
+    pub arena: DeviceAddress,
+    pub status: DeviceAddress,
 }
 
-impl<'a> Schedule<'a> {
-    pub fn new(program: &'a Program, sizes: &Sizes, may_fork: bool) -> Result<Self> {
-        let (mut jobs, mut kernels) = (Vec::new(), Vec::new());
-        for Due { step, variant, linked, scale } in due(&program.steps, sizes)? {
-            let Linked { kernel, number, .. } = linked;
-            let function = program.functions.get(*number).ok_or_else(no_device)?;
-            let (reads, writes) =
-                (variant.in_program(&kernel.reads), variant.in_program(&kernel.writes));
-            let microseconds = variant.microseconds * scale.max(1.0) / variant.kernels.len() as f64;
-            jobs.push(Job { step, reads, writes, microseconds });
-            kernels.push((kernel, function, &variant.buffers[..]));
+impl Binder<'_> {
+    /// A call for each pick of a schedule that suits the setting.
+    pub fn calls(
+        &self,
+        schedule: &Schedule,
+        setting: &Setting,
+    ) -> Result<impl Iterator<Item = Result<Call>>> {
+        let mut arguments = setting.inputs.iter().chain(&setting.outputs);
+        match arguments.find(|&address| address % super::interop::ALIGNMENT != 0) {
+            Some(address) => Err(Error::invalid_input(format!(
+                "the device buffer at {address:#x} is not aligned to 16 bytes"
+            ))),
+            None => Ok(schedule.picks.iter().map(|&pick| self.call(pick, schedule, setting))),
         }
-        let sections = match may_fork {
-            true => branches::sections(&jobs),
-            false => {
-                (0..jobs.len()).map(|at| Section { jobs: at..at + 1, streams: vec![0] }).collect()
-            }
-        };
-        // The buffers of a section are all alive at once.
-        let touched = sections.iter().map(|section| {
-            jobs[section.jobs.clone()]
-                .iter()
-                .flat_map(|job| job.reads.iter().chain(&job.writes))
-                .copied()
-                .collect()
-        });
-        let touched: Vec<Vec<_>> = touched.collect();
-        let mut lengths = vec![0; program.buffers.len()];
-        for &id in touched.iter().flatten() {
-            if matches!(program.buffers[id].place, Place::Arena) {
-                lengths[id] = program.buffers[id].bytes.evaluate_extent(sizes)?;
-            }
-        }
-        let arena = Arena::from_uses(&lengths, &touched, ALIGNMENT)?;
-        Ok(Self { program, jobs, kernels, sections, arena })
     }
 
-    pub fn bind(
-        self,
-        device: &Device,
-        setting: Setting,
-        arena: DeviceAddress,
-        status: DeviceAddress,
-    ) -> Result<Binding> {
-        let Self { program, jobs, kernels, sections, arena: layout } = self;
-        if let Some(address) = setting
-            .inputs
-            .iter()
-            .chain(&setting.outputs)
-            .find(|&address| address % super::interop::ALIGNMENT != 0)
-        {
-            return Err(Error::invalid_input(format!(
-                "the device buffer at {address:#x} is not aligned to 16 bytes"
-            )));
-        }
+    fn call(
+        &self,
+        Pick { step, variant, kernel }: Pick,
+        schedule: &Schedule,
+        setting: &Setting,
+    ) -> Result<Call> {
+        let (program, variant) = (self.program, &self.program.steps[step].variants[variant]);
         let address = |id: usize| match program.buffers[id].place {
             Place::Input(position) => setting.inputs[position],
             Place::Output(position) => setting.outputs[position],
             Place::Loaded(address) => address,
-            Place::Arena => arena + layout.offsets[id] as u64,
+            Place::Arena => self.arena + schedule.arena.offsets[id] as u64,
             Place::Pending(_) => unreachable!("constants that steps read are loaded"),
         };
         let fault = |origins: &Origins| {
             let known = program.faults.iter().position(|known| known == origins);
-            [status, known.map_or(0, |position| position as u64 + 1)]
+            [self.status, known.map_or(0, |position| position as u64 + 1)]
         };
-        let calls = jobs.iter().zip(kernels).map(|(job, (kernel, function, buffers))| {
-            let stamps =
-                setting.stamps.map_or(0, |first| first + (job.step * size_of::<Stamps>()) as u64);
-            let at = Addresses {
-                buffer: &|id| address(buffers[id]),
-                fault: &fault,
-                stamps,
-                backwards: runs_backwards(job.step),
-            };
-            Call::new(kernel, function, device, &setting.sizes, &at)
-                .map_err(|error| error.at_nodes(&program.steps[job.step].origins))
-        });
-        let calls = calls.filter_map(Result::transpose).collect::<Result<_>>()?;
-        Ok(Binding { setting, calls, sections, graph: None })
+        let at = Addresses {
+            buffer: &|id| address(variant.buffers[id]),
+            fault: &fault,
+            stamps: setting.stamps.map_or(0, |first| first + (step * size_of::<Stamps>()) as u64),
+            backwards: runs_backwards(step),
+        };
+        let Linked { kernel, number, .. } = &variant.kernels[kernel];
+        let function = program.functions.get(*number).ok_or_else(no_device)?;
+        Call::new(kernel, function, self.device, &setting.sizes, &at)
+            .map_err(|error| error.at_nodes(&program.steps[step].origins))?
+            .ok_or_else(|| Error::internal("a scheduled kernel has no blocks"))
     }
 }
 
 pub struct Binding {
     pub setting: Setting,
     pub calls: Vec<Call>,
-    sections: Vec<Section>,
+    pub schedule: Arc<Schedule>,
     pub graph: Option<Graph>,
 }
 
 impl Binding {
+    /// Queues each launch as soon as it is bound, so that the device works while the rest are.
+    ///
+    /// # Safety
+    /// As for [`Self::enqueue`].
+    pub unsafe fn launch(
+        binder: &Binder,
+        schedule: Arc<Schedule>,
+        setting: Setting,
+        stream: &Stream,
+    ) -> Result<Self> {
+        // SAFETY: passed on to the caller.
+        let launch = |call: Call| unsafe { call.enqueue(stream) }.map(|()| call);
+        let calls =
+            binder.calls(&schedule, &setting)?.map(|call| launch(call?)).collect::<Result<_>>()?;
+        Ok(Self { setting, calls, schedule, graph: None })
+    }
+
     pub fn has_branches(&self) -> bool {
-        self.sections.len() < self.calls.len()
+        self.schedule.sections.len() < self.calls.len()
     }
 
     /// Queues the launches one after another.
@@ -152,7 +134,7 @@ impl Binding {
             earlier.record(&event).and_then(|()| later.wait(&event))
         };
         main.capture(|| {
-            for Section { jobs, streams } in &self.sections {
+            for Section { jobs, streams } in &self.schedule.sections {
                 let used = || sides.iter().zip(1..).filter(|(_, number)| streams.contains(number));
                 used().try_for_each(|(side, _)| follow(side, main))?;
                 for (call, &stream) in self.calls[jobs.clone()].iter().zip(streams) {

@@ -1,6 +1,6 @@
 //! A kernel's launch and arguments, at certain sizes and addresses.
 
-use super::driver::{Arguments, Device, DeviceAddress, Function, Launch, Stream};
+use super::driver::{Arguments, Device, DeviceAddress, EditableGraph, Function, Launch, Stream};
 use crate::Result;
 use crate::ir::{Origins, Sizes};
 use crate::plan::BufferId;
@@ -55,6 +55,16 @@ impl Call {
             launch,
             arguments: arguments(kernel, device, sizes, at)?,
         }))
+    }
+
+    /// Takes the place of a launch of the same kernel.
+    pub fn replace_in(&self, graph: &mut EditableGraph, position: usize) -> Result<()> {
+        graph.edit(position, &self.function, self.launch.grid, &self.arguments)
+    }
+
+    /// Of two launches of one kernel.
+    pub fn differs_from(&self, other: &Self) -> bool {
+        (&self.launch, &self.arguments) != (&other.launch, &other.arguments)
     }
 
     /// # Safety

@@ -59,10 +59,15 @@ impl Exchange {
         self.device().borrow_stream(stream).synchronize()
     }
 
-    /// Queues a copy between tensors of one type and shape.
+    /// Queues a copy to a dense tensor of the same type and shape.
     pub fn copy(&self, stream: NativeStream, from: &DeviceTensor, to: &DeviceTensor) -> Result<()> {
         let bytes = from.bytes().min(to.bytes());
-        self.device().borrow_stream(stream).copy(to.address(), from.address(), bytes)
+        let (stream, [stretch, pitch]) =
+            (self.device().borrow_stream(stream), from.stretch_and_pitch());
+        (0..bytes).step_by(stretch.max(1)).enumerate().try_for_each(|(number, done)| {
+            let (to, from) = (to.address() + done as u64, from.address() + (number * pitch) as u64);
+            stream.copy(to, from, stretch.min(bytes - done))
+        })
     }
 
     /// An uninitialised tensor.

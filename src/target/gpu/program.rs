@@ -2,22 +2,25 @@
 
 use super::driver::{Device, DeviceBuffer, Function};
 use super::opened::Gpu;
-use super::{families, tuning, weights};
-use crate::Result;
+use super::{families, schedule, tuning, weights};
 use crate::ir::{Module, Origins};
 use crate::logging::timed;
-use crate::plan;
+use crate::plan::{self, Abilities, Caches};
 use crate::target::StepInfo;
 use crate::target::kernels::buckets;
 use crate::target::kernels::linker::Linker;
 use crate::target::kernels::posing::Posed;
 use crate::target::kernels::steps::{Buffer, Place, Step, all_kernels};
+use crate::{DType, Result};
 
 pub struct Program {
     pub device: Option<Device>,
     pub plain_launches: bool,
     pub buffers: Vec<Buffer>,
     pub steps: Vec<Step>,
+    /// See [`schedule::typical_steps`].
+    pub typical_steps: Vec<usize>,
+    pub caches: Vec<Caches>,
     /// The nodes of each lookup, by its code less one.
     pub faults: Vec<Origins>,
     /// Those of [`all_kernels`], or none without a device.
@@ -28,10 +31,13 @@ pub struct Program {
 
 impl Program {
     pub fn compile(gpu: &Gpu, module: &Module) -> Result<Self> {
-        let mut plan = plan::plan_with(module, &|dtype| {
-            dtype.size() == 2 && families::is_hopper_type(&gpu.facts, dtype)
-        })?;
+        let takes_transposed =
+            &|dtype: DType| dtype.size() == 2 && families::is_hopper_type(&gpu.facts, dtype);
+        let mut plan = plan::plan_with(module, Abilities { takes_transposed, grows_caches: true })?;
         let moments = super::moments::gather(&mut plan, &gpu.facts);
+        if !plan.caches.is_empty() {
+            super::together::join(&mut plan);
+        }
         plan.steps.iter().for_each(|step| tracing::trace!("planned {step}"));
         let stand_ins = buckets::for_plan(module, &plan, &gpu.options.expected_sizes, &gpu.facts);
         let posed =
@@ -60,6 +66,8 @@ impl Program {
             device,
             plain_launches,
             buffers,
+            typical_steps: schedule::typical_steps(&steps),
+            caches: plan.caches.clone(),
             steps,
             faults,
             functions,

@@ -3,13 +3,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::binding::{Binding, Schedule, Setting, Stamps};
+use super::binding::{Binder, Binding, Setting, Stamps};
 use super::driver::{Device, DeviceAddress, DeviceBuffer, Graph, PinnedBuffer, Stream};
+use super::follower::Follower;
 use super::program::Program;
+use super::schedule::Schedule;
 use super::staging::Staging;
 use crate::ir::Sizes;
 use crate::target::{Argument, DeviceTensor, NativeStream, Runner, StepTime, index_error};
-use crate::{Result, Tensor};
+use crate::{ErrorKind, Result, Tensor};
 
 /// How many sets of sizes and addresses keep their launches and graph.
 const MOST_BINDINGS: usize = 32;
@@ -24,6 +26,12 @@ pub struct GpuRunner {
     staging: Staging,
     /// The most recently used is last.
     bindings: Vec<Binding>,
+    follower: Option<Follower>,
+    may_follow: bool,
+    /// Whether the last run was the follower's.
+    has_followed: bool,
+    /// The one that was used last.
+    schedule: Option<Arc<Schedule>>,
     uses_graphs: bool,
     /// Whether branches are faster side by side, once that has been tried.
     forks: Option<bool>,
@@ -33,13 +41,18 @@ pub struct GpuRunner {
 
 impl GpuRunner {
     pub fn new(program: Arc<Program>, device: &Device) -> Result<Self> {
+        let uses_graphs = !program.plain_launches && !device.has_one_queue();
         Ok(Self {
             stream: device.stream()?,
             arena: device.allocate(0)?,
             status: (!program.faults.is_empty()).then(|| device.allocate_pinned(4)).transpose()?,
             staging: Staging::default(),
             bindings: Vec::new(),
-            uses_graphs: !program.plain_launches && !device.has_one_queue(),
+            follower: None,
+            may_follow: uses_graphs && !program.caches.is_empty(),
+            has_followed: false,
+            schedule: None,
+            uses_graphs,
             forks: None,
             stamps: None,
             program,
@@ -67,25 +80,15 @@ impl GpuRunner {
             stamps,
         };
         let known = self.bindings.iter().rposition(|binding| binding.setting == setting);
-        let mut binding = match known {
-            Some(position) => self.bindings.remove(position),
-            None => self.bind(setting)?,
-        };
-        if known.is_some() && binding.graph.is_none() && self.uses_graphs && binding.calls.len() > 1
-        {
-            let captured = self.capture(&binding);
-            binding.graph =
-                captured.inspect_err(|error| tracing::warn!("using plain launches: {error}")).ok();
-            self.uses_graphs = binding.graph.is_some();
-        }
-        // SAFETY: the program and the arena outlive the bindings, the arguments are where they were
-        // when bound, and freeing device memory waits for queued work.
-        unsafe {
-            match &binding.graph {
-                Some(graph) => self.stream.replay(graph)?,
-                None => binding.enqueue(&self.stream)?,
+        self.has_followed = self.follow(&setting, known.is_some())?;
+        let binding = match known {
+            _ if self.has_followed => return Ok(()),
+            Some(position) => {
+                let known = self.bindings.remove(position);
+                self.launch_again(known)?
             }
-        }
+            None => self.launch_new(setting)?,
+        };
         if self.bindings.len() == MOST_BINDINGS {
             self.bindings.remove(0);
         }
@@ -93,14 +96,85 @@ impl GpuRunner {
         Ok(())
     }
 
-    fn bind(&mut self, setting: Setting) -> Result<Binding> {
+    /// Replays the follower, if this run of a program with caches launches the kernels that it has, or
+    /// those that the run before launched at other sizes.
+    fn follow(&mut self, setting: &Setting, is_known: bool) -> Result<bool> {
+        if !self.may_follow || setting.stamps.is_some() {
+            return Ok(false);
+        }
         let program = self.program.clone();
-        // Steps that overlap have no times of their own.
-        let may_fork = self.uses_graphs && self.forks != Some(false) && setting.stamps.is_none();
-        let schedule = Schedule::new(&program, &setting.sizes, may_fork)?;
+        if !self.follower.as_ref().is_some_and(|follower| follower.expects(setting)) {
+            if is_known {
+                return Ok(false);
+            }
+            let schedule = self.schedule_for(setting)?;
+            match self.move_follower(schedule, setting) {
+                Ok(true) => {}
+                Err(error) if error.kind() == ErrorKind::Unsupported => {
+                    tracing::debug!("using plain launches for new sizes: {error}");
+                    (self.follower, self.may_follow) = (None, false);
+                    return Ok(false);
+                }
+                other => return other,
+            }
+        }
+        let binder = binder(&program, &self.stream, &self.arena, &self.status);
+        let Some(follower) = &mut self.follower else { return Ok(false) };
+        // SAFETY: as in `launch_again`.
+        unsafe { follower.run(&binder, &self.stream, setting.clone()) }.map(|()| true)
+    }
+
+    fn move_follower(&mut self, schedule: Arc<Schedule>, setting: &Setting) -> Result<bool> {
+        if self.follower.as_ref().is_none_or(|follower| follower.schedule.picks != schedule.picks) {
+            let is_alike =
+                |last: &mut Binding| !self.has_followed && last.schedule.picks == schedule.picks;
+            let Some(last) = self.bindings.pop_if(is_alike) else { return Ok(false) };
+            self.follower = Some(Follower::new(last, &self.stream)?);
+        }
+        let binder = binder(&self.program, &self.stream, &self.arena, &self.status);
+        let moved = self.follower.as_mut().map(|it| it.move_to(&binder, schedule, setting.clone()));
+        Ok(moved.transpose()?.is_some())
+    }
+
+    /// Also makes room for it in the arena.
+    fn schedule_for(&mut self, Setting { sizes, stamps, .. }: &Setting) -> Result<Arc<Schedule>> {
+        let program = &*self.program;
+        // Steps that overlap have no times of their own, and a follower has one stream.
+        let may_fork = self.uses_graphs
+            && self.forks != Some(false)
+            && stamps.is_none()
+            && program.caches.is_empty();
+        let schedule = match self.schedule.take() {
+            Some(last) if last.suits(program, sizes, may_fork)? => last,
+            last => Schedule::new(program, sizes, may_fork, last.as_deref())?.into(),
+        };
         self.reserve(schedule.arena.bytes)?;
-        let status = self.status.as_ref().map_or(0, PinnedBuffer::address);
-        schedule.bind(self.stream.device(), setting, self.arena.address(), status)
+        Ok(self.schedule.insert(schedule).clone())
+    }
+
+    fn launch_new(&mut self, setting: Setting) -> Result<Binding> {
+        let schedule = self.schedule_for(&setting)?;
+        let binder = binder(&self.program, &self.stream, &self.arena, &self.status);
+        // SAFETY: the program and the arena outlive the bindings, and freeing device memory waits
+        // for queued work.
+        unsafe { Binding::launch(&binder, schedule, setting, &self.stream) }
+    }
+
+    fn launch_again(&mut self, mut binding: Binding) -> Result<Binding> {
+        if binding.graph.is_none() && self.uses_graphs && binding.calls.len() > 1 {
+            let captured = self.capture(&binding);
+            binding.graph =
+                captured.inspect_err(|error| tracing::warn!("using plain launches: {error}")).ok();
+            self.uses_graphs = binding.graph.is_some();
+        }
+        // SAFETY: as in `launch_new`; the arguments are where they were when bound.
+        unsafe {
+            match &binding.graph {
+                Some(graph) => self.stream.replay(graph)?,
+                None => binding.enqueue(&self.stream)?,
+            }
+        }
+        Ok(binding)
     }
 
     /// Drivers differ in what a fork costs, so the first graph with branches is raced against one
@@ -129,7 +203,7 @@ impl GpuRunner {
             [self.stream.device().timed_event()?, self.stream.device().timed_event()?];
         // The first replay uploads the graph.
         for event in [&start, &end, &end] {
-            // SAFETY: as in `launch`.
+            // SAFETY: as in `launch_again`.
             unsafe { self.stream.replay(graph)? };
             self.stream.record(event)?;
         }
@@ -142,11 +216,22 @@ impl GpuRunner {
         if bytes > held {
             self.stream.synchronize()?;
             self.bindings.clear();
+            self.follower.iter_mut().for_each(Follower::unbind);
             self.arena = self.stream.device().allocate(0)?;
             self.arena = self.stream.device().allocate(bytes.max(held + held / 8))?;
         }
         Ok(())
     }
+}
+
+fn binder<'a>(
+    program: &'a Program,
+    stream: &'a Stream,
+    arena: &DeviceBuffer,
+    status: &Option<PinnedBuffer>,
+) -> Binder<'a> {
+    let status = status.as_ref().map_or(0, PinnedBuffer::address);
+    Binder { program, device: stream.device(), arena: arena.address(), status }
 }
 
 impl Runner for GpuRunner {
@@ -213,12 +298,13 @@ impl Runner for GpuRunner {
 
     /// The runs are captured together, so that the host's pace does not show.
     fn time_repeats(&mut self, runs: usize, samples: usize) -> Result<Option<Vec<Duration>>> {
-        let Some(binding) = self.bindings.last().filter(|_| self.uses_graphs) else {
+        let Some(binding) = self.bindings.last().filter(|_| self.uses_graphs && !self.has_followed)
+        else {
             return Ok(None);
         };
         let (stream, replays) = (&self.stream, runs.div_ceil(MOST_REPEATS_IN_GRAPH));
         let repeats = runs.div_ceil(replays);
-        // SAFETY: as in `launch`; the caller still holds the last run's arguments and results.
+        // SAFETY: as in `launch_again`; the caller still holds the last run's arguments and results.
         let enqueue = || (0..repeats).try_for_each(|_| unsafe { binding.enqueue(stream) });
         let Ok(graph) = stream.capture(enqueue) else { return Ok(None) };
         let [start, end] = [stream.device().timed_event()?, stream.device().timed_event()?];

@@ -6,12 +6,15 @@ use rustc_hash::FxHashSet;
 
 use super::{Machine, Problem};
 use crate::ir::{Module, Sizes};
-use crate::plan::Plan;
+use crate::plan::{Caches, Plan};
 
 /// A batch size, a sequence length and an image's side: from one short request to a full device.
 /// The most useful come first.
 const BUCKETS: [[i64; 3]; 6] =
     [[1, 128, 224], [8, 128, 224], [32, 384, 224], [1, 32, 224], [2, 192, 224], [16, 192, 224]];
+/// The same for a model with caches: a batch size, the positions that a run adds, and the past ones.
+const STEPS: [[i64; 3]; 5] =
+    [[1, 1, 1023], [1, 128, 16], [1, 1024, 16], [8, 1, 1023], [1, 32, 480]];
 /// A model with many distinct steps gets fewer buckets, to keep its compile short.
 const MOST_PROBLEMS: usize = 128;
 const FEWEST_BUCKETS: usize = 2;
@@ -19,7 +22,7 @@ const FEWEST_BUCKETS: usize = 2;
 const MOST_ELEMENTS: i64 = 1 << 30;
 
 /// At least one set of sizes. `expected` holds in all of them.
-fn stand_ins(module: &Module, expected: &Sizes) -> Vec<Sizes> {
+fn stand_ins(module: &Module, caches: &[Caches], expected: &Sizes) -> Vec<Sizes> {
     let types = || module.instructions().flat_map(|(_, instruction)| &instruction.types);
     let mut symbols = BTreeSet::new();
     types().flat_map(|ty| &ty.shape).for_each(|dim| dim.collect_symbols(&mut symbols));
@@ -36,11 +39,30 @@ fn stand_ins(module: &Module, expected: &Sizes) -> Vec<Sizes> {
         }
     };
     let kinds: Vec<_> = symbols.iter().map(|symbol| (symbol, kind(symbol))).collect();
+    let [mut added, mut held] = [(); 2].map(|()| BTreeSet::new());
+    for set in caches {
+        set.new.collect_symbols(&mut added);
+        set.past.collect_symbols(&mut held);
+    }
+    let value = |symbol, kind: usize, bucket @ [batch, new, past]: [i64; 3]| match () {
+        () if caches.is_empty() => bucket[kind],
+        () if kind == 0 => batch,
+        () if added.contains(symbol) => new,
+        () if held.contains(symbol) => past,
+        // Another length is likeliest that of a mask, over both.
+        () => past + if added.is_empty() { 1 } else { new },
+    };
     let mut all = Vec::new();
-    for bucket in BUCKETS {
-        let mut sizes: Sizes =
-            kinds.iter().map(|&(symbol, kind)| (symbol.clone(), bucket[kind])).collect();
+    for &bucket in if caches.is_empty() { &BUCKETS[..] } else { &STEPS } {
+        let values =
+            kinds.iter().map(|&(symbol, kind)| (symbol.clone(), value(symbol, kind, bucket)));
+        let mut sizes: Sizes = values.collect();
         sizes.extend(expected.clone());
+        for set in caches {
+            let [past, new] =
+                [&set.past, &set.new].map(|it| it.evaluate_extent(&sizes).unwrap_or(1));
+            set.bind(&mut sizes, [past, past + new], past);
+        }
         let is_realistic = || {
             types()
                 .all(|ty| ty.elements().evaluate(&sizes).is_ok_and(|count| count <= MOST_ELEMENTS))
@@ -59,7 +81,7 @@ pub fn for_plan(
     expected: &Sizes,
     device: &impl Machine,
 ) -> Vec<Sizes> {
-    let mut stand_ins = stand_ins(module, expected);
+    let mut stand_ins = stand_ins(module, &plan.caches, expected);
     let distinct: FxHashSet<_> =
         plan.steps.iter().map(|step| Problem::new(plan, step, device).0.work).collect();
     stand_ins.truncate((MOST_PROBLEMS / distinct.len().max(1)).max(FEWEST_BUCKETS));

@@ -77,7 +77,7 @@ impl<'a, D: Machine> Problem<'a, D> {
     pub fn counts(&self) -> Vec<Dim> {
         let mut counts: Vec<_> =
             self.buffers.iter().map(|buffer| buffer.elements.clone()).collect();
-        if let Work::Region(region) = &self.work {
+        for region in self.work.regions() {
             counts.extend([kept_points(region), region.extent(Role::Reduced)]);
             for guard in region.loads().flat_map(|load| &load.guards) {
                 counts.push(&guard.bound - &guard.index.offset);
@@ -90,6 +90,7 @@ impl<'a, D: Machine> Problem<'a, D> {
     pub fn results(&self) -> Dim {
         match &self.work {
             Work::Region(region) => kept_points(region),
+            Work::Together(all) => all.iter().fold(Dim::ZERO, |sum, it| sum + kept_points(it)),
             Work::Attention(attention) => Dim::product(&attention.output.shape),
             Work::Primitive(primitive) => Dim::product(&primitive.outputs[0].shape),
         }
@@ -105,18 +106,20 @@ fn kept_points(region: &Region) -> Dim {
     region.extent(Role::Batch) * region.extent(Role::Row) * region.extent(Role::Column)
 }
 
+fn region_buffers_mut(Region { contraction, body, stores, .. }: &mut Region) -> Vec<&mut BufferId> {
+    let operands = contraction.iter_mut().flat_map(|both| [&mut both.left, &mut both.right]);
+    let loads = body.iter_mut().filter_map(|typed| match &mut typed.expr {
+        Expr::Load(load) => Some(load),
+        _ => None,
+    });
+    let read = operands.chain(loads).map(|load| &mut load.access.buffer);
+    read.chain(stores.iter_mut().map(|store| &mut store.access.buffer)).collect()
+}
+
 fn buffers_mut(work: &mut Work) -> Vec<&mut BufferId> {
     let tensors: Vec<_> = match work {
-        Work::Region(Region { contraction, body, stores, .. }) => {
-            let operands =
-                contraction.iter_mut().flat_map(|both| [&mut both.left, &mut both.right]);
-            let loads = body.iter_mut().filter_map(|typed| match &mut typed.expr {
-                Expr::Load(load) => Some(load),
-                _ => None,
-            });
-            let read = operands.chain(loads).map(|load| &mut load.access.buffer);
-            return read.chain(stores.iter_mut().map(|store| &mut store.access.buffer)).collect();
-        }
+        Work::Region(region) => return region_buffers_mut(region),
+        Work::Together(all) => return all.iter_mut().flat_map(region_buffers_mut).collect(),
         Work::Attention(a) => {
             [&mut a.q, &mut a.k, &mut a.v, &mut a.output].into_iter().chain(&mut a.bias).collect()
         }

@@ -22,6 +22,14 @@ struct LaunchConfig {
   unsigned attribute_count;
 };
 
+struct KernelNode {
+  const Function* function;
+  Dim3 grid, block;
+  unsigned shared_bytes;
+  void **parameters, **extra;
+  void *kernel, *context;
+};
+
 Launch launch_of(const LaunchConfig& config) {
   constexpr int CLUSTER_DIMENSION = 4, PROGRAMMATIC_STREAM_SERIALIZATION = 6;
   Launch launch = {{},    nullptr, config.grid, config.block, {1, 1, 1}, config.shared_bytes,
@@ -117,6 +125,37 @@ extern "C" int cuLaunchKernelEx(const LaunchConfig* config, Function* function, 
                                 void** extra) {
   return call(
       [&] { launch_kernel(function, launch_of(*config), config->stream, parameters, extra); });
+}
+
+extern "C" int cuGraphGetNodes(Graph* graph, Node** nodes, size_t* count) {
+  return call([&] {
+    const Nodes& all = checked(graph).nodes;
+    *count = nodes ? std::min(*count, all.size()) : all.size();
+    for (size_t i = 0; nodes && i < *count; ++i) nodes[i] = all[i].get();
+  });
+}
+
+extern "C" int cuGraphKernelNodeGetParams_v2(const Node* node, KernelNode* kernel) {
+  return call([&] {
+    REQUIRE(node->launch, INVALID_VALUE, "the node is no kernel");
+    const Launch& launch = *node->launch;
+    *kernel = {node->function, launch.grid, launch.block, launch.shared_bytes, {}, {}, {}, {}};
+  });
+}
+
+// Queued replays have copies of the nodes, and so keep their launches.
+extern "C" int cuGraphExecKernelNodeSetParams_v2(Replay* replay, Node* node,
+                                                 const KernelNode* kernel) {
+  return call([&] {
+    const auto is_node = [&](const auto& own) { return own.get() == node; };
+    REQUIRE(std::ranges::any_of(checked(replay).graph.nodes, is_node) &&
+                kernel->function == node->function,
+            INVALID_VALUE, "the graph has no such node with that function");
+    Launch launch = *node->launch;
+    launch.grid = kernel->grid, launch.block = kernel->block;
+    launch.shared_bytes = kernel->shared_bytes;
+    node->launch = completed(kernel->function, launch, kernel->parameters, kernel->extra);
+  });
 }
 
 extern "C" int cuTensorMapEncodeTiled(TensorMap* map, unsigned type, unsigned rank, Byte* address,

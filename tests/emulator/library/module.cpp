@@ -62,8 +62,8 @@ const Function& loaded(const Function* function) {
   return *function;
 }
 
-void launch_kernel(const Function* handle, Launch launch, Stream* stream, void** parameters,
-                   void** extra) {
+std::shared_ptr<Launch> completed(const Function* handle, Launch launch, void** parameters,
+                                  void** extra) {
   const Function& function = loaded(handle);
   REQUIRE(parameters && !extra, INVALID_VALUE,
           "the emulator takes parameters only as an array of pointers");
@@ -73,9 +73,14 @@ void launch_kernel(const Function* handle, Launch launch, Stream* stream, void**
   launch.kernel = function.kernel;
   launch.parameter.resize(round_up(function.kernel->parameter_bytes, 64) / 64);
   memcpy(launch.parameter.data(), parameters[0], function.kernel->parameter_bytes);
+  return std::make_shared<Launch>(std::move(launch));
+}
+
+void launch_kernel(const Function* handle, Launch launch, Stream* stream, void** parameters,
+                   void** extra) {
+  auto whole = completed(handle, std::move(launch), parameters, extra);
   // A graph may outlive the module.
-  enqueue(checked(stream),
-          {std::make_shared<Launch>(std::move(launch)), [handle] { loaded(handle); }, {}});
+  enqueue(checked(stream), {std::move(whole), [handle] { loaded(handle); }, {}, false, handle});
 }
 
 BOTH(hipModuleLoadData, cuModuleLoadData, (Module * *module, const ImageHeader* image)) {

@@ -21,7 +21,11 @@ struct Function {
 
 const Function& loaded(const Function* function);
 
-// Checks the launch's shape, fills in its kernel and parameter, and queues it.
+// Checks the launch's shape, and fills in its kernel and parameter.
+std::shared_ptr<Launch> completed(const Function* function, Launch launch, void** parameters,
+                                  void** extra);
+
+// Does that, and queues it.
 void launch_kernel(const Function* function, Launch launch, Stream* stream, void** parameters,
                    void** extra);
 

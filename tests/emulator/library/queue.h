@@ -17,6 +17,7 @@ struct Node {
   std::function<void()> action;
   Nodes dependencies;
   bool done = false;
+  const struct Function* function = nullptr;
 };
 
 struct Stream;
@@ -46,6 +47,10 @@ struct Event {
 // Captured nodes, each after its dependencies.
 struct Graph {
   Nodes nodes;
+};
+
+struct Replay {
+  Graph graph;
 };
 
 void enqueue(Stream& stream, Node node);

@@ -10,10 +10,6 @@
 namespace emulator {
 namespace {
 
-struct Replay {
-  Graph graph;
-};
-
 // The lengths of the ranges that the program has pinned itself.
 std::map<const Byte*, size_t> registered;
 

@@ -125,6 +125,22 @@ pub(super) trait Runtime: Send + Sync {
         stream: Handle,
     ) -> c_int;
 
+    /// The nodes of a captured graph, if those of its instances can be changed.
+    fn editable_nodes(&self, _template: Handle) -> Result<Vec<Handle>> {
+        Err(Error::unsupported("this runtime cannot change a graph"))
+    }
+
+    /// Gives one of those nodes, which launches `function`, another grid and other arguments.
+    fn edit_node(
+        &self,
+        _graph_and_node: [Handle; 2],
+        _function: Handle,
+        _grid: [u32; 3],
+        _arguments: &Arguments,
+    ) -> Result<()> {
+        Err(Error::unsupported("this runtime cannot change a graph"))
+    }
+
     fn tensor_map(&self, _layout: &TensorMapLayout) -> Result<TensorMap> {
         Err(Error::unsupported("this GPU has no tensor maps"))
     }

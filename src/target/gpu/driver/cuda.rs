@@ -7,9 +7,10 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::{mem, ptr};
 
 use cudarc::driver::sys::{
-    CUdevice_attribute as DeviceAttribute, CUfunction_attribute as FunctionAttribute,
-    CUlaunchAttribute, CUlaunchAttributeID, CUlaunchConfig, CUtensorMap, CUtensorMapDataType,
-    CUtensorMapFloatOOBfill, CUtensorMapInterleave, CUtensorMapL2promotion, CUtensorMapSwizzle,
+    CUDA_KERNEL_NODE_PARAMS_v2_st as KernelNode, CUdevice_attribute as DeviceAttribute,
+    CUfunction_attribute as FunctionAttribute, CUlaunchAttribute, CUlaunchAttributeID,
+    CUlaunchConfig, CUtensorMap, CUtensorMapDataType, CUtensorMapFloatOOBfill,
+    CUtensorMapInterleave, CUtensorMapL2promotion, CUtensorMapSwizzle,
 };
 
 use super::api::{CUDA_NAMES, Handle, Runtime, SharedCalls};
@@ -18,7 +19,7 @@ use super::{
     Architecture, Arguments, DeviceAddress, DeviceFacts, DeviceProperties, Launch, Swizzle,
     TensorMap, TensorMapLayout,
 };
-use crate::{DType, Result};
+use crate::{DType, Error, Result};
 
 pub(super) const LIBRARY: Search = Search {
     title: "NVIDIA's driver",
@@ -30,6 +31,8 @@ pub(super) const LIBRARY: Search = Search {
 
 pub(super) const SETUP_ADVICE: &str =
     "check that `nvidia-smi` lists the card and that CUDA_VISIBLE_DEVICES does not hide it";
+
+const EDITING: &str = "changing a graph";
 
 entry_points! {
     CudaCalls {
@@ -43,6 +46,9 @@ entry_points! {
         set_function_attribute(Handle, FunctionAttribute, c_int) = ["cuFuncSetAttribute"];
         launch(*const CUlaunchConfig, Handle, *mut *mut c_void, *mut *mut c_void) =
             ["cuLaunchKernelEx"];
+        graph_nodes(Handle, *mut Handle, *mut usize) = ["cuGraphGetNodes"];
+        node_parameters(Handle, *mut KernelNode) = ["cuGraphKernelNodeGetParams_v2"];
+        set_node_parameters(Handle, Handle, *const KernelNode) = ["cuGraphExecKernelNodeSetParams_v2"];
         encode_tiled(
             *mut CUtensorMap, CUtensorMapDataType, u32, DeviceAddress, *const u64, *const u64,
             *const u32, *const u32,
@@ -184,6 +190,44 @@ impl Runtime for Cuda {
         with_config(launch, stream, |config| unsafe {
             (self.calls.launch)(config, function, parameters.as_mut_ptr(), ptr::null_mut())
         })
+    }
+
+    fn editable_nodes(&self, template: Handle) -> Result<Vec<Handle>> {
+        let mut count = 0;
+        // SAFETY: writes one count.
+        self.check(
+            unsafe { (self.calls.graph_nodes)(template, ptr::null_mut(), &mut count) },
+            EDITING,
+        )?;
+        let mut nodes = vec![Handle::default(); count];
+        // SAFETY: writes at most `count` handles.
+        self.check(
+            unsafe { (self.calls.graph_nodes)(template, nodes.as_mut_ptr(), &mut count) },
+            EDITING,
+        )?;
+        Ok(nodes)
+    }
+
+    fn edit_node(
+        &self,
+        [graph, node]: [Handle; 2],
+        function: Handle,
+        grid: [u32; 3],
+        arguments: &Arguments,
+    ) -> Result<()> {
+        // SAFETY: the struct is numbers and pointers.
+        let mut kernel: KernelNode = unsafe { mem::zeroed() };
+        // SAFETY: writes that struct.
+        self.check(unsafe { (self.calls.node_parameters)(node, &mut kernel) }, EDITING)?;
+        // CUDA lists nodes in the order of their capture, but does not promise to.
+        if kernel.func.cast() != function.0 {
+            return Err(Error::unsupported("the driver lists a graph's nodes out of order"));
+        }
+        let mut parameters = arguments.as_parameters();
+        [kernel.gridDimX, kernel.gridDimY, kernel.gridDimZ] = grid;
+        (kernel.kernelParams, kernel.extra) = (parameters.as_mut_ptr(), ptr::null_mut());
+        // SAFETY: nothing runs, and CUDA copies the parameter before it returns.
+        self.check(unsafe { (self.calls.set_node_parameters)(graph, node, &kernel) }, EDITING)
     }
 
     fn tensor_map(&self, layout: &TensorMapLayout) -> Result<TensorMap> {

@@ -22,6 +22,6 @@ pub use device::{Device, DeviceFacts};
 pub use memory::{DeviceAddress, DeviceBuffer, PinnedBuffer};
 pub use module::{Arguments, Function, Launch, Module, TensorMap};
 pub use properties::DeviceProperties;
-pub use stream::{Event, Graph, Stream};
+pub use stream::{EditableGraph, Event, Graph, Stream};
 
 pub use crate::target::kernels::tensor_map::{Swizzle, TensorMapLayout};

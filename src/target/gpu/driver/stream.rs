@@ -39,6 +39,40 @@ pub struct Graph {
     handle: Handle,
 }
 
+/// A graph of launches whose grids and arguments can be changed between replays.
+#[derive(Debug)]
+pub struct EditableGraph {
+    graph: Graph,
+    nodes: Vec<Handle>,
+    /// It owns the nodes.
+    _template: Template,
+}
+
+/// What a capture gives, and a graph is instantiated from.
+#[derive(Debug)]
+struct Template {
+    device: Device,
+    handle: Handle,
+}
+
+impl EditableGraph {
+    pub fn graph(&self) -> &Graph {
+        &self.graph
+    }
+
+    /// Changes the launch at `position`, which is of `function`. Queued replays stay as they were.
+    pub fn edit(
+        &mut self,
+        position: usize,
+        function: &Function,
+        grid: [u32; 3],
+        arguments: &Arguments,
+    ) -> Result<()> {
+        let handles = [self.graph.handle, self.nodes[position]];
+        self.graph.device.runtime()?.edit_node(handles, function.handle, grid, arguments)
+    }
+}
+
 impl Device {
     /// Whether every stream is the runtime's default one, which cannot capture graphs.
     ///
@@ -216,6 +250,20 @@ impl Stream {
     /// must wait for it in turn before the end. Meanwhile this thread may not allocate, free or
     /// synchronise; other threads may.
     pub fn capture(&self, enqueue: impl FnOnce() -> Result<()>) -> Result<Graph> {
+        self.capture_with_template(enqueue).map(|(graph, _)| graph)
+    }
+
+    /// The same for an `enqueue` that only launches kernels, and only here.
+    pub fn capture_editable(&self, enqueue: impl FnOnce() -> Result<()>) -> Result<EditableGraph> {
+        let (graph, template) = self.capture_with_template(enqueue)?;
+        let nodes = self.device.runtime()?.editable_nodes(template.handle)?;
+        Ok(EditableGraph { graph, nodes, _template: template })
+    }
+
+    fn capture_with_template(
+        &self,
+        enqueue: impl FnOnce() -> Result<()>,
+    ) -> Result<(Graph, Template)> {
         const DOING: &str = "capturing a graph";
         if self.handle.0.is_null() {
             return Err(Error::unsupported("the default stream cannot capture a graph"));
@@ -233,15 +281,12 @@ impl Stream {
         // SAFETY: writes one handle.
         let ended =
             runtime.check(unsafe { (calls.capture_end)(self.handle, &mut template) }, DOING);
-        let instantiated = queued.and(ended).and_then(|()| {
-            // SAFETY: writes one handle.
-            device.call(DOING, |c| unsafe { (c.graph_instantiate)(&mut handle, template, 0) })
-        });
-        if !template.0.is_null() {
-            // SAFETY: an instantiated graph does not depend on its template.
-            device.release(|c| unsafe { (c.graph_destroy)(template) });
-        }
-        instantiated.map(|()| Graph { device: device.clone(), handle })
+        let template = Template { device: device.clone(), handle: template };
+        queued.and(ended)?;
+        // SAFETY: writes one handle.
+        device
+            .call(DOING, |c| unsafe { (c.graph_instantiate)(&mut handle, template.handle, 0) })?;
+        Ok((Graph { device: device.clone(), handle }, template))
     }
 
     /// Queues a graph. Replays of one graph never overlap each other.
@@ -296,5 +341,14 @@ impl Drop for Graph {
     fn drop(&mut self) {
         // SAFETY: we own the graph; a replay in flight still completes.
         self.device.release(|c| unsafe { (c.replay_destroy)(self.handle) });
+    }
+}
+
+impl Drop for Template {
+    fn drop(&mut self) {
+        if !self.handle.0.is_null() {
+            // SAFETY: an instantiated graph does not depend on its template.
+            self.device.release(|c| unsafe { (c.graph_destroy)(self.handle) });
+        }
     }
 }

@@ -9,6 +9,7 @@ mod packed;
 mod pointwise;
 mod primitive;
 mod reduce;
+mod stream;
 
 pub(super) use attention::has_kernel as has_attention_kernel;
 pub(super) use cores::Core;
@@ -38,10 +39,16 @@ pub fn candidates<'a>(problem: &'a Problem) -> Result<Vec<Candidate<'a>>> {
             extend_as_reserves(&mut all, cores::contraction::candidates(problem, region));
             all.extend(contraction::candidates(problem, region)?);
             all.extend(deep::candidates(problem, region)?);
-            all
+            let mut streams = stream::candidates(problem, region);
+            match stream::prevails(problem, region) {
+                true => extend_as_reserves(&mut streams, all),
+                false => streams.extend(all),
+            }
+            streams
         }
         Work::Region(region) if has_reduced_loops(region) => reduce::candidates(problem, region)?,
         Work::Region(region) => pointwise::candidates(problem, region),
+        Work::Together(regions) => vec![pointwise::together(problem, regions)],
         Work::Attention(attention) => attention::candidates(problem, attention),
         Work::Primitive(it) if it.op == Op::PackedDot => packed::candidates(problem, it),
         Work::Primitive(primitive) => primitive::candidates(primitive),
@@ -77,7 +84,7 @@ impl Machine for DeviceFacts {
 
     fn catalogue() -> Vec<String> {
         let matrix = hopper::catalogue().chain(cores::contraction::catalogue());
-        matrix.chain(contraction::catalogue()).collect()
+        matrix.chain(contraction::catalogue()).chain(stream::catalogue()).collect()
     }
 
     fn candidates<'a>(problem: &'a Problem) -> Result<Vec<Candidate<'a>>> {

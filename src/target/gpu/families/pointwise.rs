@@ -3,6 +3,7 @@
 use super::cost::{self, Effort, Pattern};
 use super::{POINT, define_inputs};
 use crate::Result;
+use crate::ir::Dim;
 use crate::plan::{Expr, ExprId, Region};
 use crate::target::gpu::codegen::{
     Candidate, Entry, Lanes, Loops, Printer, Problem, Solution, Source, function,
@@ -12,9 +13,7 @@ const SKELETON: &str = include_str!("../../../../kernels/pointwise.hip");
 const TILE_THREADS: usize = 256;
 
 pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Vec<Candidate<'a>> {
-    let loops =
-        cost::by_falling_stride(problem, 0..region.loops.len(), &region.stores[0].access.at);
-    let lanes = Lanes::along(region, &loops, cost::lane_limit(problem, region, loops.last()));
+    let (loops, lanes) = layout(problem, region);
     let packs = problem.likely(&cost::extent(region, &loops)) / lanes.count as f64;
     let instructions = cost::instructions(problem, region, lanes, |_| true);
     let pattern = Pattern { lanes, width: 32 * lanes.count };
@@ -53,23 +52,50 @@ fn build(
     items: usize,
 ) -> Result<()> {
     let mut source = Source::new(&solution.problem, &[SKELETON]);
-    let mut printer = Printer::new(
-        &mut source,
-        region,
-        Loops { rows: loops.to_vec(), ..Loops::default() },
-        lanes,
-    );
+    define_body(&mut source, "Body", region, loops, lanes);
+    let blocks = cost::extent(region, loops).ceil_div(threads * items * lanes.count);
+    let call = format!("pointwise<Body, {threads}, {items}>(p, blockIdx.x)");
+    solution.kernels.push(source.finish(Entry::new("pointwise_kernel", call, blocks, threads)));
+    Ok(())
+}
+
+/// The order of the loops, and the points that a thread takes at once.
+fn layout(problem: &Problem, region: &Region) -> (Vec<usize>, Lanes) {
+    let loops =
+        cost::by_falling_stride(problem, 0..region.loops.len(), &region.stores[0].access.at);
+    let lanes = Lanes::along(region, &loops, cost::lane_limit(problem, region, loops.last()));
+    (loops, lanes)
+}
+
+fn define_body(source: &mut Source, name: &str, region: &Region, loops: &[usize], lanes: Lanes) {
+    let mut printer =
+        Printer::new(source, region, Loops { rows: loops.to_vec(), ..Loops::default() }, lanes);
     let loads = printer.early_loads();
     let members = [
         printer.extent("rows", loops),
         define_inputs(&mut printer, "Inputs", "inputs", "", &loads),
         finish(&mut printer, region, ""),
     ];
-    printer.finish("Body", &members.concat());
-    let blocks = cost::extent(region, loops).ceil_div(threads * items * lanes.count);
-    let call = format!("pointwise<Body, {threads}, {items}>(p)");
-    solution.kernels.push(source.finish(Entry::new("pointwise_kernel", call, blocks, threads)));
-    Ok(())
+    printer.finish(name, &members.concat());
+}
+
+/// One launch in which each region has a stretch of the blocks.
+pub fn together<'a>(problem: &Problem, regions: &'a [Region]) -> Candidate<'a> {
+    const THREADS: usize = 128;
+    let alone = regions.iter().map(|region| candidates(problem, region)[0].microseconds);
+    Candidate::new("pointwise together", alone.fold(0.0, f64::max), move |solution| {
+        let mut source = Source::new(&solution.problem, &[SKELETON]);
+        let (mut bodies, mut blocks) = (Vec::new(), Dim::ZERO);
+        for region in regions {
+            let (loops, lanes) = layout(&solution.problem, region);
+            bodies.push(format!("Body{}", bodies.len()));
+            define_body(&mut source, &bodies[bodies.len() - 1], region, &loops, lanes);
+            blocks = blocks + cost::extent(region, &loops).ceil_div(THREADS * lanes.count);
+        }
+        let call = format!("together<{THREADS}, {}>(p, blockIdx.x)", bodies.join(", "));
+        solution.kernels.push(source.finish(Entry::new("together_kernel", call, blocks, THREADS)));
+        Ok(())
+    })
 }
 
 fn finish(printer: &mut Printer, region: &Region, more_parameters: &str) -> String {

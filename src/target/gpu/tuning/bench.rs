@@ -246,16 +246,18 @@ pub fn reaches(problem: &Problem) -> Result<Vec<Range<i64>>> {
         Ok(())
     };
     match &problem.work {
-        Work::Region(region) => {
-            let loads = region.loads().map(|load| (&load.access, &load.lookups[..]));
-            loads.chain(region.stores.iter().map(|store| (&store.access, &[][..]))).try_for_each(
-                |(access, lookups)| {
-                    let steps =
-                        region.loops.iter().map(|each| &each.extent).zip(&access.at.strides);
-                    let jumps = lookups.iter().map(|lookup| (&lookup.bound, &lookup.stride));
-                    widen(access.buffer, &access.at.offset, steps.chain(jumps).collect())
-                },
-            )
+        Work::Region(_) | Work::Together(_) => {
+            problem.work.regions().iter().try_for_each(|region| {
+                let loads = region.loads().map(|load| (&load.access, &load.lookups[..]));
+                loads
+                    .chain(region.stores.iter().map(|store| (&store.access, &[][..])))
+                    .try_for_each(|(access, lookups)| {
+                        let steps =
+                            region.loops.iter().map(|each| &each.extent).zip(&access.at.strides);
+                        let jumps = lookups.iter().map(|lookup| (&lookup.bound, &lookup.stride));
+                        widen(access.buffer, &access.at.offset, steps.chain(jumps).collect())
+                    })
+            })
         }
         Work::Attention(a) => {
             [&a.q, &a.k, &a.v, &a.output].into_iter().chain(&a.bias).try_for_each(|tensor| {

@@ -164,11 +164,11 @@ fn build(solution: &mut Solution, attention: &Attention, tile: Tile) -> Result<(
         ),
     }
     for (name, tensor, pack, slab) in operands {
-        let (region, access) = walk(tensor, Role::Reduced);
+        let (region, access) = walk(attention, tensor, Role::Reduced);
         let load = Load::plain(access, problem.buffers[tensor.buffer].dtype);
         define_operand(&mut source, &region, (name, Role::Row), &load, pack, slab);
     }
-    let (mut region, access) = walk(output, Role::Column);
+    let (mut region, access) = walk(attention, output, Role::Column);
     let value = region.push(Expr::Product, problem.buffers[output.buffer].dtype);
     region.stores.push(Store { access, value });
     define_epilogue(&mut source, &region, DType::F32, 4);
@@ -178,10 +178,15 @@ fn build(solution: &mut Solution, attention: &Attention, tile: Tile) -> Result<(
 }
 
 /// Loops over a tensor's batch, head, row and column, and its element there.
-fn walk(tensor: &Strided, columns: Role) -> (Region, Access) {
+fn walk(attention: &Attention, tensor: &Strided, columns: Role) -> (Region, Access) {
     let roles = [Role::Batch, Role::Batch, Role::Row, columns];
     let loops =
         tensor.shape.iter().zip(roles).map(|(extent, role)| Loop { extent: extent.clone(), role });
-    let at = Affine { offset: tensor.offset.clone(), strides: tensor.strides.clone() };
-    (Region { loops: loops.collect(), ..Region::default() }, Access { buffer: tensor.buffer, at })
+    let mut loops: Vec<_> = loops.collect();
+    let mut at = Affine { offset: tensor.offset.clone(), strides: tensor.strides.clone() };
+    if let sharers @ 2.. = attention.sharers(tensor) {
+        loops.insert(2, Loop { extent: sharers.into(), role: Role::Batch });
+        at.strides.insert(2, Dim::ZERO);
+    }
+    (Region { loops, ..Region::default() }, Access { buffer: tensor.buffer, at })
 }

@@ -50,6 +50,7 @@ impl Machine for Facts {
                 reduce::candidates(problem, region)?
             }
             Work::Region(region) => vec![pointwise::candidate(region)],
+            Work::Together(_) => Vec::new(),
             Work::Attention(attention) => attention::candidates(problem, attention),
             Work::Primitive(primitive) => Vec::from_iter(primitive::candidate(primitive)),
         };

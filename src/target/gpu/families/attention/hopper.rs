@@ -73,7 +73,7 @@ fn build(
         ],
     );
     let inputs = [(&attention.q, tile.rows), (&attention.k, tile.keys), (&attention.v, tile.keys)]
-        .map(|(tensor, rows)| mapped(&mut source, tensor, work.dtype, rows));
+        .map(|(tensor, rows)| mapped(&mut source, attention, tensor, work.dtype, rows));
     let products = if work.dtype == DType::F32 { "SplitProducts" } else { "HalfProducts" };
     let call = format!("hopper_attention<{products}>({problem}, {})", inputs.join(", "));
     let items = tile.items(attention);
@@ -93,9 +93,15 @@ fn build(
 }
 
 /// The device's `Mapped`, which loads `rows` rows at a time.
-fn mapped(source: &mut Source, tensor: &Strided, dtype: DType, rows: usize) -> String {
+fn mapped(
+    source: &mut Source,
+    attention: &Attention,
+    tensor: &Strided,
+    dtype: DType,
+    rows: usize,
+) -> String {
     let [has_batches, has_heads] = [BATCH, HEAD].map(|axis| tensor.strides[axis] != 0);
-    let tensor = tensor.clone();
+    let (sharers, tensor) = (attention.sharers(tensor), tensor.clone());
     let map = source.read_map(tensor.buffer, move |start, sizes| {
         let bytes =
             |dim: &Dim| Ok::<_, crate::Error>((dim.evaluate_extent(sizes)? * dtype.size()) as u64);
@@ -118,5 +124,5 @@ fn mapped(source: &mut Source, tensor: &Strided, dtype: DType, rows: usize) -> S
         }
         Ok(layout)
     });
-    format!("Mapped{{{map}, {has_batches}, {has_heads}}}")
+    format!("Mapped{{{map}, {has_batches}, {has_heads}, {sharers}}}")
 }

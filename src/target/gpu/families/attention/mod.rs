@@ -2,6 +2,7 @@
 
 mod bias;
 mod cores;
+mod decode;
 mod fma;
 mod hopper;
 mod schedule;
@@ -43,7 +44,16 @@ pub fn candidates<'a>(problem: &Problem, attention: &'a Attention) -> Vec<Candid
     let mut all = hopper::candidates(problem, attention, work);
     all.extend(thin::candidates(problem, attention, work));
     super::extend_as_reserves(&mut all, cores::candidates(problem, attention, work));
-    if all.is_empty() { fma::candidates(problem, attention, work) } else { all }
+    if all.is_empty() {
+        all = fma::candidates(problem, attention, work);
+    }
+    let mut decoding = decode::candidates(attention, work);
+    // A cache may grow far beyond the length at which kernels are timed.
+    match work.has_fixed_keys {
+        true => decoding.extend(all),
+        false => super::extend_as_reserves(&mut decoding, all),
+    }
+    decoding
 }
 
 /// Adds a kernel whose blocks take one item each. `entry.call` is only the name of its skeleton,
@@ -61,9 +71,7 @@ fn add_block_kernel(
     let mut source = Source::new(&solution.problem, files);
     let knobs: [(_, &dyn Display); _] = [("SHARED_BYTES", &entry.shared_bytes)];
     let problem = describe(&mut source, attention, work, tile, &bias, &knobs);
-    let inputs =
-        [&attention.q, &attention.k, &attention.v].map(|tensor| input(&mut source, tensor));
-    let call = format!("{}({problem}, {})", entry.call, inputs.join(", "));
+    let call = format!("{}({problem}, {})", entry.call, inputs(&mut source, attention));
     let kernel = source.finish(Entry { call, ..entry });
     solution.kernels.push(kernel);
     Ok(())
@@ -192,6 +200,15 @@ fn view<'a>(
 fn input(source: &mut Source, tensor: &Strided) -> String {
     let element = stored_type(source.problem.buffers[tensor.buffer].dtype);
     format!("View<const {element}>{}", view(source, tensor, Source::read))
+}
+
+/// The `View`s of the queries, the keys and the values.
+fn inputs(source: &mut Source, attention: &Attention) -> String {
+    let shared = |tensor| match (input(source, tensor), attention.sharers(tensor)) {
+        (view, 1) => view,
+        (view, sharers) => format!("shared_by({sharers}, {view})"),
+    };
+    [&attention.q, &attention.k, &attention.v].map(shared).join(", ")
 }
 
 /// How many neighbouring columns, up to `limit`, one aligned load can take.

@@ -88,18 +88,6 @@ impl Operand<'_> {
         self.depth().ceil_div(unit) * unit
     }
 
-    /// The one stride by which the operand moves through all loops of a role, or `absent` if it has none.
-    fn even_stride(&self, role: Role, absent: Dim) -> Option<Dim> {
-        let (loops, strides) = (self.loops(role), &self.load.access.at.strides);
-        let adjoin = |pair: &[usize]| {
-            strides[pair[0]] == &strides[pair[1]] * &self.region.loops[pair[1]].extent
-        };
-        loops
-            .windows(2)
-            .all(adjoin)
-            .then(|| loops.last().map_or(absent, |&inner| strides[inner].clone()))
-    }
-
     /// The operand as it lies, if its depth is contiguous and the copy engine can read that.
     pub fn as_matrices(&self) -> Option<Matrices> {
         self.lying([Role::Reduced, self.lines])
@@ -124,14 +112,16 @@ impl Operand<'_> {
 
     fn lying(&self, [inner, outer]: [Role; 2]) -> Option<Matrices> {
         let sizes = [inner, outer, Role::Batch].map(|role| self.region.extent(role));
-        let line = self.even_stride(outer, sizes[0].ceil_div(self.chunk()) * self.chunk())?;
-        let batch = self.even_stride(Role::Batch, &line * &sizes[1])?;
+        let even_stride =
+            |role, absent| self.region.even_stride(&self.load.access.at, role, absent);
+        let line = even_stride(outer, sizes[0].ceil_div(self.chunk()) * self.chunk())?;
+        let batch = even_stride(Role::Batch, &line * &sizes[1])?;
         let offset = self.load.access.at.offset.clone();
         let is_aligned = |step: &Dim| {
             Dim::ZERO.at_most(step) && power_of_two_factor(step, self.chunk()) == self.chunk()
         };
         let fits = self.load.guards.is_empty()
-            && self.even_stride(inner, Dim::ONE)? == 1
+            && even_stride(inner, Dim::ONE)? == 1
             && sizes[0].at_most(&line)
             && batch != 0
             && [&line, &batch, &offset].into_iter().all(is_aligned);

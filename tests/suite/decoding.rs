@@ -1,0 +1,218 @@
+//! Decoding token by token: its kernels, and caches that grow in place, against the reference.
+
+use hipwright::DType::{self, *};
+use hipwright::check::require_close;
+use hipwright::exec::{Context, Executable, ParameterMap};
+use hipwright::ir::{Builder, Dim, Op, Program, Type, Value};
+use hipwright::target::{Argument, DeviceTensor, Target};
+use hipwright::tensor::Scalar;
+use hipwright::{Result, Tensor};
+
+use crate::emulator::on_each;
+use crate::gpu_case::{BOTH, Case, NVIDIA, everywhere, sample, tolerance};
+
+#[test]
+fn few_rows_stream_through_weights_of_any_shape() {
+    everywhere(NVIDIA, || {
+        for (dtype, depth, columns) in [(F16, 2048, 128), (BF16, 328, 1003), (F16, 8, 5)] {
+            let case = Case { lengths: &[1, 3, 19], expected: Some(1), ..Case::new() };
+            let (b, rows) = (&case.b, Dim::symbol("n"));
+            let x = case.input(dtype, [rows.clone(), depth.into()]);
+            let residual = case.input(dtype, [rows, columns.into()]);
+            let product = b.matmul(x, case.weight(dtype, &[depth, columns]));
+            let sum = b.add(b.add(product, case.weight(dtype, &[columns])), residual);
+            Case { roundings: 32.0, ..case }.check(&["stream"], vec![sum]);
+        }
+    });
+}
+
+fn attend(b: &Builder, q: Value, shared: [Value; 2], mask: Option<Value>) -> Result<Value> {
+    let sharers = b.length(q, 1)?.floor_div(b.length(shared[0], 1)?);
+    let mut inputs = vec![q, b.repeat(shared[0], 1, &sharers)?, b.repeat(shared[1], 1, &sharers)?];
+    let scores = [&b.shape(q)[..3], &b.shape(shared[0])[2..3]].concat();
+    inputs.extend(mask.map(|mask| b.broadcast(mask, &scores)).transpose()?);
+    b.instruction(Op::Attention { scale: Scalar::new(0.25_f32), zero_empty_rows: true }, &inputs)
+}
+
+/// Two batches, in which `heads` of queries share `shared` heads of `n` keys.
+fn check_shared_heads(dtype: DType, [heads, shared, queries, width]: [usize; 4], kinds: &[&str]) {
+    // The second step only copies the result out.
+    let steps = Some(&["attention", "pointwise"][..]);
+    let case = Case { lengths: &[1, 37, 600], roundings: 4.0, steps, ..Case::new() };
+    let keys = [2.into(), shared.into(), Dim::symbol("n"), width.into()];
+    let q = case.input(dtype, [2, heads, queries, width]);
+    let cached = [(); 2].map(|()| case.input(dtype, keys.clone()));
+    let mask = case.input(dtype, [2.into(), Dim::ONE, queries.into(), Dim::symbol("n")]);
+    let result = attend(&case.b, q, cached, Some(mask));
+    case.check(kinds, vec![result]);
+}
+
+#[test]
+fn shared_heads_are_read_where_they_lie() {
+    everywhere(BOTH, || {
+        check_shared_heads(F16, [8, 2, 1, 64], &["decode heads=4"]);
+        check_shared_heads(BF16, [3, 1, 1, 80], &["decode heads=3 slices"]);
+        check_shared_heads(F32, [10, 2, 2, 16], &["decode heads=1 slices=1"]);
+        check_shared_heads(F16, [4, 2, 20, 32], &["ma "]);
+    });
+}
+
+const HEADS: usize = 4;
+const SHARED: usize = 2;
+const WIDTH: usize = 16;
+const HIDDEN: usize = HEADS * WIDTH;
+
+/// A layer of a Llama, with its rotation and its caches written as exporters write them.
+fn decoder() -> Result<Program> {
+    let case = Case::new();
+    let (b, [batch, new, past]) = (&case.b, ["batch", "new", "past"].map(Dim::symbol));
+    let x = b.parameter("x", Type::new(F16, [batch.clone(), new, HIDDEN.into()]))?;
+    let cache = Type::new(F16, [batch, SHARED.into(), past, WIDTH.into()]);
+    let pasts = [b.parameter("keys", cache.clone())?, b.parameter("values", cache)?];
+    let linear = |x, columns| b.matmul(x, b.mul(case.weight(F16, &[HIDDEN, columns]), 0.125));
+    let wide = b.widen(x)?;
+    let spread = b.sqrt(b.add(b.mean(b.mul(wide, wide), &[2]), 1e-5));
+    let normal = b.mul(b.cast(b.div(wide, spread), F16), case.weight(F16, &[HIDDEN]))?;
+    let project = |heads| b.move_axis(b.split_axis(linear(normal, heads * WIDTH), 2, heads), 2, 1);
+    let turn = |x: Value| {
+        let [low, high] = b.chunks(x, 3)?;
+        b.add(b.mul(x, 0.5), b.mul(b.concat(&[b.neg(high)?, low], 3), 0.75))
+    };
+    let keys = b.concat(&[pasts[0], turn(project(SHARED)?)?], 2)?;
+    let values = b.concat(&[pasts[1], project(SHARED)?], 2)?;
+    let mixed = attend(b, turn(project(HEADS)?)?, [keys, values], None)?;
+    let y = b.add(x, linear(b.merge(b.move_axis(mixed, 1, 2), 2..4)?, HIDDEN))?;
+    Ok(case.b.finish(vec![y, keys, values]).into())
+}
+
+/// The caches after some tokens, on the GPU and by the reference.
+#[derive(Clone)]
+struct State([Vec<Argument>; 2]);
+
+impl State {
+    fn keys(&self) -> &DeviceTensor {
+        self.0[0][0].as_device().unwrap()
+    }
+
+    fn check(&self) {
+        self.0[0].iter().zip(&self.0[1]).for_each(|(found, expected)| check(found, expected));
+    }
+}
+
+fn check(found: &Argument, expected: &Argument) {
+    let (found, expected) = (found.to_host().unwrap(), expected.to_host().unwrap());
+    require_close(&expected, &found, tolerance(F16, 8.0)).unwrap_or_else(|it| panic!("{it}"));
+}
+
+struct Decoding {
+    contexts: [Context; 2],
+    random: fastrand::Rng,
+}
+
+impl Decoding {
+    fn new() -> Self {
+        let program = decoder().unwrap();
+        let compile =
+            |target| Executable::compile(&program, target, &Default::default())?.context();
+        let contexts = [Target::Gpu, Target::Ref].map(|target| compile(target).unwrap());
+        Self { contexts, random: fastrand::Rng::with_seed(1) }
+    }
+
+    fn upload(&self, side: usize, tensor: &Tensor) -> Argument {
+        self.contexts[side].executable().backend().upload(tensor).unwrap()
+    }
+
+    fn start(&mut self, past: usize) -> State {
+        let shape = [2, SHARED, past, WIDTH];
+        let caches = [(); 2].map(|()| sample(F16, &shape, 0, &mut self.random));
+        State([0, 1].map(|side| caches.iter().map(|it| self.upload(side, it)).collect()))
+    }
+
+    /// Feeds tokens, and checks all results.
+    fn feed(&mut self, state: &State, tokens: usize) -> State {
+        let x = sample(F16, &[2, tokens, HIDDEN], 0, &mut self.random);
+        let mut results = [0, 1].map(|side| {
+            let values = [self.upload(side, &x)].into_iter().chain(state.0[side].clone());
+            let names = ["x", "keys", "values"].map(String::from);
+            self.contexts[side]
+                .run(&ParameterMap::from_iter(names.into_iter().zip(values)))
+                .unwrap()
+        });
+        check(&results[0].remove(0), &results[1].remove(0));
+        let next = State(results);
+        next.check();
+        next
+    }
+}
+
+#[test]
+fn a_cache_grows_in_place_until_its_room_is_used_up() {
+    on_each(BOTH, || {
+        let mut decoding = Decoding::new();
+        let empty = decoding.start(0);
+        let mut state = decoding.feed(&empty, 3);
+        let (address, capacity) = (state.keys().address(), state.keys().room().unwrap().capacity);
+        for tokens in [1, 1, 1, 1, 2, 1, capacity - 13, 1, 1, 1] {
+            state = decoding.feed(&state, tokens);
+            assert_eq!(state.keys().address(), address);
+        }
+        let moved = decoding.feed(&state, 1);
+        assert_ne!(moved.keys().address(), address);
+        assert_eq!(decoding.feed(&moved, 1).keys().address(), moved.keys().address());
+    });
+}
+
+#[test]
+fn going_on_twice_from_one_cache_changes_neither_branch() {
+    on_each(NVIDIA, || {
+        let mut decoding = Decoding::new();
+        let given = decoding.start(5);
+        let stem = decoding.feed(&given, 1);
+        let first = decoding.feed(&stem, 1);
+        let longer = decoding.feed(&first, 1);
+        drop(first);
+        let second = decoding.feed(&stem, 1);
+        assert_ne!(second.keys().address(), stem.keys().address());
+        [&given, &stem, &longer, &second].into_iter().for_each(State::check);
+
+        // A branch that is given up frees its positions.
+        drop(longer);
+        assert_eq!(decoding.feed(&stem, 2).keys().address(), stem.keys().address());
+        // One cache has room, and the other comes dense from the caller.
+        let mut mixed = second.clone();
+        mixed.0[0][1] = decoding.upload(0, &second.0[0][1].to_host().unwrap());
+        decoding.feed(&mixed, 1);
+    });
+}
+
+#[test]
+fn another_program_reads_a_cache_like_any_tensor() {
+    on_each(NVIDIA, || {
+        let mut decoding = Decoding::new();
+        let given = decoding.start(2);
+        let cache = decoding.feed(&given, 1).0[0].remove(0);
+        let b = Builder::new();
+        let x = b.parameter("x", Type::new(F16, [2, SHARED, 3, WIDTH])).unwrap();
+        let same = b.neg(b.neg(x)).and_then(|x| b.max(x, f64::NEG_INFINITY)).unwrap();
+        let other =
+            Executable::compile(&b.finish(vec![same]).into(), Target::Gpu, &Default::default());
+        let results = other.unwrap().context().unwrap().run(&[("x".into(), cache.clone())].into());
+        check(&results.unwrap()[0], &cache);
+    });
+}
+
+#[test]
+fn a_layer_takes_few_launches_and_copies_no_cache() {
+    on_each(NVIDIA, || {
+        let mut decoding = Decoding::new();
+        let given = decoding.start(2);
+        let state = decoding.feed(&given, 1);
+        let x = decoding.upload(0, &Tensor::zeros(F16, &[2, 1, HIDDEN]).unwrap());
+        let names = ["x", "keys", "values"].map(String::from);
+        let arguments = names.into_iter().zip([x].into_iter().chain(state.0[0].clone())).collect();
+        let steps = decoding.contexts[0].executable().steps();
+        let profile = decoding.contexts[0].profile(&arguments).unwrap();
+        let launched = profile.iter().filter(|it| it.bytes > 0).map(|it| &*steps[it.step].name);
+        assert_eq!(Vec::from_iter(launched), ["reduce", "gemm", "pointwise", "attention", "gemm"]);
+    });
+}
