@@ -3,7 +3,7 @@
 use super::super::query::Query;
 use super::super::rewrite::Rewrite;
 use crate::ir::{Module, Op, ScalarOp, Value};
-use crate::tensor::Narrow;
+use crate::tensor::{Narrow, Scalar};
 use crate::{DType, Result};
 
 /// Views of `(codes - zero) * scale`.
@@ -41,8 +41,10 @@ impl Dequantized {
         };
         // Any other zero point might not be a whole number, or not fit in a byte.
         let is_code = |zero| {
-            let source = module.through_views(zero).last().and_then(integers);
-            source.is_some_and(|source| module.ty(source).dtype == module.ty(codes).dtype)
+            let (source, byte) = (module.through_views(zero).last(), module.ty(codes).dtype);
+            let fits = |number: Scalar| number.cast(byte).to_f64() == number.to_f64();
+            source.and_then(integers).is_some_and(|it| module.ty(it).dtype == byte)
+                || source.and_then(|it| module.literal(it)).is_some_and(|it| it.scalars().all(fits))
         };
         zero.is_none_or(is_code).then_some(Self { codes, is_float8, zero, scale, views })
     }

@@ -2,6 +2,8 @@
 //!
 //! This is how a model in ONNX's QDQ form asks for a quantised dot or convolution.
 
+use rustc_hash::FxHashSet;
+
 use super::super::query::Query;
 use super::super::rewrite::{Outcome, Patch, Rewrite, Skip, require};
 use super::dequantized::Dequantized;
@@ -13,6 +15,32 @@ use crate::{DType, Result};
 /// The longest sum of products of codes less their zero points that an i32 is sure to hold.
 const DEEPEST: i64 = i32::MAX as i64 / (255 * 255);
 
+/// For layers, before their weights' codes are folded into floats.
+pub(in crate::passes) fn run_on_layers(
+    module: &Module,
+    backend: &dyn Backend,
+) -> Result<Option<Module>> {
+    let varies = varying(module);
+    Rewrite::new(module).sweep(&|rewrite, node| {
+        let is_layer = module[node].inputs.iter().any(|input| !varies.contains(&input.node));
+        if is_layer { on_codes(rewrite, node, backend) } else { Err(Skip::Unrelated) }
+    })
+}
+
+/// The instructions whose results depend on a parameter.
+fn varying(module: &Module) -> FxHashSet<NodeId> {
+    let mut all = FxHashSet::default();
+    for (node, instruction) in module.instructions() {
+        let is_parameter = matches!(instruction.op, Op::Parameter { .. });
+        if is_parameter || instruction.inputs.iter().any(|input| all.contains(&input.node)) {
+            all.insert(node);
+        }
+    }
+    all
+}
+
+/// For the other products, once attention has taken those that it fuses: storing the scores would cost
+/// more than 8-bit products save.
 pub(in crate::passes) fn run(module: &Module, backend: &dyn Backend) -> Result<Option<Module>> {
     Rewrite::new(module).sweep(&|rewrite, node| on_codes(rewrite, node, backend))
 }

@@ -164,6 +164,23 @@ fn dequantised_operands_multiply_as_codes() {
 }
 
 #[test]
+fn attention_on_codes_is_fused_unless_its_weights_are_quantised_too() {
+    let attention = |rounds_weights: bool| {
+        on_gpu("gfx942", |g| {
+            let [q, k, v] = [(); 3].map(|()| dequantized(g, g.input(I8, &[1, 2, 5, 16]), &[]));
+            let mut weights = g.softmax(g.mul(g.matmul(q, g.transpose(k)), 0.25), &[3])?;
+            if rounds_weights {
+                let codes = g.cast(g.round(g.mul(weights, 255)), U8);
+                weights = g.mul(g.cast(codes, F32), 1.0 / 255.0)?;
+            }
+            g.matmul(weights, v)
+        })
+    };
+    assert!(names(&attention(false)).ends_with("attention"), "{}", attention(false));
+    assert_eq!(operand_types(&attention(true)), [I8, I8]);
+}
+
+#[test]
 fn other_dequantised_operands_stay_floats() {
     let dot = |depth, x: &[usize], w: &[usize]| {
         types_after_passes(|g| {
