@@ -1,6 +1,7 @@
 #include "library/call.h"
 
 #include <mutex>
+#include <utility>
 
 #include "machine/memory.h"
 
@@ -12,13 +13,15 @@ Word calls_made;
 // After a kernel's fault every call fails, as on a real GPU.
 std::string sticky_fault;
 thread_local Failure last_failure;
+// HIP 7 keeps a failure until someone asks for it, who may be another user of the runtime.
+int unclaimed_status;
 
 // With HIPWRIGHT_EMULATOR_REPORT=FILE, writes there at exit how many calls were made and how many
-// objects and buffers were never released.
+// objects, buffers and HIP's errors were never released.
 void write_report() {
   const char* path = getenv("HIPWRIGHT_EMULATOR_REPORT");
   if (FILE* file = path ? fopen(path, "w") : nullptr) {
-    fprintf(file, "%llu %zu\n", calls_made, live_objects + live_buffers());
+    fprintf(file, "%llu %zu\n", calls_made, live_objects + live_buffers() + (unclaimed_status != 0));
     fclose(file);
   }
 }
@@ -44,8 +47,14 @@ int call(Needs needs, const std::function<void()>& body) {
   } catch (const Failure& failure) {
     if (failure.status == LAUNCH_FAILED) sticky_fault = failure.reason;
     last_failure = failure;
+    if (gpu.is_amd && failure.status != NOT_READY) unclaimed_status = failure.status;
     return failure.status;
   }
+}
+
+extern "C" int hipGetLastError() {
+  const std::lock_guard guard(runtime_lock);
+  return std::exchange(unclaimed_status, 0);
 }
 
 void drain() try {

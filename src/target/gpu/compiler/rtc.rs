@@ -13,7 +13,14 @@ const HIPRTC: Search = Search {
     title: "AMD's kernel compiler, hipRTC",
     variable: "HIPWRIGHT_HIPRTC_LIBRARY",
     names: if cfg!(windows) {
-        &["hiprtc0702.dll", "hiprtc0701.dll", "hiprtc0700.dll", "hiprtc0604.dll", "hiprtc0602.dll"]
+        &[
+            "hiprtc0702.dll",
+            "hiprtc0701.dll",
+            "hiprtc0700.dll",
+            "hiprtc0604.dll",
+            "hiprtc0602.dll",
+            "hiprtc0601.dll",
+        ]
     } else {
         &["libhiprtc.so.7", "libhiprtc.so.6", "libhiprtc.so"]
     },

@@ -36,7 +36,8 @@ pub(super) const OUT_OF_MEMORY: c_int = 2;
 pub(super) const NO_DEVICE: c_int = 100;
 pub(super) const NOT_READY: c_int = 600;
 /// After these the context is unusable: memory errors, a watchdog's timeout and kernels' faults.
-const FATAL: [c_int; 12] = [214, 220, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719];
+const FATAL: &[c_int] =
+    &[214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911];
 
 entry_points! {
     /// The calls that the two runtimes share.
@@ -91,6 +92,10 @@ pub(super) trait Runtime: Send + Sync {
 
     /// The runtime's words for a status code.
     fn describe(&self, status: c_int) -> String;
+
+    /// Clears this thread's last error. A runtime that keeps it would hand it to its next user, such
+    /// as PyTorch, who would take it for their own.
+    fn forget_failure(&self) {}
 
     fn facts(&self, ordinal: c_int) -> Result<DeviceFacts>;
 
@@ -155,6 +160,7 @@ pub(super) trait Runtime: Send + Sync {
             _ => ErrorKind::Device,
         };
         let cause = self.describe(status);
+        self.forget_failure();
         Err(Error::new(kind, format!("the GPU failed while {doing}: {cause} (error {status})")))
     }
 }

@@ -24,6 +24,7 @@ pub(super) const LIBRARY: Search = Search {
 
 entry_points! {
     HipCalls {
+        last_error() = ["hipGetLastError"];
         set_device(c_int) = ["hipSetDevice"];
         properties(*mut Properties, c_int) = ["hipGetDevicePropertiesR0600"];
         launch(
@@ -103,6 +104,11 @@ impl Runtime for Hip {
     fn describe(&self, status: c_int) -> String {
         // SAFETY: HIP returns a static C string for any code.
         unsafe { CStr::from_ptr((self.error_string)(status)) }.to_string_lossy().into_owned()
+    }
+
+    fn forget_failure(&self) {
+        // SAFETY: takes no arguments.
+        unsafe { (self.calls.last_error)() };
     }
 
     fn facts(&self, ordinal: c_int) -> Result<DeviceFacts> {
