@@ -1,7 +1,6 @@
 // A contraction on a `Core`: MFMA, WMMA, `mma.sync` or packed dot products.
 //
-// `Left` and `Right` are generated as for contraction.hip, but always read along the depth. The next
-// slab waits in registers while the current one is multiplied, and shared memory holds two.
+// `Left` and `Right` are generated as for contraction.hip, but always read along the depth.
 
 // Moves slabs of an operand to shared memory. Neighbouring threads read neighbouring addresses.
 template <class Operand, class Element, int LINES, int CHUNKS, int THREADS> struct ChunkLoader {
@@ -49,51 +48,79 @@ template <class Operand, class Element, int LINES, int CHUNKS, int THREADS> stru
   }
 };
 
-// A wave owns `Tile::WAVE_ROWS` by `Tile::WAVE_COLUMNS` sums.
-template <class Element, class Left, class Right, class Epilogue, class Tile> DEVICE void core_contraction(const Params& p) {
-  launch_dependents();
-  typedef Core<Element> Core;
-  constexpr int M = Tile::WAVE_ROWS / 16, N = Tile::WAVE_COLUMNS / 16, ACROSS = Tile::COLUMNS / Tile::WAVE_COLUMNS;
-  constexpr int THREADS = Tile::ROWS / Tile::WAVE_ROWS * ACROSS * Core::WAVE, CHUNKS = Tile::CHUNKS;
-  constexpr int DEPTH = CHUNKS * sizeof(Chunk) / sizeof(Element), W = Epilogue::LANES;
+// A block's tile, of which a wave owns `Tile::WAVE_ROWS` by `Tile::WAVE_COLUMNS` sums.
+template <class Factor, class Tile> struct Block : Tile {
+  typedef Factor Element;
+  static constexpr int M = Tile::WAVE_ROWS / 16, N = Tile::WAVE_COLUMNS / 16, ACROSS = Tile::COLUMNS / Tile::WAVE_COLUMNS;
+  static constexpr int THREADS = Tile::ROWS / Tile::WAVE_ROWS * ACROSS * Core<Element>::WAVE;
+  static constexpr int DEPTH = Tile::CHUNKS * sizeof(Chunk) / sizeof(Element);
+  typedef typename Core<Element>::Sums Sums[M][N];
+
+  // One slab of depth in shared memory.
   struct Stage {
-    Panel<Tile::ROWS, CHUNKS> left;
-    Panel<Tile::COLUMNS, CHUNKS> right;
+    Panel<Tile::ROWS, Tile::CHUNKS> left;
+    Panel<Tile::COLUMNS, Tile::CHUNKS> right;
+
+    template <class Left, class Right> DEVICE void take(const Left& rows, const Right& columns) {
+      rows.publish(left, [](int line) { return line; });
+      columns.publish(right, [](int line) { return (line & ~15) + Core<Element>::line_of_column(line & 15); });
+    }
+    DEVICE auto rows(int i, int chunk) { return Core<Element>::load_rows(left.from(wave_top() + 16 * i, chunk)); }
+    DEVICE auto columns(int j, int chunk) { return Core<Element>::load_columns(right.from(wave_left() + 16 * j, chunk)); }
   };
-  Stage* const stages = reinterpret_cast<Stage*>(dynamic_shared());
 
-  const index_t rows = Epilogue::rows(p), columns = Epilogue::columns(p);
-  const TilePlace place = place_of_block<Tile::DIES>(u32(ceil_div<index_t>(rows, Tile::ROWS)), u32(ceil_div<index_t>(columns, Tile::COLUMNS)));
-  const index_t batch = place.batch, top = index_t(place.down) * Tile::ROWS, first_column = index_t(place.across) * Tile::COLUMNS;
-  const int wave = threadIdx.x / Core::WAVE, wave_top = wave / ACROSS * Tile::WAVE_ROWS, wave_left = wave % ACROSS * Tile::WAVE_COLUMNS;
+  static DEVICE Stage& stage(u32 number) { return reinterpret_cast<Stage*>(dynamic_shared())[number]; }
+  static DEVICE int wave_top() { return threadIdx.x / Core<Element>::WAVE / ACROSS * Tile::WAVE_ROWS; }
+  static DEVICE int wave_left() { return threadIdx.x / Core<Element>::WAVE % ACROSS * Tile::WAVE_COLUMNS; }
+};
 
-  ChunkLoader<Left, Element, Tile::ROWS, CHUNKS, THREADS> left(p, batch, top, rows);
-  ChunkLoader<Right, Element, Tile::COLUMNS, CHUNKS, THREADS> right(p, batch, first_column, columns);
-  const auto fetch = [&](index_t start) __attribute__((always_inline)) {
-    if (start >= Left::depth(p)) return;
-    left.fetch(p, start);
-    right.fetch(p, start);
-  };
-  wait_for_inputs();
-  fetch(0);
+// The main loop in which all waves keep step. The next slab waits in registers while the current one
+// is multiplied, and shared memory holds two.
+template <class Block> struct InStep {
+  typedef Core<typename Block::Element> Cores;
+  template <class Operand, int LINES> using Loader = ChunkLoader<Operand, typename Block::Element, LINES, Block::CHUNKS, Block::THREADS>;
 
-  typename Core::Sums sums[M][N] = {};
-  _Pragma("unroll 1") for (index_t start = 0; start < Left::depth(p); start += DEPTH) {
-    Stage& stage = stages[uindex_t(start) / DEPTH % 2];
-    left.publish(stage.left, [](int line) { return line; });
-    right.publish(stage.right, [](int line) { return (line & ~15) + Core::line_of_column(line & 15); });
-    __syncthreads();
-    fetch(start + DEPTH);
-    // Unrolled, packed dot products would load all their operands at once, and spill.
-    _Pragma("unroll(Core::CHUNKS == 1 ? 1 : CHUNKS)") for (int chunk = 0; chunk < CHUNKS; chunk += Core::CHUNKS) {
-      typename Core::Rows a[M];
-      UNROLL for (int i = 0; i < M; ++i) a[i] = Core::load_rows(stage.left.from(wave_top + 16 * i, chunk));
-      UNROLL for (int j = 0; j < N; ++j) {
-        const auto b = Core::load_columns(stage.right.from(wave_left + 16 * j, chunk));
-        UNROLL for (int i = 0; i < M; ++i) Core::multiply(sums[i][j], a[i], b);
+  template <class Left, class Right>
+  static DEVICE void accumulate(const Params& p, typename Block::Sums& sums, Left& left, Right& right, index_t depth) {
+    const auto fetch = [&](index_t start) __attribute__((always_inline)) {
+      if (start >= depth) return;
+      left.fetch(p, start);
+      right.fetch(p, start);
+    };
+    fetch(0);
+    KEEP_LOOP for (index_t start = 0; start < depth; start += Block::DEPTH) {
+      auto& stage = Block::stage(uindex_t(start) / Block::DEPTH % 2);
+      stage.take(left, right);
+      __syncthreads();
+      fetch(start + Block::DEPTH);
+      // Unrolled, packed dot products would load all their operands at once, and spill.
+      _Pragma("unroll(Cores::CHUNKS == 1 ? 1 : Block::CHUNKS)") for (int chunk = 0; chunk < Block::CHUNKS; chunk += Cores::CHUNKS) {
+        typename Cores::Rows a[Block::M];
+        UNROLL for (int i = 0; i < Block::M; ++i) a[i] = stage.rows(i, chunk);
+        UNROLL for (int j = 0; j < Block::N; ++j) {
+          const auto b = stage.columns(j, chunk);
+          UNROLL for (int i = 0; i < Block::M; ++i) Cores::multiply(sums[i][j], a[i], b);
+        }
       }
     }
   }
+};
+
+template <class Block, template <class> class Loop, class Left, class Right, class Epilogue> DEVICE void core_contraction(const Params& p) {
+  launch_dependents();
+  typedef typename Block::Element Element;
+  typedef Core<Element> Core;
+  constexpr int M = Block::M, N = Block::N, W = Epilogue::LANES;
+  const index_t rows = Epilogue::rows(p), columns = Epilogue::columns(p);
+  const TilePlace place = place_of_block<Block::DIES>(u32(ceil_div<index_t>(rows, Block::ROWS)), u32(ceil_div<index_t>(columns, Block::COLUMNS)));
+  const index_t batch = place.batch, top = index_t(place.down) * Block::ROWS, first_column = index_t(place.across) * Block::COLUMNS;
+  const int wave_top = Block::wave_top(), wave_left = Block::wave_left();
+
+  typename Loop<Block>::template Loader<Left, Block::ROWS> left(p, batch, top, rows);
+  typename Loop<Block>::template Loader<Right, Block::COLUMNS> right(p, batch, first_column, columns);
+  wait_for_inputs();
+  typename Block::Sums sums = {};
+  Loop<Block>::accumulate(p, sums, left, right, Left::depth(p));
 
   UNROLL for (int j = 0; j < N * Core::LANE_COLUMNS; j += W) {
     const int across = j / Core::LANE_COLUMNS, in_lane = j % Core::LANE_COLUMNS;

@@ -18,10 +18,11 @@ constexpr int BANK_CHUNKS = 8;
 template <int LINES, int CHUNKS> struct Panel {
   Chunk chunks[LINES][CHUNKS];
 
-  DEVICE Chunk* at(u32 line, u32 chunk) {
+  static DEVICE u32 partner(u32 line, u32 chunk) {
     constexpr int TRADED = least(CHUNKS & -CHUNKS, BANK_CHUNKS);
-    return &chunks[line][chunk ^ line * least(TRADED, 8) / 8 % TRADED];
+    return chunk ^ line * least(TRADED, 8) / 8 % TRADED;
   }
+  DEVICE Chunk* at(u32 line, u32 chunk) { return &chunks[line][partner(line, chunk)]; }
 
   // Addresses within 16 lines, for a `Core` to load from.
   DEVICE auto from(int first_line, int first_chunk) {

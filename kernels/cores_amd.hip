@@ -39,6 +39,9 @@ template <class Element> struct Core {
   UNROLL for (int i = 0; i < int(sizeof(Chunk) / sizeof(__VA_ARGS__)); ++i) \
     sums = __builtin_amdgcn_mfma_##name(part<__VA_ARGS__>(columns, i), part<__VA_ARGS__>(rows, i), sums, 0, 0, 0)
     if constexpr (is_same<Element, f32>) MFMA(f32_16x16x4f32, f32);
+#ifdef __gfx942__
+    else if constexpr (is_same<Element, tf32>) MFMA(f32_16x16x8_xf32, Vector<f32, 2>);
+#endif
 #ifdef __gfx950__
     else if constexpr (is_same<Element, f16>) MFMA(f32_16x16x32_f16, Vector<_Float16, 8>);
     else if constexpr (is_same<Element, bf16>) MFMA(f32_16x16x32_bf16, Vector<__bf16, 8>);

@@ -28,14 +28,19 @@ template <class Element> struct Core {
   static DEVICE Rows rows_from_lanes(const Chunk& own) { return own; }
 
   static DEVICE void multiply(Sums& sums, const Rows& rows, const Columns& columns) {
-#define MMA(form, sum) FOR_LANES(2) \
+#define MMA(form, sum, sums) FOR_LANES(2) \
   asm("mma.sync.aligned." form " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : sum(sums[2 * lane]), sum(sums[2 * lane + 1]), sum(sums[2 * lane + 4]), sum(sums[2 * lane + 5]) \
       : "r"(rows.word[0]), "r"(rows.word[1]), "r"(rows.word[2]), "r"(rows.word[3]), \
         "r"(columns.word[lane]), "r"(columns.word[lane + 2]))
-    if constexpr (is_same<Element, f16>) MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
-    else if constexpr (is_same<Element, bf16>) MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
-    else if constexpr (is_same<Element, f8>) MMA("m16n8k32.row.col.f32.e4m3.e4m3.f32", "+f");
-    else MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
+    if constexpr (is_same<Element, f16>) MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f", sums);
+    else if constexpr (is_same<Element, bf16>) MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f", sums);
+    else if constexpr (is_same<Element, tf32>) MMA("m16n8k8.row.col.f32.tf32.tf32.f32", "+f", sums);
+    else if constexpr (is_same<Element, f8>) {
+      // The instruction keeps only about 14 bits of a sum, so long ones are made outside.
+      Sums products = {};
+      MMA("m16n8k32.row.col.f32.e4m3.e4m3.f32", "+f", products);
+      FOR_LANES(LANE_ROWS * LANE_COLUMNS) sums[lane] += products[lane];
+    } else MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r", sums);
   }
 };

@@ -16,9 +16,6 @@ template <int ROW = ROW_BYTES> DEVICE u64 matrix_descriptor(u32 address, u32 nex
   return (address & 0x3ffff) >> 4 | u64(next_panel >> 4) << 16 | (EIGHT_ROWS >> 4) << 32 | SWIZZLE << 62;
 }
 
-// f32 storage of which the matrix cores read the upper 19 bits.
-struct tf32 { u32 bits; };
-
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 // ---- Barriers. A phase ends once all arrivals and all expected bytes are in.
@@ -273,6 +270,7 @@ DEVICE void end_stretch(u32 number) {
 #define WITHOUT_TRANSPOSE(number)
 
 // In hopper_bytes.hip.
+template <int N> DEVICE void multiply_tf32(f32 (&sums)[N / 2], u64 a, u64 b, bool add);
 template <int N> DEVICE void multiply_bytes(f32 (&sums)[N / 2], u64 a, u64 b, bool add);
 template <int N> DEVICE void multiply_bytes(i32 (&sums)[N / 2], u64 a, u64 b, bool add);
 
@@ -282,6 +280,7 @@ template <int N> DEVICE void multiply_bytes(i32 (&sums)[N / 2], u64 a, u64 b, bo
 template <class Element, int N, bool TRANSPOSED = false, bool A_TRANSPOSED = false, class Sum>
 DEVICE void multiply(Sum (&sums)[N / 2], u64 a, u64 b, bool add) {
   if constexpr (sizeof(Element) == 1) multiply_bytes<N>(sums, a, b, add);
+  else if constexpr (is_same<Element, tf32>) multiply_tf32<N>(sums, a, b, add);
   else if constexpr (is_same<Element, f16>) { EACH_WIDTH(FROM_SHARED, "k16.f32.f16.f16", WITH_TRANSPOSE) }
   else { EACH_WIDTH(FROM_SHARED, "k16.f32.bf16.bf16", WITH_TRANSPOSE) }
 }

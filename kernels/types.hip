@@ -23,6 +23,8 @@ typedef double f64;
 struct f8 { u8 bits; };
 struct f16 { u16 bits; };
 struct bf16 { u16 bits; };
+// f32 storage of which the matrix cores read the upper 19 bits: AMD's xf32.
+struct tf32 { u32 bits; };
 
 template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;

@@ -55,6 +55,28 @@ DEVICE void accumulate_narrow(Sum (&sums)[Knobs::SLABS][Knobs::COLUMNS / 2], Sta
   stages.release(previous);
 }
 
+// The same for fp8 sums that must not drift, as the matrix cores cut them to 14 bits.
+template <class Knobs, class Issued>
+DEVICE void accumulate_promoting(f32 (&sums)[1][Knobs::COLUMNS / 2], Stages<Knobs>& stages, u32 slices, Issued issued) {
+  constexpr int N = Knobs::COLUMNS;
+  f32 products[N / 2];
+  FOR_LANES(N / 2) sums[0][lane] = 0;
+  KEEP_LOOP for (u32 slice = 0; slice < slices; ++slice) {
+    stages.await();
+    const u64 left = matrix_descriptor(stages.left()), right = matrix_descriptor(stages.right());
+    pin(products);
+    multiply_begin();
+    UNROLL for (int k = 0; k < 4; ++k) multiply<f8, N>(products, left + 2 * k, right + 2 * k, k > 0);
+    multiply_commit();
+    multiply_wait<0>();
+    pin(products);
+    stages.release(stages.at);
+    stages.at.advance();
+    FOR_LANES(N / 2) sums[0][lane] += products[lane];
+  }
+  issued();
+}
+
 // One stage of a warp's 16 rows of f32, split for the matrix cores.
 template <bool FINELY> struct SplitRows {
   u32 heads[4][4], corrections[4][4];

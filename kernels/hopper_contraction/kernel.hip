@@ -6,7 +6,7 @@ DEVICE void consume(const Params& p, Layout<Knobs> shared, const Schedule<Knobs,
   typedef Moments<Knobs, Epilogue> Parts;
   constexpr u32 TURNS = Knobs::ALTERNATE ? Knobs::CONSUMERS : 1;
   // From tile to tile, the epilogue's loads hide among the products, unless those are too few.
-  constexpr bool HAS_CHORES = !Knobs::ONE_TILE && Shared::PLANES == 1 && Shared::SLICES >= (Sums::LOADS > 1 ? 6 : 2);
+  constexpr bool HAS_CHORES = !Knobs::ONE_TILE && Shared::PLANES == 1 && !Knobs::PROMOTES && Shared::SLICES >= (Sums::LOADS > 1 ? 6 : 2);
   constexpr int CHORES = HAS_CHORES ? least(6, 1 + greatest(Sums::LOADS, 1)) : 0;
   // Moments are merged under the products, unless they would crowd out the sums.
   constexpr bool MERGES_FIRST = Knobs::SPARE_REGISTERS < Parts::REGISTERS || (!Knobs::ONE_TILE && CHORES == 0);
@@ -36,6 +36,7 @@ DEVICE void consume(const Params& p, Layout<Knobs> shared, const Schedule<Knobs,
     if constexpr (Knobs::ALTERNATE) barrier_wait(shared.turn(own_turn), (round + 1 + own_turn) % 2);
     typename Epilogue::acc_t sums[Knobs::SLABS][Knobs::COLUMNS / 2];
     if constexpr (Shared::PLANES == 2) accumulate_floats<Knobs>(sums, stages, schedule.slices, once_issued);
+    else if constexpr (Knobs::PROMOTES) accumulate_promoting<Knobs>(sums, stages, schedule.slices, once_issued);
     else accumulate_narrow<Knobs, CHORES>(sums, stages, schedule.slices, chore, once_issued);
     epilogue.template finish<Parts::REGISTERS>(p, shared, sums, [&] {
       if constexpr (!Knobs::ONE_TILE) moments.load(p, top = top_of(number += TURNS * schedule.stride));

@@ -5,7 +5,7 @@
 // Blocks are persistent, so the producer loads the next tile during an epilogue.
 //
 // `Knobs` is generated:
-//   Element             f16, bf16, i8, f8, or f32 (see `split_float` and, with FINELY, `split_finely`)
+//   Element             f16, bf16, i8, f8, tf32, or f32 (see `split_float` and, with FINELY, `split_finely`)
 //   SLABS, COLUMNS      a consumer's part of a tile: 64 * SLABS rows by COLUMNS
 //   CONSUMERS           warpgroups; they share each tile, or with ALTERNATE take tiles in turn,
 //                       which hides one's epilogue behind the other's products
@@ -17,6 +17,7 @@
 //   LEFT_PANELS         the same for the left operand's rows
 //   TRADES              the right operand is not packed, so threads swap sums to get runs of four
 //   UNALIGNED           rows of results are not aligned, so a thread stores single elements
+//   PROMOTES            each stage's fp8 products are added up outside the matrix cores
 //   ONE_TILE            the grid has a block, or a cluster, for each tile
 
 template <class Knobs> struct Layout {

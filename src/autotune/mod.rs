@@ -56,7 +56,8 @@ impl Autotuner {
         target: Target,
         options: &CompileOptions,
     ) -> Result<Self> {
-        Self::discover(problem.program()?, target, solver::options_for(problem, options), true)
+        let (program, options) = solver::pose(problem, target, options)?;
+        Self::discover(program, target, options, true)
     }
 
     fn discover(

@@ -11,6 +11,7 @@ use crate::check::Sample;
 use crate::target::gpu::compiler::Compiler;
 use crate::target::gpu::driver::{Device, DeviceFacts, DeviceProperties};
 use crate::target::gpu::opencl;
+use crate::target::tuning::engine_of;
 use crate::target::{CompileOptions, Target};
 
 /// One device of one target.
@@ -166,7 +167,9 @@ fn check_families(
     let mut outcomes = Vec::new();
     for sample in samples {
         let (mut solutions, mut families) = (sample.solutions(options)?, BTreeSet::new());
-        solutions.retain(|name| families.insert(name.split(' ').next().map(str::to_owned)));
+        // These knobs choose another main loop.
+        let main_loop = |name: &str| ["ping-pong", "direct"].map(|knob| name.contains(knob));
+        solutions.retain(|name| families.insert((engine_of(name).to_owned(), main_loop(name))));
         for solution in solutions {
             let outcome = sample.check(options, &solution);
             match &outcome {

@@ -76,7 +76,11 @@ impl DataType {
 
     /// The plain type that is stored as `dtype`.
     pub fn of(dtype: DType) -> Option<Self> {
-        [Float, Double, Half, BFloat16, Int8, Int32].into_iter().find(|it| it.storage() == dtype)
+        let plain = [Float, Double, Half, BFloat16, Int8, Int32];
+        plain
+            .into_iter()
+            .find(|it| it.storage() == dtype)
+            .or((dtype == DType::F8).then_some(Float8))
     }
 
     pub fn components(self) -> usize {

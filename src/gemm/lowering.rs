@@ -9,16 +9,44 @@ use crate::ir::{Builder, IntoValue, Op, Program, ScalarOp, Type, Value, shape};
 use crate::tensor::{Narrow, Scalar};
 use crate::{DType, Result};
 
+/// What a target's matrix kernels do by themselves.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Natives {
+    /// They truncate f32 factors.
+    pub xf32: bool,
+    /// They multiply E4M3, so A and B are parameters of that type, and not bytes.
+    pub float8: bool,
+}
+
 impl Problem {
-    /// The program that takes [`Self::parameters`] and gives D's buffer.
+    /// The program that takes [`Self::parameters`] and gives D's buffer, on any target.
     pub fn program(&self) -> Result<Program> {
+        self.program_with(Natives::default())
+    }
+
+    /// Those that would spare this problem some work.
+    pub(crate) fn useful_natives(&self) -> Natives {
+        let is_xf32 = |name: TensorName| {
+            self.tensor(name).data_type.storage() == DType::F32 && self.dropped_bits(name).is_some()
+        };
+        let sums_in_f32 = self.arithmetic() == DType::F32;
+        Natives {
+            xf32: sums_in_f32 && is_xf32(A) && is_xf32(B),
+            float8: sums_in_f32
+                && [&self.a, &self.b].iter().all(|it| it.data_type == DataType::Float8),
+        }
+    }
+
+    pub(crate) fn program_with(&self, natives: Natives) -> Result<Program> {
         self.check()?;
         let b = Builder::new();
         let mut parameters = BTreeMap::new();
         for (name, dtype, length) in self.parameters() {
+            let is_float8 = natives.float8 && [A.buffer(), B.buffer()].contains(&name);
+            let dtype = if is_float8 { DType::F8 } else { dtype };
             parameters.insert(name, b.parameter(name, Type::new(dtype, [length]))?);
         }
-        let result = Lowering { b: &b, problem: self, parameters }.result()?;
+        let result = Lowering { b: &b, problem: self, natives, parameters }.result()?;
         Ok(Program { output_names: vec![D.buffer().into()], ..b.finish(vec![result]).into() })
     }
 }
@@ -29,6 +57,7 @@ type Parts = Vec<Value>;
 struct Lowering<'a> {
     b: &'a Builder,
     problem: &'a Problem,
+    natives: Natives,
     parameters: BTreeMap<&'static str, Value>,
 }
 
@@ -136,6 +165,9 @@ impl Lowering<'_> {
     /// A and B as they are multiplied, and the type in which they are.
     fn factors(&self, stored: [Value; 2]) -> Result<([Value; 2], DType)> {
         let Self { b, problem, .. } = *self;
+        if self.natives.xf32 || self.natives.float8 {
+            return Ok((stored, b.dtype(stored[0])));
+        }
         let factor = |name: TensorName| {
             let x = self.decoded(stored[name as usize], problem.tensor(name).data_type)?;
             match problem.dropped_bits(name) {

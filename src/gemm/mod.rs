@@ -18,6 +18,7 @@ mod validity;
 
 pub use convolution::Convolution;
 pub use data_type::DataType;
+pub(crate) use lowering::Natives;
 pub use num_complex::Complex64;
 pub use operands::{Fill, Operands};
 pub use options::{BenchLine, ProblemOptions, config_file_arguments};

@@ -44,7 +44,8 @@ impl Problem {
     /// Checks `count` elements of D's buffer, spread from its first to its last, or all of them.
     ///
     /// An element may be off by a rounding to D's type, and by `4 + 2 * sqrt(depth)` roundings of
-    /// the sum of its terms' magnitudes. Integers must be exact.
+    /// the sum of its terms' magnitudes. Integers must be exact. A sum of E4M3 products may also
+    /// be off by what matrix cores lose that keep 14 bits through each 128 terms.
     pub fn validate(
         &self,
         operands: &Operands,
@@ -254,6 +255,10 @@ impl Reference<'_> {
         if let Some(narrow) = problem.narrow_sum() {
             sum.re = narrow.round(sum.re);
             allowance = alpha.norm() * narrow.spacing(sum.re);
+        }
+        if problem.useful_natives().float8 {
+            // They cut toward zero, so terms of one sign lose the most.
+            allowance += alpha.norm() * (magnitude / 8192.0 + sum.norm() / 512.0);
         }
         let addend = match problem.beta.is_zero() {
             true => Complex64::ZERO,

@@ -217,6 +217,11 @@ impl Region {
     /// A contraction as a plain sum of products. That shares no loads between results, but takes any
     /// type and wastes no part of a tile, which suits a vector times a matrix.
     pub fn as_reduction(&self) -> Self {
+        self.as_reduction_of(|_, factor| factor)
+    }
+
+    /// The same, with each factor changed by `adapt`.
+    pub fn as_reduction_of(&self, adapt: impl Fn(&mut Self, ExprId) -> ExprId) -> Self {
         let Some(Contraction { left, right }) = &self.contraction else { return self.clone() };
         let mut plain = Self { contraction: None, body: Vec::new(), ..self.clone() };
         let mut renamed = Vec::new();
@@ -226,6 +231,7 @@ impl Region {
                 let wide = dtype.arithmetic();
                 let factors = [left, right].map(|load| {
                     let factor = plain.push(Expr::Load(load.clone()), load.fill.dtype());
+                    let factor = adapt(&mut plain, factor);
                     plain.push(Expr::Apply(ScalarOp::Cast(wide), vec![factor]), wide)
                 });
                 let term = plain.push(Expr::Apply(ScalarOp::Mul, factors.into()), wide);

@@ -21,7 +21,7 @@ pub use crate::plan::Caches;
 pub use argument::{Argument, DeviceMemory, DeviceTensor, NativeStream};
 pub use artifacts::Artifacts;
 pub use backend::{Backend, Compiled, Runner, StepInfo, StepTime, index_error};
-pub use options::{CompileOptions, KernelFilter, Precision, Progress, ProgressCallback};
+pub use options::{CompileOptions, KernelFilter, MathMode, Precision, Progress, ProgressCallback};
 pub use quantization::{EightBit, Quantization, Ranges};
 pub use room::Room;
 

@@ -41,6 +41,15 @@ impl fmt::Display for Precision {
     }
 }
 
+/// How the `gpu` target multiplies matrices. [Contraction problems](crate::gemm) set it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct MathMode {
+    /// The f32 factors of dots and convolutions lose all but ten bits of their mantissas: xf32.
+    pub truncates_f32: bool,
+    /// Hopper adds up fp8 products in f32 after each 128 terms, and not only in its matrix cores.
+    pub promotes_f8: bool,
+}
+
 /// How far one stage of a compile has come.
 #[derive(Clone, Copy, Debug)]
 pub struct Progress<'a> {
@@ -59,6 +68,7 @@ pub type KernelFilter = Arc<dyn Fn(&mut Vec<String>) + Send + Sync>;
 #[derive(Clone, Default)]
 pub struct CompileOptions {
     pub precision: Precision,
+    pub math: MathMode,
     pub quantization: Quantization,
     /// On a GPU, take parameters from host memory and give results there.
     pub offload_copy: bool,

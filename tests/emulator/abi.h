@@ -51,6 +51,10 @@ void run_ptx(void*& site, const char* text, const char* constraints, Word* opera
 // entry.
 void run_amd_matrix(const char* name, const void* a, const void* b, void* d);
 
+// Starts a wave's copy of `bytes` from each lane's `from`, to consecutive places in shared memory.
+void load_directly(const void* from, void* to, unsigned bytes);
+void wait_for_direct_loads();
+
 }  // namespace emulator
 
 #endif

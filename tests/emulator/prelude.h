@@ -263,6 +263,20 @@ template <class Value> Value __shfl_down(Value value, unsigned by, int width = w
 inline emulator::Word __ballot(int vote) { return emulator::ballot(emulator::WAVE, vote); }
 inline void __builtin_amdgcn_wave_barrier() { __ballot(false); }
 inline void __builtin_amdgcn_s_sleep(int) { emulator::poll(); }
+inline void __builtin_amdgcn_s_barrier() { emulator::sync_block(false); }
+inline void __builtin_amdgcn_sched_barrier(int) {}
+inline void __builtin_amdgcn_s_setprio(int) {}
+inline unsigned __builtin_amdgcn_readfirstlane(unsigned word) {
+  return emulator::shuffle(emulator::WAVE, word, 0);
+}
+inline void __builtin_amdgcn_global_load_lds(void* from, void* to, unsigned bytes, int offset, int) {
+  if (offset != 0) emulator::trap();
+  emulator::load_directly(from, to, bytes);
+}
+// Only a count of zero for global loads has an effect: all else completes at once.
+inline void __builtin_amdgcn_s_waitcnt(int counters) {
+  if ((counters & 0xc00f) == 0) emulator::wait_for_direct_loads();
+}
 typedef unsigned short __bf16;
 // The counter runs at 100 MHz.
 inline long long wall_clock64() { return emulator::nanoseconds() / 10; }
@@ -289,6 +303,7 @@ inline float __builtin_amdgcn_sqrtf(float x) { return sqrtf(x); }
 EMULATOR_MATRIX(mfma_f32_16x16x16f16)
 EMULATOR_MATRIX(mfma_f32_16x16x16bf16_1k)
 EMULATOR_MATRIX(mfma_f32_16x16x4f32)
+EMULATOR_MATRIX(mfma_f32_16x16x8_xf32)
 EMULATOR_MATRIX(mfma_i32_16x16x16i8)
 EMULATOR_MATRIX(mfma_i32_16x16x32_i8)
 EMULATOR_MATRIX(mfma_f32_16x16x32_fp8_fp8)

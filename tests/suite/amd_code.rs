@@ -3,8 +3,12 @@
 use std::fs;
 use std::path::Path;
 use std::process::Command;
+use std::sync::Arc;
 
+use hipwright::exec::Executable;
+use hipwright::gemm::{DataType, Problem};
 use hipwright::target::gpu::compiler::{CodeObject, Compiler};
+use hipwright::target::{CompileOptions, MathMode, Target};
 
 use crate::command::{self, Invocation, assert_holds};
 use crate::emulator;
@@ -52,19 +56,45 @@ fn assert_uses(kernels: &[(String, String)], family: &str, instructions: &[&str]
     assert!(!members.is_empty(), "there is no {family}");
     for (name, code) in members {
         for instruction in instructions {
-            assert!(code.contains(instruction), "{name} has no {instruction}");
+            // A load that goes straight to shared memory is as good as one to registers.
+            assert!(
+                code.replace("_lds_", "_").contains(instruction),
+                "{name} has no {instruction}"
+            );
         }
     }
 }
 
+/// A ping-pong's products all lie between two barriers, with no access to memory among them, and
+/// the wave's reads and writes of shared memory have ended before the first.
+#[track_caller]
+fn assert_ping_pongs(name: &str, code: &str) {
+    let instructions = code.lines().filter_map(|line| line.strip_prefix('\t')?.split("//").next());
+    let ordered = ["s_barrier", "s_setprio", "v_mfma", "ds_", "global_", "buffer_", "scratch_"];
+    let mut outline: Vec<_> = instructions
+        .filter_map(|it| match it.starts_with("s_waitcnt") {
+            true => it.contains("lgkmcnt(0)").then_some("wait"),
+            false => ordered.into_iter().find(|kind| it.starts_with(kind)),
+        })
+        .collect();
+    // Older compilers repeat the wait among the products.
+    outline.dedup_by(|next, last| {
+        next == last || (*next == "wait" && ["s_setprio", "v_mfma"].contains(last))
+    });
+    let outline = outline.join(" ");
+    let turns = outline.matches("wait s_barrier s_setprio v_mfma s_setprio s_barrier").count();
+    assert!(turns > 0 && turns == outline.matches("v_mfma").count(), "{name}: {outline}");
+}
+
+fn has_tools() -> bool {
+    let disassembler = Command::new(DISASSEMBLER).arg("--version").output();
+    or_skip(disassembler.map_err(|cause| format!("{DISASSEMBLER}: {cause}"))).is_some()
+        && or_skip(Compiler::new("gfx942".parse().unwrap()).describe()).is_some()
+}
+
 /// `products` are the instructions for f16, int8 and, if there is one, fp8.
 fn check(architecture: &str, products: &[&str], loads: [&str; 2]) {
-    let disassembler = Command::new(DISASSEMBLER).arg("--version").output();
-    let Some(_) = or_skip(disassembler.map_err(|cause| format!("{DISASSEMBLER}: {cause}"))) else {
-        return;
-    };
-    let Some(_) = or_skip(Compiler::new("gfx942".parse().unwrap()).describe()) else { return };
-    let Some(minilm) = or_skip(model_folder("minilm")) else { return };
+    let Some(minilm) = or_skip(model_folder("minilm")).filter(|_| has_tools()) else { return };
     let Some(resnet) = or_skip(model_folder("resnet50")) else { return };
 
     let flags = "--fp16 --batch 8 --dim-param @sequence_length 256";
@@ -75,6 +105,9 @@ fn check(architecture: &str, products: &[&str], loads: [&str; 2]) {
     }
     let kernels = compile(architecture, "--fp16 --batch 8", &resnet.join("model.onnx"));
     assert_uses(&kernels, "core_contraction", &[products[0], loads[0], loads[1]]);
+    let ping_pongs = kernels.iter().filter(|(_, code)| code.contains("s_setprio"));
+    let count = ping_pongs.inspect(|(name, code)| assert_ping_pongs(name, code)).count();
+    assert_eq!(count > 0, products[0].starts_with("v_mfma"));
 
     for (flag, product) in ["--int8", "--fp8"].into_iter().zip(&products[1..]) {
         let flags = format!("{flag} --fp16 --batch 64");
@@ -98,6 +131,30 @@ fn gfx942() {
     let products =
         ["v_mfma_f32_16x16x16_f16", "v_mfma_i32_16x16x32_i8", "v_mfma_f32_16x16x32_fp8_fp8"];
     check("gfx942", &products, CDNA_LOADS);
+}
+
+#[test]
+fn gfx942_has_direct_loads_and_xf32() {
+    if !has_tools() {
+        return;
+    }
+    let product = |data_type, truncates_f32, solution: &'static str| {
+        let folder = tempfile::tempdir().unwrap();
+        let options = CompileOptions {
+            arch: Some("gfx942".into()),
+            math: MathMode { truncates_f32, ..MathMode::default() },
+            kernel_filter: Some(Arc::new(move |names| names.retain(|it| it.ends_with(solution)))),
+            dump_kernels: Some(folder.path().into()),
+            ..CompileOptions::default()
+        };
+        let program = Problem::gemm([true, false], [300, 200, 1, 1000], data_type).program();
+        Executable::compile(&program.unwrap(), Target::Gpu, &options).unwrap();
+        disassemble(folder.path()).remove(0)
+    };
+    let (name, code) = product(DataType::Half, false, "direct");
+    assert_ping_pongs(&name, &code);
+    assert!(code.contains("global_load_lds_dword") && !code.contains("ds_write"));
+    assert_holds(&product(DataType::Float, true, "ping-pong").1, &["v_mfma_f32_16x16x8_xf32"]);
 }
 
 #[test]

@@ -72,6 +72,25 @@ fn odd_strided_and_padded_operands() {
     });
 }
 
+#[test]
+fn ping_pongs_take_any_number_of_slabs_and_padding() {
+    on_each(&["gfx942", "gfx950"], || {
+        let options = CompileOptions::default();
+        for sample in [
+            Sample::new("one slab", F16, |s| s.gemm([140, 24, 40])),
+            Sample::new("padded weights", I8, |s| s.gemm([70, 512, 136])),
+            Sample::new("convolution", F16, |s| s.convolution([24, 40], 1)),
+        ] {
+            let sample = sample.unwrap();
+            for schedule in ["ping-pong", "ping-pong direct"] {
+                let solution = format!("mfma 128x128 by 64x32 chunks=4 {schedule}");
+                let outcome = sample.check(&options, &solution);
+                outcome.unwrap_or_else(|why| panic!("{}, {solution}: {why}", sample.name));
+            }
+        }
+    });
+}
+
 /// CDNA 3's fp8 reads negative zero as NaN, and NaN as a number.
 #[test]
 fn every_fp8_code_keeps_its_meaning() {

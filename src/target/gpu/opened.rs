@@ -33,6 +33,7 @@ impl Gpu {
                 (device.facts().clone(), Some(device.clone()), Compiler::for_device(&device))
             }
         };
+        facts.math = options.math;
         let code = Code::new(compiler, device.clone(), options.clone());
         if let Some(device) = &device
             && let Some(fault) = trial::fault_of_matrix_cores(device, &code)?

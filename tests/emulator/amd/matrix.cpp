@@ -19,6 +19,7 @@ const std::map<std::string, AmdProduct, std::less<>> AMD_PRODUCTS = {
     {"mfma_f32_16x16x16f16", {Element::F16, 16, 4}},
     {"mfma_f32_16x16x16bf16_1k", {Element::BF16, 16, 4}},
     {"mfma_f32_16x16x4f32", {Element::F32, 4, 1}},
+    {"mfma_f32_16x16x8_xf32", {Element::TF32, 8, 2}},
     {"mfma_i32_16x16x16i8", {Element::S8, 16, 4}},
     {"mfma_i32_16x16x32_i8", {Element::S8, 32, 8}},
     {"mfma_f32_16x16x32_fp8_fp8", {Element::E4M3, 32, 8}},

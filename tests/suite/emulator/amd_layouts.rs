@@ -20,6 +20,7 @@ const INSTRUCTIONS: &[(&str, &str, &str, DType)] = &[
     ("gfx942", "cdna3/v_mfma_f32_16x16x16_f16", "mfma_f32_16x16x16f16", F16),
     ("gfx942", "cdna3/v_mfma_f32_16x16x16_bf16", "mfma_f32_16x16x16bf16_1k", BF16),
     ("gfx942", "cdna3/v_mfma_f32_16x16x4_f32", "mfma_f32_16x16x4f32", F32),
+    ("gfx942", "cdna3/v_mfma_f32_16x16x8_xf32", "mfma_f32_16x16x8_xf32", F32),
     ("gfx942", "cdna3/v_mfma_i32_16x16x32_i8", "mfma_i32_16x16x32_i8", I8),
     ("gfx942", "cdna3/v_mfma_f32_16x16x32_fp8_fp8", "mfma_f32_16x16x32_fp8_fp8", F8),
     ("gfx1100", "rdna3/v_wmma_f32_16x16x16_f16", "wmma_f32_16x16x16_f16_w32", F16),

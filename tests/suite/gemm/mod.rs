@@ -4,6 +4,7 @@ mod autotuner;
 mod client;
 mod code_objects;
 mod database;
+mod natives;
 mod overrides;
 mod problems;
 

@@ -10,6 +10,7 @@ use super::cuda::{self, Cuda};
 use super::hip::{self, Hip};
 use super::memory::Budget;
 use super::{Architecture, DeviceProperties, TensorMap, TensorMapLayout, Vendor};
+use crate::target::MathMode;
 use crate::{Error, ErrorKind, Result, fork};
 
 /// What choosing and launching kernels needs to know of a GPU.
@@ -27,6 +28,7 @@ pub struct DeviceFacts {
     pub integrated: bool,
     /// Set when the matrix instructions have failed their trial on this card.
     pub distrusts_matrix_cores: bool,
+    pub math: MathMode,
 }
 
 impl DeviceFacts {
@@ -47,6 +49,7 @@ impl DeviceFacts {
             memory_bytes: 0,
             integrated: false,
             distrusts_matrix_cores: false,
+            math: MathMode::default(),
         }
     }
 }
@@ -162,15 +165,17 @@ impl Device {
         give_up: fn() -> Result<()>,
     ) -> Result<()> {
         const SPIN: Duration = Duration::from_millis(5);
-        let (calls, began) = (self.runtime()?.shared(), Instant::now());
-        while query(calls) == NOT_READY {
-            give_up()?;
+        let (runtime, began) = (self.runtime()?, Instant::now());
+        loop {
+            match query(runtime.shared()) {
+                NOT_READY => give_up()?,
+                status => return runtime.check(status, "running queued work"),
+            }
             let waited = began.elapsed();
             if waited > SPIN {
                 thread::sleep((waited / 100).min(SPIN));
             }
         }
-        Ok(())
     }
 
     /// Makes a call that frees something or undoes a state, even if the device cannot be selected.
@@ -238,6 +243,7 @@ fn devices_of(vendor: Vendor) -> Result<Vec<Device>> {
     };
     if status != SUCCESS || count == 0 {
         let cause = runtime.describe(if status == SUCCESS { NO_DEVICE } else { status });
+        runtime.forget_failure();
         let message = format!("{title} is installed but finds no GPU: {cause}");
         return Err(Error::new(ErrorKind::Unavailable, message).help(advice()));
     }

@@ -2,17 +2,19 @@
 
 use super::cost::{self, Effort};
 use super::{POINT, reduce};
-use crate::ir::Dim;
-use crate::plan::{Contraction, Load, Region, Role};
+use crate::ir::{Dim, ScalarOp};
+use crate::plan::{Contraction, Expr, ExprId, Load, Region, Role};
 use crate::target::gpu::codegen::{
     Candidate, Entry, Lanes, Loops, Printer, Problem, Solution, Source, accumulator,
     define_epilogue, function, stored_type,
 };
+use crate::tensor::Scalar;
 use crate::{DType, Result};
 
 const SKELETON: &str = include_str!("../../../../kernels/contraction.hip");
 /// Both operands' slabs, twice over, must fit in static shared memory.
 const SHARED_BYTES: usize = 48 * 1024;
+const XF32_BITS: u32 = 0xffff_e000;
 
 /// A block's share of the result, a thread's share of that, and how much is summed between barriers.
 #[derive(Clone, Copy)]
@@ -55,7 +57,11 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Result<Vec<Candi
     let Some(contraction) = &region.contraction else { return Ok(Vec::new()) };
     let acc = accumulator(problem.buffers[contraction.left.access.buffer].dtype);
     let depth = problem.likely(&region.extent(Role::Reduced));
-    let mut all = reduce::candidates(problem, &region.as_reduction())?;
+    let reduction = match is_truncated(problem, &contraction.left) {
+        true => region.as_reduction_of(truncate),
+        false => region.as_reduction(),
+    };
+    let mut all = reduce::candidates(problem, &reduction)?;
     for tile in TILES {
         let ([rows, columns], [thread_rows, thread_columns]) = (tile.block, tile.thread);
         if 2 * tile.depth * (rows + columns + 8) * acc.size() > SHARED_BYTES {
@@ -81,6 +87,18 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Result<Vec<Candi
         }));
     }
     Ok(all)
+}
+
+/// Whether an operand is multiplied as xf32.
+pub(super) fn is_truncated(problem: &Problem, operand: &Load) -> bool {
+    problem.device.math.truncates_f32 && problem.buffers[operand.access.buffer].dtype == DType::F32
+}
+
+fn truncate(region: &mut Region, factor: ExprId) -> ExprId {
+    let bits = region.push(Expr::Apply(ScalarOp::Bitcast(DType::U32), vec![factor]), DType::U32);
+    let mask = region.push(Expr::Constant(Scalar::new(XF32_BITS)), DType::U32);
+    let kept = region.push(Expr::Apply(ScalarOp::And, vec![bits, mask]), DType::U32);
+    region.push(Expr::Apply(ScalarOp::Bitcast(DType::F32), vec![kept]), DType::F32)
 }
 
 fn build(
@@ -157,6 +175,11 @@ pub(super) fn define_operand(
     let widest = Lanes::along(region, along, most_lanes.min(16 / dtype.size()));
     let lanes = Lanes { count: widest.run(&load.access.at, widest.count), ..widest };
 
+    let truncation = match is_truncated(problem, load) {
+        true => format!("FOR_LANES(LANES) inputs.word[lane] &= {XF32_BITS:#x};\n"),
+        false => String::new(),
+    };
+
     let loops = Loops { batch: Some(batch), rows: lines, columns: depth.clone() };
     let mut printer = Printer::new(source, region, loops, lanes);
     let members = [
@@ -167,7 +190,7 @@ pub(super) fn define_operand(
             "Inputs",
             "fetch",
             POINT,
-            &format!("Inputs inputs;\n{}return inputs;", printer.load(load, "inputs")),
+            &format!("Inputs inputs;\n{}{truncation}return inputs;", printer.load(load, "inputs")),
         ),
     ];
     printer.finish(name, &members.concat());

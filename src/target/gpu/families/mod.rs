@@ -1,6 +1,7 @@
 //! Kernel families. Each lists its legal candidates for a problem, with estimated times.
 
 mod attention;
+mod chunks;
 mod contraction;
 mod cores;
 mod deep;

@@ -43,7 +43,10 @@ impl<'p, 'a, D: Machine> Field<'p, 'a, D> {
             legal: candidates.len(),
             candidates,
             pinned: None,
-            description: format!("{:?} {:?} {counts:?}", problem.work, problem.buffers),
+            description: format!(
+                "{:?} {:?} {counts:?} {:?}",
+                problem.work, problem.buffers, options.math
+            ),
             key: String::new(),
         };
         if let Some(filter) = &options.kernel_filter {

@@ -2,6 +2,7 @@
 //! `mma.sync`, and packed dot products where a card has none.
 
 pub mod contraction;
+mod tile;
 pub mod trial;
 
 use crate::DType;
@@ -90,6 +91,14 @@ impl Core {
             _ => return None,
         };
         Some(if dtype.size() == 1 { Self { speedup: 2.0 * core.speedup, ..core } } else { core })
+    }
+
+    /// For f32 that is truncated to ten bits of mantissa, where that has instructions of its own.
+    pub fn of_xf32(device: &DeviceFacts) -> Option<Self> {
+        let has_it =
+            matches!(device.architecture.family(), Family::Cdna3 | Family::Ampere | Family::Hopper);
+        let half = Self::of(device, DType::F16).filter(|_| has_it)?;
+        Some(Self { speedup: half.speedup / 2.0, ..half })
     }
 
     pub fn is_matrix(self) -> bool {

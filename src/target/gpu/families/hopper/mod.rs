@@ -9,6 +9,7 @@ use operands::Operand;
 pub(super) use tiling::SPREADING_BYTES;
 use tiling::{InputRegisters, ROW_BYTES, Tiling, Workload};
 
+use super::contraction::is_truncated;
 use super::cost;
 use crate::ir::Dim;
 use crate::plan::{Expr, Region, Role};
@@ -77,7 +78,8 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Vec<Candidate<'a
         rows,
         columns,
         slices: (depth as usize * dtype.size()).div_ceil(ROW_BYTES),
-        is_f32: dtype == DType::F32,
+        is_f32: is_split(problem, &right),
+        promotes: dtype == DType::F8 && problem.device.math.promotes_f8,
         gathers,
         processors: problem.device.multiprocessors,
         epilogue_instructions: cost::instructions(problem, region, lanes, |id| by_column[id])
@@ -122,7 +124,11 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Vec<Candidate<'a
 
 /// Weights are packed for wider stores, and f32 is split.
 fn must_pack(problem: &Problem, right: &Operand) -> bool {
-    problem.buffers[right.load.access.buffer].is_constant || right.dtype == DType::F32
+    problem.buffers[right.load.access.buffer].is_constant || is_split(problem, right)
+}
+
+fn is_split(problem: &Problem, operand: &Operand) -> bool {
+    operand.dtype == DType::F32 && !is_truncated(problem, operand.load)
 }
 
 fn build(
@@ -160,11 +166,14 @@ fn build(
     let has_left_panels = work.has_left_panels;
 
     let problem = &solution.problem;
-    let headers: &[_] = if left.dtype.size() == 1 { &[HEADER, BYTE_PRODUCTS] } else { &[HEADER] };
+    let is_tf32 = is_truncated(problem, left.load);
+    let headers: &[_] =
+        if left.dtype.size() == 1 || is_tf32 { &[HEADER, BYTE_PRODUCTS] } else { &[HEADER] };
     let mut source = Source::new(problem, &[headers, &FILES].concat());
     let right_is_constant = problem.buffers[right_matrices.buffer].is_constant;
     let depth = ROW_BYTES / left.dtype.size();
-    let mut members = format!("typedef {} Element;\n", stored_type(left.dtype));
+    let element = if is_tf32 { "tf32" } else { stored_type(left.dtype) };
+    let mut members = format!("typedef {element} Element;\n");
     let right_lines = if work.has_panels { depth } else { tiling.columns };
     let (rows, columns) = (region.extent(Role::Row), region.extent(Role::Column));
     // The copy engine is slow to fill lines with zeros, and no result depends on those past the end.
@@ -223,6 +232,7 @@ fn build(
             ("PANELS", &work.has_panels),
             ("LEFT_PANELS", &has_left_panels),
             ("FINELY", &work.is_split_finely),
+            ("PROMOTES", &work.promotes),
             ("ONE_TILE", &one_tile),
             ("RIGHT_IS_CONSTANT", &right_is_constant),
             ("RAGGED_ROWS", &is_ragged(&rows, tiling.rows() * tiling.down)),

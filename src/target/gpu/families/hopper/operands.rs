@@ -2,12 +2,12 @@
 
 use super::{HEADER, LEAST_RUN, ROW_BYTES};
 use crate::ir::Dim;
-use crate::plan::{Affine, BufferId, Load, Region, Role};
+use crate::plan::{BufferId, Load, Region, Role};
 use crate::target::gpu::codegen::{
     Entry, Lanes, Loops, Printer, Solution, Source, function, power_of_two_factor, stored_type,
 };
 use crate::target::gpu::driver::{Swizzle, TensorMapLayout};
-use crate::target::gpu::families::POINT;
+use crate::target::gpu::families::{POINT, chunks};
 use crate::{DType, Result};
 
 const PACK: &str = include_str!("../../../../../kernels/hopper_contraction/pack.hip");
@@ -138,13 +138,8 @@ impl Operand<'_> {
         Lanes::along(self.region, &self.loops(Role::Reduced), self.chunk())
     }
 
-    /// Whether each chunk of depth is aligned, contiguous, and all present or all padding.
     pub fn can_gather(&self) -> bool {
-        let lanes = self.lanes();
-        let moves = |index: &Affine| lanes.position.is_some_and(|inner| index.depends_on(inner));
-        lanes.count == self.chunk()
-            && lanes.run(&self.load.access.at, self.chunk()) == self.chunk()
-            && !self.load.guards.iter().any(|guard| moves(&guard.index))
+        chunks::can_address(self.region, self.load, self.dtype)
     }
 
     fn printer<'s, 'p>(&'s self, source: &'s mut Source<'p>) -> Printer<'s, 'p> {
@@ -158,20 +153,7 @@ impl Operand<'_> {
 
     /// Defines the struct `Left` of `GatherLoader`.
     pub fn define_gather(&self, source: &mut Source) {
-        let start = source.read(self.load.access.buffer);
-        let mut printer = self.printer(source);
-        let mut tests = String::from("true");
-        for guard in &self.load.guards {
-            tests += &format!(
-                " & within({}, {})",
-                printer.index(&guard.index),
-                printer.source.size(&guard.bound)
-            );
-        }
-        let address = format!("return {start} + ({});", printer.index(&self.load.access.at));
-        let members = function("const void*", "address", POINT, &address)
-            + &function("bool", "present", POINT, &format!("return {tests};"));
-        printer.finish("Left", &members);
+        chunks::define_addresses(source, self.region, "Left", self.load, self.lines);
     }
 
     /// Adds the kernel of `pack.hip`, and gives what it writes.

@@ -46,6 +46,8 @@ pub struct Workload {
     pub slices: usize,
     pub is_f32: bool,
     pub is_split_finely: bool,
+    /// Whether each stage's fp8 products are added to a second set of sums.
+    pub promotes: bool,
     pub gathers: bool,
     pub processors: usize,
     /// Instructions for each result.
@@ -172,7 +174,7 @@ impl Tiling {
 
     fn is_legal(&self, work: &Workload) -> bool {
         let is_plain = self.slabs == 1 && !self.alternate;
-        (is_plain || (self.split == 1 && !work.is_f32))
+        (is_plain || (self.split == 1 && !work.is_f32 && !work.promotes))
             && self.split <= work.slices
             && (!work.has_panels || self.columns.is_multiple_of(64))
             && (self.across == 1 || !work.gathers)
@@ -270,7 +272,10 @@ impl Tiling {
     }
 
     fn product_registers(&self, work: &Workload) -> usize {
-        if work.is_f32 { 2 * self.sums() + 48 } else { self.sums() }
+        match work.is_f32 {
+            true => 2 * self.sums() + 48,
+            false => self.sums() * (1 + usize::from(work.promotes)),
+        }
     }
 
     /// The registers of a producer and of a consumer thread, where the producer hands some over.
