@@ -1,8 +1,9 @@
 //! Builds a module one checked instruction at a time.
 
 use std::cell::{Ref, RefCell};
+use std::hash::BuildHasher;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::{Assumption, Dim, Instruction, Module, NodeId, Op, Origins, Shape, Type, Value, infer};
 use crate::{DType, Error, Result, Tensor};
@@ -21,8 +22,27 @@ use crate::{DType, Error, Result, Tensor};
 #[derive(Default)]
 pub struct Builder {
     module: RefCell<Module>,
-    known: RefCell<FxHashMap<(Op, Vec<Value>), NodeId>>,
+    known: RefCell<Known>,
     origins: RefCell<Origins>,
+}
+
+/// Instructions by the hashes of their operations and inputs. It holds no copies of those, since
+/// freeing them in a table's order scatters the heap, and slows all later passes of a large module.
+#[derive(Default)]
+struct Known(FxHashMap<u64, NodeId>);
+
+impl Known {
+    /// The equal instruction, or else a key that is free for this one.
+    fn find(&self, module: &Module, op: &Op, inputs: &[Value]) -> Result<NodeId, u64> {
+        let mut key = FxBuildHasher.hash_one((op, inputs));
+        loop {
+            let node = *self.0.get(&key).ok_or(key)?;
+            if module[node].op == *op && module[node].inputs == inputs {
+                return Ok(node);
+            }
+            key = key.wrapping_add(1);
+        }
+    }
 }
 
 impl Builder {
@@ -34,15 +54,16 @@ impl Builder {
     /// takes the origins of the instruction after those.
     pub(crate) fn continuing(module: &Module, count: usize) -> Self {
         let mut copy = Module { assumptions: module.assumptions.clone(), ..Module::default() };
-        let mut known = FxHashMap::default();
+        let mut known = Known::default();
         for (node, instruction) in module.instructions().take(count) {
             copy.graph.add_node(instruction.clone());
             for input in &instruction.inputs {
                 copy.graph.add_edge(input.node, node, ());
             }
-            match instruction.op {
-                Op::Parameter { .. } => copy.parameters.push(node),
-                _ => drop(known.insert((instruction.op.clone(), instruction.inputs.clone()), node)),
+            if let Op::Parameter { .. } = instruction.op {
+                copy.parameters.push(node);
+            } else if let Err(key) = known.find(module, &instruction.op, &instruction.inputs) {
+                known.0.insert(key, node);
             }
         }
         let origins = module.instructions().nth(count).map(|(_, next)| next.origins.clone());
@@ -69,11 +90,10 @@ impl Builder {
 
     /// Adds an instruction exactly as given, and returns its first result.
     pub fn instruction(&self, op: Op, inputs: &[Value]) -> Result<Value> {
-        let key = (op, inputs.to_vec());
-        if let Some(&node) = self.known.borrow().get(&key) {
-            return Ok(node.into());
-        }
-        let (op, inputs) = key.clone();
+        let key = match self.known.borrow().find(&self.module(), &op, inputs) {
+            Ok(node) => return Ok(node.into()),
+            Err(key) => key,
+        };
         let mut module = self.module.borrow_mut();
         let defined = |value: &Value| {
             module
@@ -88,16 +108,16 @@ impl Builder {
         let is_parameter = matches!(op, Op::Parameter { .. });
         let node = module.graph.add_node(Instruction {
             op,
-            inputs,
+            inputs: inputs.to_vec(),
             types,
             origins: self.origins.borrow().clone(),
         });
-        for input in &key.1 {
+        for input in inputs {
             module.graph.add_edge(input.node, node, ());
         }
         match is_parameter {
             true => module.parameters.push(node),
-            false => drop(self.known.borrow_mut().insert(key, node)),
+            false => drop(self.known.borrow_mut().0.insert(key, node)),
         }
         Ok(node.into())
     }
