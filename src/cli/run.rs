@@ -32,7 +32,8 @@ pub struct RunFlags {
 impl RunFlags {
     /// The compiled model, and its inputs in the memory where it expects them.
     pub fn prepare(&self) -> Result<(Executable, ParameterMap)> {
-        self.prepare_from(self.model.load()?).map(|(executable, map, _)| (executable, map))
+        let model = self.target.while_starting(|| self.model.load())?;
+        self.prepare_from(model).map(|(executable, map, _)| (executable, map))
     }
 
     /// As [`Self::prepare`], and the options that it was compiled with.

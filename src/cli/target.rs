@@ -3,6 +3,7 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::thread;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -13,6 +14,7 @@ use super::{console, environment};
 use crate::exec::Executable;
 use crate::gemm::Overrides;
 use crate::ir::{Program, Sizes};
+use crate::target::gpu::driver::Device;
 use crate::target::tuning::TuningOptions;
 use crate::target::{CompileOptions, Precision, Quantization, Target};
 
@@ -110,6 +112,18 @@ impl TargetFlags {
                 ..TuningOptions::default()
             },
             ..CompileOptions::default()
+        })
+    }
+
+    /// Does `work` while the GPU's driver starts, unless the flags rule a GPU out.
+    pub fn while_starting<T>(&self, work: impl FnOnce() -> T) -> T {
+        thread::scope(|scope| {
+            if matches!(self.requested(), None | Some(Target::Gpu)) {
+                // A failure shows again when the target is opened.
+                let start = || Device::open(self.device.unwrap_or(0)).and_then(|it| it.stream());
+                let _ = thread::Builder::new().spawn_scoped(scope, start);
+            }
+            work()
         })
     }
 

@@ -35,6 +35,8 @@ impl Block {
     fn aligned(bytes: usize, alignment: usize) -> Option<Self> {
         let spare = alignment / 8 - 1;
         let words: Vec<u64> = bytemuck::try_zeroed_vec(bytes.div_ceil(8) + spare).ok()?;
+        #[cfg(target_os = "linux")]
+        prefer_huge_pages(&words);
         Some(Self { pin: None, skipped: words.as_ptr().align_offset(alignment).min(spare), words })
     }
 
@@ -48,6 +50,20 @@ impl Block {
 
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         bytemuck::cast_slice_mut(&mut self.words[self.skipped..])
+    }
+}
+
+/// Page faults are most of the time that it takes to fill or free a large tensor.
+#[cfg(target_os = "linux")]
+fn prefer_huge_pages(words: &[u64]) {
+    const HUGE_PAGE: usize = 2 << 20;
+    let bytes: &[u8] = bytemuck::cast_slice(words);
+    let inner = bytes.get(bytes.as_ptr().align_offset(HUGE_PAGE)..).unwrap_or_default();
+    if inner.len() >= HUGE_PAGE {
+        let (start, length) =
+            (inner.as_ptr().cast_mut().cast(), inner.len() / HUGE_PAGE * HUGE_PAGE);
+        // SAFETY: the pages are this block's, and the advice changes no contents.
+        unsafe { libc::madvise(start, length, libc::MADV_HUGEPAGE) };
     }
 }
 

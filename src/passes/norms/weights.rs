@@ -17,27 +17,28 @@ impl Norm {
     /// `W'` and `beta W`, for weights `[.., width, columns]`.
     pub fn fold_into(&self, weights: &Tensor, columns: usize) -> Outcome<(Tensor, Vec<f64>)> {
         let (source, depth) = (weights.as_slice::<f16>()?, self.gamma.len());
-        let starts: Vec<_> = (0..columns).step_by(BLOCK).collect();
-        let blocks = starts.par_iter().map(|&start| {
-            let rows = source.chunks(columns).map(|row| &row[start..columns.min(start + BLOCK)]);
-            self.fold_block(rows)
-        });
-        let blocks: Vec<_> = blocks.collect();
-        let greatest = blocks
-            .iter()
-            .flat_map(|(block, _)| block)
-            .map(|weight| weight.to_bits() & 0x7fff)
-            .max();
-        let greatest = f16::from_bits(greatest.unwrap_or(0));
+        let mut folded = Tensor::zeros(DType::F16, weights.shape())?;
+        let mut blocks =
+            Vec::from_iter((0..columns).step_by(BLOCK).map(|_| Vec::with_capacity(depth)));
+        for row in folded.as_slice_mut::<f16>()?.chunks_mut(columns) {
+            blocks.iter_mut().zip(row.chunks_mut(BLOCK)).for_each(|(rows, part)| rows.push(part));
+        }
+        let fold = |(at, targets): (usize, Vec<&mut [f16]>)| {
+            let (start, width) = (at * BLOCK, BLOCK.min(columns - at * BLOCK));
+            let (block, shift) =
+                self.fold_block(source.chunks(columns).map(|row| &row[start..][..width]));
+            targets
+                .into_iter()
+                .zip(block.chunks(width))
+                .for_each(|(to, from)| to.copy_from_slice(from));
+            (block.iter().map(|weight| weight.to_bits() & 0x7fff).fold(0, u16::max), shift)
+        };
+        let (greatest, shifts): (Vec<_>, Vec<_>) =
+            blocks.into_par_iter().enumerate().map(fold).unzip();
+        let greatest = f16::from_bits(greatest.into_iter().fold(0, u16::max));
         require(greatest.is_finite(), "the scaled weights overflow")?;
         require(greatest.to_f32() >= LEAST_WEIGHT, "the scaled weights underflow")?;
-        let mut folded = Tensor::zeros(DType::F16, weights.shape())?;
-        folded.as_slice_mut::<f16>()?.par_chunks_mut(columns).enumerate().for_each(|(k, row)| {
-            for (part, (block, _)) in row.chunks_mut(BLOCK).zip(&blocks) {
-                part.copy_from_slice(&block[k * block.len() / depth..][..part.len()]);
-            }
-        });
-        Ok((folded, blocks.into_iter().flat_map(|(_, shift)| shift).collect()))
+        Ok((folded, shifts.concat()))
     }
 
     fn fold_block<'a>(&self, rows: impl Iterator<Item = &'a [f16]>) -> (Vec<f16>, Vec<f64>) {
@@ -76,10 +77,14 @@ fn cancel_sums(rounded: &mut [f16], widened: &[f32], columns: usize) {
     });
     let depth = widened.len() / columns;
     for (column, mut excess) in excess.into_iter().enumerate() {
-        let mut sharers: Vec<_> =
-            (0..depth).step_by(depth.div_ceil(4 * SHARERS)).map(|k| k * columns + column).collect();
-        sharers.sort_by(|&a, &b| widened[a].abs().total_cmp(&widened[b].abs()));
-        for (later, &at) in sharers.iter().take(SHARERS).enumerate().rev() {
+        let rows = (0..depth).step_by(depth.div_ceil(4 * SHARERS));
+        // The bits of a magnitude sort as it does.
+        let key =
+            |k: usize| u64::from(widened[k * columns + column].abs().to_bits()) << 32 | k as u64;
+        let mut sharers: Vec<_> = rows.map(key).collect();
+        sharers.sort_unstable();
+        for (later, &key) in sharers.iter().take(SHARERS).enumerate().rev() {
+            let at = key as u32 as usize * columns + column;
             rounded[at] = f16::from_f64(f64::from(widened[at]) - excess / (later + 1) as f64);
             excess += rounded[at].to_f64() - f64::from(widened[at]);
         }
