@@ -17,6 +17,7 @@ use pyo3::types::{PyDict, PyList};
 use crate::arrays;
 use crate::background::interruptibly;
 use crate::device::{self, DeviceArray};
+use crate::dlpack::Elements;
 use crate::errors::raise;
 
 #[pyclass(frozen, module = "hipwright._native")]
@@ -79,23 +80,24 @@ impl Compiled {
             (&self.session.executable().ports().inputs, ParameterMap::new());
         for (name, value) in inputs.iter().filter(|(_, value)| !value.is_none()) {
             let name: String = name.extract()?;
-            let convert = |value: &Bound<PyAny>| {
-                self.argument(value, options.stream)
-                    .map_err(|error| naming(value.py(), &name, error))
-            };
+            let named = |error| naming(inputs.py(), &name, error);
             match (ports.iter().find(|port| port.name == name), output_position(&name)) {
                 (Some(port), _) if port.is_sequence => {
                     for (position, element) in value.try_iter()?.enumerate() {
-                        arguments.insert(port.tensor_name(position), convert(&element?)?);
+                        let element = self.argument(&element?, Some(port), options.stream);
+                        arguments.insert(port.tensor_name(position), element.map_err(named)?);
                     }
                 }
                 (None, Some(position)) => {
-                    let buffer = convert(&value)?.as_device().cloned();
-                    options.set_output(position, buffer.map_err(|error| raise(error.at(&name)))?);
+                    let on_host = || PyValueError::new_err("it must be an array on the GPU");
+                    let buffer = self
+                        .borrow(&value, options.stream)
+                        .and_then(|lent| lent.ok_or_else(on_host)?.writable().cloned());
+                    options.set_output(position, buffer.map_err(named)?);
                 }
                 (port, _) => {
-                    let argument = convert(&self.typed(&name, value)?)?;
-                    check_format(port, &argument)?;
+                    let argument = self.argument(&self.typed(&name, value)?, port, options.stream);
+                    let argument = argument.map_err(named)?;
                     arguments.insert(name, argument);
                 }
             }
@@ -115,20 +117,41 @@ impl Compiled {
         }
     }
 
-    fn argument(&self, value: &Bound<PyAny>, stream: Option<NativeStream>) -> PyResult<Argument> {
-        if !value.is_instance_of::<PyUntypedArray>()
-            && let Some(found) = device::exchange_of(value)?
-        {
-            let own = self.session.exchange().map_err(raise)?;
-            if found.number() != own.number() {
-                let (found, own) = (found.number(), own.number());
-                return Err(PyValueError::new_err(format!(
-                    "it is on GPU {found}, not on GPU {own}"
-                )));
+    fn argument(
+        &self,
+        value: &Bound<PyAny>,
+        port: Option<&Port>,
+        stream: Option<NativeStream>,
+    ) -> PyResult<Argument> {
+        let (format, argument) = match self.borrow(value, stream)? {
+            Some(lent) => (lent.element.narrow(), lent.tensor.into()),
+            None => arrays::to_tensor(value).map(|tensor| (tensor.narrow(), tensor.into()))?,
+        };
+        // Narrow formats all travel as bytes, so the run itself cannot tell one from another.
+        match (port, format) {
+            (Some(port), Some(found)) if port.narrow != format => {
+                Err(PyValueError::new_err(format!("it does not take {found:?}")))
             }
-            return device::borrow(value, own, stream.unwrap_or(own.stream())).map(Argument::from);
+            _ => Ok(argument),
         }
-        arrays::to_tensor(value).map(Argument::from)
+    }
+
+    /// Nothing for an array on the host.
+    fn borrow(
+        &self,
+        value: &Bound<PyAny>,
+        stream: Option<NativeStream>,
+    ) -> PyResult<Option<Elements>> {
+        if value.is_instance_of::<PyUntypedArray>() {
+            return Ok(None);
+        }
+        let Some(found) = device::exchange_of(value)? else { return Ok(None) };
+        let own = self.session.exchange().map_err(raise)?;
+        if found.number() != own.number() {
+            let (found, own) = (found.number(), own.number());
+            return Err(PyValueError::new_err(format!("it is on GPU {found}, not on GPU {own}")));
+        }
+        device::borrow(value, own, stream.unwrap_or(own.stream())).map(Some)
     }
 
     fn outputs<'py>(
@@ -155,16 +178,6 @@ impl Compiled {
             }
         };
         executable.ports().outputs.iter().map(output).collect()
-    }
-}
-
-/// Narrow formats all travel as bytes, so the run itself cannot tell one from another.
-fn check_format(port: Option<&Port>, argument: &Argument) -> PyResult<()> {
-    match (port, argument.as_host().ok().and_then(|tensor| tensor.narrow())) {
-        (Some(port), Some(found)) if port.narrow != Some(found) => Err(PyValueError::new_err(
-            format!("parameter `{}`: it does not take {found:?}", port.name),
-        )),
-        _ => Ok(()),
     }
 }
 

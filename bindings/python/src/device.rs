@@ -10,8 +10,9 @@ use numpy::PyArrayDescr;
 use pyo3::exceptions::{PyBufferError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
+use pyo3::types::{IntoPyDict, PyTuple};
 
+use crate::dlpack::Elements;
 use crate::errors::raise;
 use crate::{arrays, dlpack};
 
@@ -20,8 +21,7 @@ use crate::{arrays, dlpack};
 pub struct DeviceArray(Arc<Shared>);
 
 struct Shared {
-    tensor: DeviceTensor,
-    element: ElementType,
+    elements: Elements,
     exchange: &'static Exchange,
     /// The caller's stream on which a run makes it, unless that run has been waited for.
     producer: Option<NativeStream>,
@@ -62,10 +62,11 @@ pub fn exchange_of(value: &Bound<PyAny>) -> PyResult<Option<&'static Exchange>> 
     let Some(locate) = value.getattr_opt(intern!(value.py(), "__dlpack_device__"))? else {
         return Ok(None);
     };
-    let place: (i32, i32) = locate.call0()?.extract()?;
-    if ![dlpack::CUDA, dlpack::ROCM].contains(&place.0) {
-        return Ok(None);
-    }
+    let place = match locate.call0()?.extract()? {
+        (dlpack::CUDA | dlpack::CUDA_MANAGED, ordinal) => (dlpack::CUDA, ordinal),
+        place @ (dlpack::ROCM, _) => place,
+        _ => return Ok(None),
+    };
     let number = Device::all().map_err(raise)?.iter().position(|it| dlpack::device_of(it) == place);
     let unknown = || PyValueError::new_err("the array is on a GPU that hipwright cannot use");
     Exchange::of(number.ok_or_else(unknown)?).map(Some).map_err(raise)
@@ -76,12 +77,12 @@ pub fn borrow(
     value: &Bound<PyAny>,
     exchange: &Exchange,
     stream: NativeStream,
-) -> PyResult<DeviceTensor> {
+) -> PyResult<Elements> {
     let Ok(own) = value.cast::<DeviceArray>() else {
         return dlpack::import(value, exchange, stream);
     };
     own.get().0.ready_for(stream).map_err(raise)?;
-    Ok(own.get().0.tensor.clone())
+    Ok(own.get().0.elements.clone())
 }
 
 impl DeviceArray {
@@ -90,7 +91,11 @@ impl DeviceArray {
         exchange: &'static Exchange,
         producer: Option<NativeStream>,
     ) -> Self {
-        Self(Arc::new(Shared { tensor, element, exchange, producer, consumers: Mutex::default() }))
+        Self::of(Elements { tensor, element, is_read_only: false }, exchange, producer)
+    }
+
+    fn of(elements: Elements, exchange: &'static Exchange, producer: Option<NativeStream>) -> Self {
+        Self(Arc::new(Shared { elements, exchange, producer, consumers: Mutex::default() }))
     }
 
     fn make(
@@ -113,9 +118,8 @@ impl DeviceArray {
             return Ok(Self(own.get().0.clone()));
         }
         if let Some(exchange) = exchange_of(array)? {
-            let tensor = dlpack::import(array, exchange, exchange.stream())?;
-            let element = ElementType::Plain(tensor.dtype());
-            return Ok(Self::new((tensor, element), exchange, Some(exchange.stream())));
+            let elements = dlpack::import(array, exchange, exchange.stream())?;
+            return Ok(Self::of(elements, exchange, Some(exchange.stream())));
         }
         let tensor = arrays::to_tensor(array)?;
         let element = ElementType::new(tensor.dtype(), tensor.narrow());
@@ -147,12 +151,12 @@ impl DeviceArray {
 
     #[getter]
     fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
-        PyTuple::new(py, self.0.tensor.shape())
+        PyTuple::new(py, self.0.elements.tensor.shape())
     }
 
     #[getter]
     fn dtype<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyArrayDescr>> {
-        arrays::dtype(py, self.0.element)
+        arrays::dtype(py, self.0.elements.element)
     }
 
     /// Its GPU's number, as `hipwright devices` gives it.
@@ -162,12 +166,12 @@ impl DeviceArray {
     }
 
     fn data_ptr(&self) -> u64 {
-        self.0.tensor.address()
+        self.0.elements.tensor.address()
     }
 
     /// A copy on the host.
     fn numpy<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        let Shared { tensor, element, exchange, .. } = &*self.0;
+        let Shared { elements: Elements { tensor, element, .. }, exchange, .. } = &*self.0;
         let download = || {
             self.0.ready_for(exchange.stream())?;
             exchange.wait_for(exchange.stream())?;
@@ -178,7 +182,8 @@ impl DeviceArray {
 
     /// Overwrites the elements with those of a host array of the same type and shape.
     fn assign(&self, array: &Bound<PyAny>) -> PyResult<()> {
-        let (Shared { tensor, exchange, .. }, from) = (&*self.0, arrays::to_tensor(array)?);
+        let (Shared { elements, exchange, .. }, from) = (&*self.0, arrays::to_tensor(array)?);
+        let tensor = elements.writable()?;
         if (from.dtype(), from.shape()) != (tensor.dtype(), tensor.shape()) {
             return Err(PyValueError::new_err(format!("cannot assign {from:?} to {tensor:?}")));
         }
@@ -211,23 +216,24 @@ impl DeviceArray {
         dlpack::device_of(self.0.exchange.device())
     }
 
-    /// Every consumer takes the unversioned capsule, so `max_version` changes nothing.
+    /// Lends the array on its own GPU, or gives a copy on the host.
     #[pyo3(signature = (*, stream=None, max_version=None, dl_device=None, copy=None))]
     fn __dlpack__<'py>(
         &self,
         py: Python<'py>,
         stream: Option<isize>,
-        #[expect(unused_variables)] max_version: Option<(u32, u32)>,
+        max_version: Option<(u32, u32)>,
         dl_device: Option<(i32, i32)>,
         copy: Option<bool>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let device = self.__dlpack_device__();
-        if copy == Some(true)
-            || dl_device.is_some_and(|it| it != device)
-            || self.0.element.narrow().is_some()
-        {
+        if dl_device == Some((dlpack::CPU, 0)) && copy != Some(false) {
+            let keywords = [("max_version", max_version)].into_py_dict(py)?;
+            return self.numpy(py)?.call_method("__dlpack__", (), Some(&keywords));
+        }
+        if copy == Some(true) || dl_device.is_some_and(|it| it != device) {
             return Err(PyBufferError::new_err(
-                "only a view of a plain type, on its own GPU, can be lent",
+                "the array can only be lent on its own GPU, or copied to the host",
             ));
         }
         // With -1 the consumer does the ordering.
@@ -238,11 +244,11 @@ impl DeviceArray {
                 consumers.push(stream);
             }
         }
-        dlpack::export(py, &self.0.tensor, device, Box::new(self.0.clone()))
+        dlpack::export(py, (&self.0.elements, device), max_version, Box::new(self.0.clone()))
     }
 
     fn __repr__(&self) -> String {
-        format!("DeviceArray({:?})", self.0.tensor)
+        format!("DeviceArray({:?})", self.0.elements.tensor)
     }
 }
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import graphs
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -120,6 +121,18 @@ def test_dlpack_goes_both_ways_in_stream_order(stream: Stream) -> None:
     assert_array_equal(session.run(None, {"x": ZEROS})[0], ZEROS, strict=True)
     stream.wait()
     assert_array_equal(copied, 2 * X)
+
+
+def test_dlpack_with_and_without_versions() -> None:
+    x = migraphx.DeviceArray(X)
+    assert '"dltensor"' in repr(x.__dlpack__())
+    assert '"dltensor_versioned"' in repr(x.__dlpack__(max_version=(1, 0)))
+    old = Foreign(x)
+    old.__dlpack__ = lambda stream: x.__dlpack__(stream=stream)  # type: ignore[assignment, misc]
+    assert migraphx.DeviceArray(old).data_ptr() == x.data_ptr()
+    assert_array_equal(np.from_dlpack(x, device="cpu"), X)
+    small = migraphx.DeviceArray(X.astype(ml_dtypes.float8_e5m2))
+    assert migraphx.DeviceArray(Foreign(small)).dtype == small.dtype
 
 
 def test_bound_buffers_may_be_updated_in_place_or_unaligned() -> None:

@@ -56,3 +56,13 @@ def test_views_are_copied_or_refused() -> None:
     assert torch.equal(torch.from_dlpack(session.run(None, {"x": x[1:]})[0]), 2 * x[1:])
     with pytest.raises(ValueError, match="contiguous"):
         session.run(None, {"x": x[::2]})
+
+
+def test_other_types_and_empty_tensors_pass_both_ways() -> None:
+    import torch
+
+    for dtype in torch.bool, torch.int64, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2:
+        for shape in (), (0, 3), (2, 3):
+            x = torch.ones(shape, device="cuda").to(dtype)
+            y = torch.from_dlpack(hipwright.DeviceArray(x))
+            assert y.dtype == dtype and torch.equal(y.float(), x.float())
