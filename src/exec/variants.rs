@@ -132,7 +132,9 @@ impl Context {
             let shapes = arguments.iter().map(|(name, given)| (name.clone(), given.shape().into()));
             Findings { shapes: Some(shapes.collect()), is_exact, answers: Vec::new() }
         };
-        let is_open = self.executable.0.pending == Some(Pending::Inputs);
+        let overrides_default = arguments.len() > self.executable.parameters().len()
+            && self.executable.ports().defaults.iter().any(|it| arguments.contains_key(&it.0.name));
+        let is_open = overrides_default || self.executable.0.pending == Some(Pending::Inputs);
         let first = match self.follow(
             if is_open { with_shapes(false) } else { Findings::default() },
             arguments,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Module, Symbol};
+use super::{Module, Symbol, Type};
 use crate::tensor::Narrow;
 use crate::{Result, Tensor};
 
@@ -29,6 +29,8 @@ pub struct Program {
 pub struct Ports {
     pub inputs: Vec<Port>,
     pub outputs: Vec<Port>,
+    /// Inputs with a default value. Each is a constant, except in a run that gives it.
+    pub defaults: Vec<(Port, Type)>,
 }
 
 /// One input or output of a model.
@@ -101,6 +103,7 @@ impl From<Module> for Program {
         let output_names: Vec<_> =
             (0..main.outputs.len()).map(|position| format!("output_{position}")).collect();
         let ports = Ports {
+            defaults: Vec::new(),
             inputs: main.parameters().map(|(_, name, _)| Port::of_tensor(name)).collect(),
             outputs: output_names.iter().map(|name| Port::of_tensor(name)).collect(),
         };

@@ -16,8 +16,11 @@ use crate::{Error, Result};
 pub fn import(model: &Model, options: &ImportOptions, findings: &Findings) -> Result<Program> {
     let graph = &model.graph;
     let stored: BTreeSet<_> = graph.initializer_names().collect();
-    let inputs: Vec<_> =
-        graph.input.iter().filter(|input| !stored.contains(&*input.name)).collect();
+    // Before version 4, every constant had to be listed among the inputs.
+    let has_defaults = model.ir_version >= 4;
+    let is_fed = |name| findings.shapes.as_ref().is_some_and(|shapes| shapes.contains_key(name));
+    let (inputs, defaults): (Vec<_>, Vec<_>) = (graph.input.iter())
+        .partition(|input| !stored.contains(&*input.name) || has_defaults && is_fed(&input.name));
     check_names(&inputs, options)?;
     require!(!graph.output.is_empty(), "the graph has no outputs");
 
@@ -36,6 +39,8 @@ pub fn import(model: &Model, options: &ImportOptions, findings: &Findings) -> Re
             input.name
         );
     }
+    program.ports.defaults =
+        defaults.into_iter().filter(|_| has_defaults).filter_map(default).collect();
     program.ports.outputs = graph.output.iter().map(|output| port(output).0).collect();
     program.output_names = graph.output.iter().map(|output| output.name.clone()).collect();
     program.ranges = parameters.ranges;
@@ -100,6 +105,17 @@ fn port(info: &ValueInfoProto) -> (Port, Option<&TensorTypeProto>) {
         Port { name: info.name.clone(), is_optional, is_sequence, ..Port::default() },
         element.tensor_type.as_ref(),
     )
+}
+
+fn default(input: &ValueInfoProto) -> Option<(Port, Type)> {
+    let (port, ty) = port(input);
+    let element = ElementType::from_code(ty?.elem_type).ok()?;
+    let size = |dim: &DimensionProto| dim.dim_value.map_or(Dim::symbol(&dim.dim_param), Dim::from);
+    let shape = ty?.shape.iter().flat_map(|shape| &shape.dim).map(size);
+    Some((
+        Port { tensors: 1, narrow: element.narrow(), ..port },
+        Type::new(element.storage(), shape),
+    ))
 }
 
 /// A misspelt name in an option would otherwise be ignored.

@@ -24,6 +24,7 @@ pub struct Model {
     pub graph: GraphProto,
     pub opsets: Vec<OperatorSetIdProto>,
     pub metadata: Metadata,
+    pub ir_version: i64,
     /// Absent for a model in memory.
     pub data: Option<Arc<DataFiles>>,
     functions: FxHashMap<(String, String, String), FunctionProto>,
@@ -65,6 +66,7 @@ impl Model {
             graph,
             opsets: proto.opset_import,
             metadata,
+            ir_version: proto.ir_version,
             data,
             functions: functions.collect(),
         };

@@ -15,6 +15,8 @@ pub struct Signature {
 pub struct Interface {
     pub inputs: Vec<Signature>,
     pub outputs: Vec<Signature>,
+    /// The inputs that a run may leave out.
+    pub defaults: Vec<Signature>,
     pub metadata: Metadata,
     /// Every symbol of the inputs. One without a range counts as 1, as it does in MIGraphX.
     ranges: BTreeMap<Symbol, SizeRange>,
@@ -32,6 +34,12 @@ impl Interface {
         Self {
             inputs: signatures(&ports.inputs, inputs()),
             outputs: signatures(&ports.outputs, outputs),
+            defaults: ports
+                .defaults
+                .iter()
+                .cloned()
+                .map(|(port, ty)| Signature { port, ty: Some(ty) })
+                .collect(),
             metadata: program.metadata.clone(),
             ranges,
         }

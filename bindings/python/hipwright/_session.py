@@ -134,8 +134,8 @@ class InferenceSession:
         return [_node_arg(*signature) for signature in self._model.outputs]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        """None: an input that has an initializer is compiled as a constant."""
-        return []
+        """These are constants, so a run that feeds one compiles a variant of the model."""
+        return [_node_arg(*signature) for signature in self._model.defaults]
 
     def get_modelmeta(self) -> ModelMetadata:
         return ModelMetadata(*self._model.metadata)

@@ -131,6 +131,13 @@ impl Model {
     }
 
     #[getter]
+    fn defaults<'py>(&self, py: Python<'py>) -> PyResult<Vec<Signature<'py>>> {
+        let model = self.lock(py);
+        let defaults = model.interface().defaults.iter().map(|it| (it.port.name.clone(), it));
+        defaults.map(|it| signature(py, model.interface(), it)).collect()
+    }
+
+    #[getter]
     fn outputs<'py>(&self, py: Python<'py>) -> PyResult<Vec<Signature<'py>>> {
         let model = self.lock(py);
         let outputs = model.interface().outputs.iter().map(|it| (it.port.name.clone(), it));

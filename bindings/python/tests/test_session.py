@@ -118,3 +118,15 @@ def test_the_documented_examples_run(page: str, pytestconfig: pytest.Config) -> 
     assert examples
     for code in examples:
         subprocess.run([sys.executable, "-c", code], cwd=root, check=True)
+
+
+def test_an_initializer_that_is_an_input_is_its_default() -> None:
+    model = graphs.model(
+        "g (float[n] x, float[1] w) => (float[n] y) <float[1] w = {2}> { y = Mul(x, w) }"
+    )
+    x, w = np.ones(2, np.float32), np.array([5], np.float32)
+    for session in hipwright.InferenceSession(model), onnxruntime.InferenceSession(model):
+        (default,) = session.get_overridable_initializers()
+        assert (default.name, default.type, default.shape) == ("w", "tensor(float)", [1])
+        for feed, y in ({"x": x}, 2), ({"x": x, "w": w}, 5), ({"x": x}, 2):
+            assert session.run(None, feed)[0].tolist() == [y, y]
