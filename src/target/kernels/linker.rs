@@ -93,7 +93,8 @@ impl Linker {
             self.linked += 1;
         }
         let results = problem.likely(&problem.results());
-        Variant { results, microseconds: *microseconds, is_wide: problem.is_wide, buffers, kernels }
+        let (forecast, is_wide) = (solution.forecast.clone(), problem.is_wide);
+        Variant { results, microseconds: *microseconds, forecast, is_wide, buffers, kernels }
     }
 
     /// If an equal kernel came before, points `buffers` at its results. An element of a plan's

@@ -29,5 +29,5 @@ pub use fields::Fields;
 pub use index::{Indexer, PrintSizes};
 pub use kernel::{Field, Kernel};
 pub use loops::{Lanes, Loops, power_of_two_factor};
-pub use problem::{Candidate, INDEX_LIMIT, Machine, Operand, Problem, Solution};
+pub use problem::{Candidate, Forecast, INDEX_LIMIT, Machine, Operand, Problem, Solution};
 pub use text::{dump_file, file_stem, indent, stored_type};

@@ -1,5 +1,7 @@
 //! A step on its own, and the ways to carry it out.
 
+use std::sync::Arc;
+
 use super::Kernel;
 use crate::ir::{Dim, Sizes};
 use crate::plan::{BufferId, Expr, Home, Plan, Region, Role, Step, Work};
@@ -134,9 +136,17 @@ pub struct Solution<'a, D> {
     /// The problem, with scratch buffers after its own.
     pub problem: Problem<'a, D>,
     pub kernels: Vec<Kernel>,
+    pub forecast: Option<Forecast>,
 }
 
-impl<D: Machine> Solution<'_, D> {
+/// The microseconds that a solution should take at other sizes than it was chosen for.
+pub type Forecast = Arc<dyn Fn(&Sizes) -> Option<f64> + Send + Sync>;
+
+impl<'a, D: Machine> Solution<'a, D> {
+    pub fn empty(problem: &Problem<'a, D>) -> Self {
+        Self { problem: problem.clone(), kernels: Vec::new(), forecast: None }
+    }
+
     /// Adds an uninitialised buffer that lives while the step runs.
     pub fn scratch(&mut self, dtype: DType, elements: Dim) -> BufferId {
         self.problem.buffers.push(Operand {
@@ -151,7 +161,8 @@ impl<D: Machine> Solution<'_, D> {
     /// Adds the cost model's choice of kernels for a region over this solution's buffers.
     pub fn run(&mut self, region: Region) -> Result<()> {
         let problem = Problem { work: Work::Region(region), ..self.problem.clone() };
-        (D::candidates(&problem)?[0].build)(self)
+        // A forecast for a part is none for the whole.
+        (D::candidates(&problem)?[0].build)(self).map(|()| self.forecast = None)
     }
 
     /// The microseconds that [`Self::run`] would add.
@@ -210,7 +221,7 @@ impl<'a, D: Machine> Candidate<'a, D> {
     }
 
     pub fn solve<'d>(&self, problem: &Problem<'d, D>) -> Result<Solution<'d, D>> {
-        let mut solution = Solution { problem: problem.clone(), kernels: Vec::new() };
+        let mut solution = Solution::empty(problem);
         (self.build)(&mut solution)?;
         Ok(solution)
     }

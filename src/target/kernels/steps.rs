@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashSet;
 
-use super::{INDEX_LIMIT, Kernel};
+use super::{Forecast, INDEX_LIMIT, Kernel};
 use crate::ir::{Dim, Origins, Sizes};
 use crate::plan::BufferId;
 use crate::{Error, ErrorKind, Result, Tensor};
@@ -35,6 +35,7 @@ pub struct Variant {
     /// How many results the step has in that bucket.
     pub results: f64,
     pub microseconds: f64,
+    pub forecast: Option<Forecast>,
     pub is_wide: bool,
     /// The program's buffer for each of the solution's.
     pub buffers: Vec<BufferId>,
@@ -50,7 +51,7 @@ pub struct Linked {
 }
 
 impl Step {
-    /// The nearest variant, and how many times its bucket's results there are. Nothing if none.
+    /// The variant that suits the sizes, and how many times its bucket's results there are. Nothing if none.
     pub fn variant(&self, sizes: &Sizes) -> Result<Option<(&Variant, f64)>> {
         let results = self.results.evaluate_extent(sizes)?;
         if results == 0 {
@@ -63,10 +64,20 @@ impl Step {
         let distance = |variant: &&Variant| (variant.results.max(1.0) / results as f64).ln().abs();
         let fitting =
             self.variants.iter().filter(|variant| variant.is_wide || largest < INDEX_LIMIT);
-        let nearest = fitting.min_by(|a, b| distance(a).total_cmp(&distance(b)));
-        nearest
-            .map(|variant| Some((variant, results as f64 / variant.results.max(1.0))))
-            .ok_or_else(|| {
+        let nearest = |on_its_side: &dyn Fn(f64) -> bool| {
+            let side = fitting.clone().filter(|variant| on_its_side(variant.results));
+            side.min_by(|a, b| distance(a).total_cmp(&distance(b)))
+        };
+        // A few more tiles than a bucket has can take a whole further wave, so the nearer of two
+        // buckets is not always the faster.
+        let neighbours = [nearest(&|it| it <= results as f64), nearest(&|it| it >= results as f64)];
+        let forecast = |variant: Option<&Variant>| variant?.forecast.as_ref()?(sizes);
+        let best = match neighbours.map(forecast) {
+            [Some(below), Some(above)] => neighbours[usize::from(above < below)],
+            _ => nearest(&|_| true),
+        };
+        best.map(|variant| Some((variant, results as f64 / variant.results.max(1.0)))).ok_or_else(
+            || {
                 let message = format!(
                     "a symbolic size comes to {largest} elements, and the limit is {INDEX_LIMIT}"
                 );
@@ -74,7 +85,8 @@ impl Step {
                 Error::new(ErrorKind::SizeMismatch, message)
                     .at_nodes(&self.origins)
                     .help("fix the sizes, which allows 64-bit indices")
-            })
+            },
+        )
     }
 }
 

@@ -40,7 +40,7 @@ impl<'a> Bench<'a> {
 
     pub fn run(
         &mut self,
-        Solution { problem, kernels }: &Solution<Facts>,
+        Solution { problem, kernels, .. }: &Solution<Facts>,
         estimate: f64,
     ) -> Result<(f64, Vec<Tensor>)> {
         let (device, mut lengths) = (self.pipelines.device, Vec::new());

@@ -41,7 +41,7 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Result<Vec<Candi
     let is_deep = depth >= 16 * LEAST_DEPTH && room >= 4;
     let counts = (room / 4 + 1..=room).rev().filter(|_| is_deep).filter(is_useful).take(2);
     let candidate = |slices: usize| {
-        let mut trial = Solution { problem: problem.clone(), kernels: Vec::new() };
+        let mut trial = Solution::empty(problem);
         let work = Work::Region(cut(&mut trial, region, position, slices, acc).0);
         let batched = Problem { work, ..trial.problem };
         let microseconds = super::candidates(&batched)?[0].microseconds + SUMMING_MICROSECONDS;

@@ -58,7 +58,7 @@ pub fn candidates<'a>(problem: &Problem, primitive: &'a Primitive) -> Vec<Candid
         }));
     }
 
-    let mut unpacked = Solution { problem: problem.clone(), kernels: Vec::new() };
+    let mut unpacked = Solution::empty(problem);
     let region = product.contraction(unpacked.scratch(dtype, (columns * depth).into()));
     let effort = Effort {
         blocks: weights / (8 * UNPACKING_THREADS) as f64,

@@ -18,6 +18,7 @@ use crate::target::gpu::codegen::{
     epilogue_lanes, function, stored_type,
 };
 use crate::target::gpu::driver::{DeviceFacts, Family};
+use crate::target::kernels::Forecast;
 use crate::{DType, Result};
 
 pub(super) const HEADER: &str = include_str!("../../../../../kernels/hopper.hip");
@@ -73,7 +74,7 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Vec<Candidate<'a
     let by_column = region.varies_along(region.loops_of(Role::Column));
     let packs_right = must_pack(problem, &right);
     let gathers = left.as_matrices().is_none() && left.can_gather();
-    let work = Arc::new(Workload {
+    let work = Workload {
         batches,
         rows,
         columns,
@@ -101,7 +102,7 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Vec<Candidate<'a
             .stores
             .iter()
             .any(|store| problem.buffers[store.access.buffer].moment_parts.is_some()),
-    });
+    };
     let packs_left = left.as_it_lies().is_none() && !work.gathers;
     let packed =
         if packs_left { (batches * rows * dtype.size()) as f64 * depth as f64 } else { 0.0 };
@@ -111,15 +112,27 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Vec<Candidate<'a
         return Vec::new();
     }
     let packing = if packs_left { 2.0 + packed * 1.5e-6 } else { 0.0 };
+    let estimated = Tiling::estimated(&work);
+    let best = estimated.iter().map(|(_, time)| *time).fold(f64::INFINITY, f64::min);
     let candidate = |(tiling, microseconds): (Tiling, f64)| {
-        let work = work.clone();
         let candidate =
             Candidate::new(tiling.to_string(), packing + microseconds, move |solution| {
+                solution.forecast = Some(forecast(region, tiling, work, packing + best));
                 build(solution, [left, right], tiling, &work)
             });
         Candidate { is_relaunch: tiling.is_spread, ..candidate }
     };
-    Tiling::estimated(&work).into_iter().map(candidate).collect()
+    estimated.into_iter().map(candidate).collect()
+}
+
+/// Whichever tiling wins its trials is taken to be as fast as the best estimate, `at_likely_sizes`.
+fn forecast(region: &Region, tiling: Tiling, work: Workload, at_likely_sizes: f64) -> Forecast {
+    let extents = [Role::Batch, Role::Row, Role::Column].map(|role| region.extent(role));
+    let scale = at_likely_sizes / tiling.microseconds(&work);
+    Arc::new(move |sizes| {
+        let [batches, rows, columns] = extents.each_ref().map(|it| it.evaluate_extent(sizes).ok());
+        Some(scale * tiling.microseconds(&work.resized([batches?, rows?, columns?])))
+    })
 }
 
 /// Weights are packed for wider stores, and f32 is split.

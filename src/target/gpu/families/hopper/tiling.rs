@@ -38,6 +38,7 @@ const LOAD_CYCLES: f64 = 1100.0;
 const POWER_BOUND_MICROSECONDS: f64 = 20.0;
 
 /// What the choice of a tiling depends on, at the likely sizes.
+#[derive(Clone, Copy)]
 pub struct Workload {
     pub batches: usize,
     pub rows: usize,
@@ -68,8 +69,16 @@ pub struct Workload {
     pub is_unaligned: bool,
 }
 
+impl Workload {
+    pub fn resized(&self, [batches, rows, columns]: [usize; 3]) -> Self {
+        let lines = |work: &Self| (work.batches * (work.rows + work.columns)) as f64;
+        let resized = Self { batches, rows, columns, ..*self };
+        Self { operand_bytes: self.operand_bytes * lines(&resized) / lines(self), ..resized }
+    }
+}
+
 /// For the epilogue's inputs in one patch.
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub struct InputRegisters {
     /// Those that depend on the column alone.
     pub columns: usize,
