@@ -15,6 +15,7 @@ pub mod lines;
 pub mod linker;
 mod loops;
 pub mod made_up;
+mod points;
 pub mod posing;
 mod problem;
 pub mod reduction;
@@ -26,8 +27,9 @@ mod text;
 
 pub use arithmetic::{Arithmetic, accumulator};
 pub use fields::Fields;
-pub use index::{Indexer, PrintSizes};
+pub use index::PrintSizes;
 pub use kernel::{Field, Kernel};
 pub use loops::{Lanes, Loops, power_of_two_factor};
+pub use points::Points;
 pub use problem::{Candidate, Forecast, INDEX_LIMIT, Machine, Operand, Problem, Solution};
 pub use text::{dump_file, file_stem, indent, stored_type};

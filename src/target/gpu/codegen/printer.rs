@@ -1,16 +1,13 @@
 //! Prints a region's loads, arithmetic and stores for a few consecutive points, its lanes.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use super::scalar::apply;
-use super::{Lanes, Loops, Source, literal, power_of_two_factor, stored_type, value_type};
+use super::{Lanes, Loops, Source, literal, stored_type, value_type};
 use crate::DType;
 use crate::ir::Dim;
 use crate::plan::{Access, Affine, Expr, ExprId, Guard, Load, Region, Store};
-use crate::target::kernels::{Arithmetic, Indexer};
-
-/// The widest load or store.
-const CHUNK_BYTES: usize = 16;
+use crate::target::kernels::Points;
 
 /// A static member function with `p` as its first parameter.
 pub fn function(result: &str, name: &str, parameters: &str, body: &str) -> String {
@@ -22,26 +19,14 @@ pub fn function(result: &str, name: &str, parameters: &str, body: &str) -> Strin
 
 pub struct Printer<'s, 'a> {
     pub source: &'s mut Source<'a>,
-    region: &'s Region,
-    indexer: Indexer<'s>,
-    lanes: Lanes,
-    arithmetic: Arithmetic<'s>,
-    varies_by_lane: Vec<bool>,
+    points: Points<'s>,
     /// Values that are not computed here: the array that holds each, and whether it has all lanes.
     held: BTreeMap<ExprId, (String, bool)>,
 }
 
 impl<'s, 'a> Printer<'s, 'a> {
     pub fn new(source: &'s mut Source<'a>, region: &'s Region, loops: Loops, lanes: Lanes) -> Self {
-        Self {
-            source,
-            region,
-            indexer: Indexer::new(region, loops),
-            lanes,
-            arithmetic: Arithmetic::new(region),
-            varies_by_lane: lanes.varying(region),
-            held: BTreeMap::new(),
-        }
+        Self { source, points: Points::new(region, loops, lanes), held: BTreeMap::new() }
     }
 
     /// Says that `array[lane]`, or `array[0]` without `has_lanes`, is the value of an expression.
@@ -52,14 +37,14 @@ impl<'s, 'a> Printer<'s, 'a> {
     /// The loads that can be made before any arithmetic on a total or a product, and that are
     /// needed for more than a lookup.
     pub fn early_loads(&self) -> Vec<ExprId> {
-        let body = &self.region.body;
+        let body = &self.points.region.body;
         let mut is_late = Vec::with_capacity(body.len());
         for typed in body {
             let inherited = typed.expr.operands().iter().any(|&operand| is_late[operand]);
             is_late.push(inherited || matches!(typed.expr, Expr::Reduce(..) | Expr::Product));
         }
         let mut is_used = vec![false; body.len()];
-        self.region.stores.iter().for_each(|store| is_used[store.value] = true);
+        self.points.region.stores.iter().for_each(|store| is_used[store.value] = true);
         let is_early = |id: usize| matches!(body[id].expr, Expr::Load(_)) && !is_late[id];
         for id in (0..body.len()).rev() {
             if is_used[id] && !is_early(id) {
@@ -80,7 +65,7 @@ impl<'s, 'a> Printer<'s, 'a> {
         let mut members = String::new();
         for &id in loads {
             let count = self.lanes_of(self.load_of(id));
-            let stored = stored_type(self.region.body[id].dtype);
+            let stored = stored_type(self.points.region.body[id].dtype);
             members += &format!("Pack<{stored}, {count}> v{id};\n");
             self.hold(id, format!("{variable}.v{id}"), count > 1);
         }
@@ -94,7 +79,7 @@ impl<'s, 'a> Printer<'s, 'a> {
         let (mut indices, mut together, mut by_lane) = (Vec::new(), String::new(), String::new());
         for id in loads {
             let load = self.load_of(*id);
-            if self.is_uniform(load) {
+            if self.points.is_uniform(load) {
                 indices.extend(load.lookups.iter().map(|lookup| lookup.index));
                 together += &self.guarded_load(load, self.lanes_of(load), false, &held[id].0);
             } else {
@@ -109,17 +94,14 @@ impl<'s, 'a> Printer<'s, 'a> {
 
     /// How many lanes a load's pack has: one if all would be equal.
     pub fn lanes_of(&self, load: &Load) -> usize {
-        let mut indices = load.guards.iter().map(|guard| &guard.index).chain([&load.access.at]);
-        let varies = indices.any(|affine| self.lanes.stride(affine) != 0)
-            || load.lookups.iter().any(|lookup| self.varies_by_lane[lookup.index]);
-        if varies { self.lanes.count } else { 1 }
+        self.points.loaded_lanes(load)
     }
 
     /// Statements that assign a load's pack to `target`.
     pub fn load(&mut self, load: &Load, target: &str) -> String {
         let count = self.lanes_of(load);
         let indices: Vec<_> = load.lookups.iter().map(|lookup| lookup.index).collect();
-        if self.is_uniform(load) {
+        if self.points.is_uniform(load) {
             let pack = self.guarded_load(load, count, false, target);
             return self.after_values(&indices, pack);
         }
@@ -133,14 +115,9 @@ impl<'s, 'a> Printer<'s, 'a> {
     /// Runs `statements` for `count` lanes, with `v{id}` defined for each root. What all lanes share
     /// comes before the loop: compilers do not merge copies of code that has a branch.
     pub fn for_lanes(&mut self, count: usize, roots: &[ExprId], statements: &str) -> String {
-        let (mut needed, mut pending) = (BTreeSet::new(), roots.to_vec());
-        while let Some(id) = pending.pop() {
-            if needed.insert(id) && !self.held.contains_key(&id) {
-                pending.extend(self.region.body[id].expr.operands());
-            }
-        }
+        let needed = self.points.sources(roots.iter().copied(), |id| self.is_held(id));
         let (own, shared): (Vec<_>, Vec<_>) =
-            needed.into_iter().partition(|&id| self.varies_by_lane[id]);
+            needed.into_iter().partition(|&id| self.points.varies(id));
         let [shared, own] =
             [shared, own].map(|ids| ids.into_iter().map(|id| self.value(id)).collect::<String>());
         let lanes = format!("FOR_LANES({count}) {{\n{own}{statements}}}\n");
@@ -149,7 +126,7 @@ impl<'s, 'a> Printer<'s, 'a> {
 
     /// Whether an expression may differ between lanes.
     pub fn varies_by_lane(&self, id: ExprId) -> bool {
-        self.varies_by_lane[id]
+        self.points.varies(id)
     }
 
     pub fn is_held(&self, id: ExprId) -> bool {
@@ -162,22 +139,24 @@ impl<'s, 'a> Printer<'s, 'a> {
         let (mut roots, mut lanes) = (Vec::new(), 1);
         for (number, &Store { access, value }) in stores.iter().enumerate() {
             let dtype = self.dtype_of(access);
-            let count = if self.lanes.stride(&access.at) == 0 { 1 } else { self.lanes.count };
-            let is_load = matches!(self.region.body[*value].expr, Expr::Load(_));
+            let count = self.points.stored_lanes(access);
+            let is_load = matches!(self.points.region.body[*value].expr, Expr::Load(_));
             let pack = match self.held.get(value) {
                 // A copy keeps its bits, and needs no conversion.
                 Some((pack, has_lanes)) if is_load && *has_lanes == (count > 1) => pack.clone(),
                 _ => {
                     arrays += &format!("{} result{number}[{count}];\n", value_type(dtype));
-                    let (lane, value) =
-                        (if count > 1 { "lane" } else { "0" }, self.arithmetic.unrounded(*value));
+                    let (lane, value) = (
+                        if count > 1 { "lane" } else { "0" },
+                        self.points.arithmetic.unrounded(*value),
+                    );
                     results += &format!("result{number}[{lane}] = v{value};\n");
                     roots.push(value);
                     lanes = lanes.max(count);
                     format!("pack<{}>(result{number})", stored_type(dtype))
                 }
             };
-            let run = self.lanes.run(&access.at, CHUNK_BYTES / dtype.size());
+            let run = self.points.run(access, dtype);
             let (pointer, index) = (self.source.write(access.buffer), self.index(&access.at));
             let stride = self.stride_argument(&access.at, count);
             writes += &format!("store<{run}>({pointer} + ({index}), {pack}{stride});\n");
@@ -190,19 +169,19 @@ impl<'s, 'a> Printer<'s, 'a> {
 
     /// An index at the first lane, as an `index_t`.
     pub fn index(&mut self, affine: &Affine) -> String {
-        self.indexer.index(self.source, affine)
+        self.points.indexer.index(self.source, affine)
     }
 
     /// A function that gives the product of these loops' extents.
     pub fn extent(&mut self, name: &str, loops: &[usize]) -> String {
         let extent =
-            Dim::product(loops.iter().map(|&position| &self.region.loops[position].extent));
+            Dim::product(loops.iter().map(|&position| &self.points.region.loops[position].extent));
         function("index_t", name, "", &format!("return {};", self.source.size(&extent)))
     }
 
     /// Defines the struct `name` with `LANES`, `Row`, `locate` and these members.
     pub fn finish(self, name: &str, members: &str) {
-        let Self { source, indexer, lanes, .. } = self;
+        let Self { source, points: Points { indexer, lanes, .. }, .. } = self;
         let (mut fields, mut body) = (String::new(), String::from("Row row = {};\n"));
         for (number, value) in indexer.row_members(source).iter().enumerate() {
             fields += &format!("index_t at{number};\n");
@@ -218,19 +197,13 @@ impl<'s, 'a> Printer<'s, 'a> {
         ));
     }
 
-    /// Whether one test of its guards and lookups serves all lanes.
-    fn is_uniform(&self, load: &Load) -> bool {
-        load.guards.iter().all(|guard| self.lanes.agree_on(guard))
-            && !load.lookups.iter().any(|lookup| self.varies_by_lane[lookup.index])
-    }
-
     /// Puts statements in a scope that has these values at the first lane.
     fn after_values(&mut self, roots: &[ExprId], statements: String) -> String {
         if roots.is_empty() { statements } else { self.for_lanes(1, roots, &statements) }
     }
 
     fn load_of(&self, id: ExprId) -> &'s Load {
-        match &self.region.body[id].expr {
+        match &self.points.region.body[id].expr {
             Expr::Load(load) => load,
             _ => unreachable!("only loads are fetched"),
         }
@@ -241,13 +214,13 @@ impl<'s, 'a> Printer<'s, 'a> {
     }
 
     fn value(&mut self, id: ExprId) -> String {
-        let typed = &self.region.body[id];
+        let typed = &self.points.region.body[id];
         let mut before = String::new();
         let value = match (self.held.get(&id), &typed.expr) {
             (Some((array, has_lanes)), _) => {
                 format!(
                     "{array}[{}]",
-                    if *has_lanes && self.varies_by_lane[id] { "lane" } else { "0" }
+                    if *has_lanes && self.points.varies(id) { "lane" } else { "0" }
                 )
             }
             (_, Expr::Constant(scalar)) => literal(*scalar),
@@ -255,7 +228,7 @@ impl<'s, 'a> Printer<'s, 'a> {
                 let moving = self.lane_index(&Affine { offset: Dim::ZERO, ..affine.clone() });
                 format!("i64({moving}) + {}", self.source.wide_size(&affine.offset))
             }
-            (_, Expr::Apply(op, operands)) => apply(&self.arithmetic, id, *op, operands),
+            (_, Expr::Apply(op, operands)) => apply(&self.points.arithmetic, id, *op, operands),
             (_, Expr::Load(load)) => {
                 let read = self.guarded_load(load, 1, true, &format!("one{id}"));
                 before = format!("Pack<{}, 1> one{id};\n{read}", stored_type(typed.dtype));
@@ -270,7 +243,7 @@ impl<'s, 'a> Printer<'s, 'a> {
     fn guarded_load(&mut self, load: &Load, count: usize, from_lane: bool, target: &str) -> String {
         let index_of = if from_lane { Self::lane_index } else { Self::index };
         let dtype = self.dtype_of(&load.access);
-        let mut run = self.lanes.run(&load.access.at, count.min(CHUNK_BYTES / dtype.size()));
+        let run = self.points.loaded_run(load, dtype).min(count);
         let mut index = index_of(self, &load.access.at);
         let mut conditions = Vec::new();
         for Guard { index, bound } in &load.guards {
@@ -287,7 +260,6 @@ impl<'s, 'a> Printer<'s, 'a> {
             conditions.push(format!("resolve(v{}, {bound}, place{number}, {fault})", lookup.index));
             index += &format!(" + place{number} * {}", self.source.size(&lookup.stride));
             places.push(format!("place{number}"));
-            run = power_of_two_factor(&lookup.stride, run);
         }
         let (pointer, stride) =
             (self.source.read(load.access.buffer), self.stride_argument(&load.access.at, count));
@@ -309,12 +281,12 @@ impl<'s, 'a> Printer<'s, 'a> {
     }
 
     fn lane_index(&mut self, affine: &Affine) -> String {
-        let (first, stride) = (self.index(affine), self.lanes.stride(affine));
+        let (first, stride) = (self.index(affine), self.points.lanes.stride(affine));
         if stride == 0 { first } else { format!("{first} + lane * {}", self.source.size(&stride)) }
     }
 
     fn stride_argument(&mut self, affine: &Affine, count: usize) -> String {
-        let stride = self.lanes.stride(affine);
+        let stride = self.points.lanes.stride(affine);
         if count == 1 || stride == 1 {
             String::new()
         } else {

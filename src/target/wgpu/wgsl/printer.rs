@@ -10,11 +10,8 @@ use crate::DType;
 use crate::ir::{Dim, ScalarOp};
 use crate::plan::{Access, Affine, Expr, ExprId, Load, Region, Store, Typed};
 use crate::target::kernels::cost;
-use crate::target::kernels::{Arithmetic, Indexer, Lanes, Loops, PrintSizes, power_of_two_factor};
+use crate::target::kernels::{Lanes, Loops, Points, PrintSizes};
 use crate::tensor::Scalar;
-
-/// The widest load or store.
-const CHUNK_BYTES: usize = 16;
 
 /// Where an element lies: from bit `shift` of a u32, or in the whole of a `vec2<u32>`.
 #[derive(Clone)]
@@ -61,11 +58,7 @@ pub struct Printer<'s, 'a> {
     pub source: &'s mut Source<'a>,
     /// The value of [`Expr::Product`] in each lane.
     pub products: Vec<String>,
-    region: &'s Region,
-    indexer: Indexer<'s>,
-    lanes: Lanes,
-    arithmetic: Arithmetic<'s>,
-    varies_by_lane: Vec<bool>,
+    points: Points<'s>,
     /// The expressions that have variables in this scope, with the bits of those that are loads.
     defined: BTreeMap<ExprId, Vec<Bits>>,
     chunks_read: usize,
@@ -77,11 +70,7 @@ impl<'s, 'a> Printer<'s, 'a> {
         Self {
             source,
             products: Vec::new(),
-            region,
-            indexer: Indexer::new(region, loops),
-            lanes,
-            arithmetic: Arithmetic::new(region),
-            varies_by_lane: lanes.varying(region),
+            points: Points::new(region, loops, lanes),
             defined: BTreeMap::new(),
             chunks_read: 0,
             text: String::new(),
@@ -102,12 +91,12 @@ impl<'s, 'a> Printer<'s, 'a> {
     }
 
     pub fn variable(&self, id: ExprId, lane: usize) -> String {
-        format!("v{id}_{}", if self.varies_by_lane[id] { lane } else { 0 })
+        format!("v{id}_{}", if self.points.varies(id) { lane } else { 0 })
     }
 
     /// How many variables an expression has.
     pub fn lanes_of(&self, id: ExprId) -> usize {
-        if self.varies_by_lane[id] { self.lanes.count } else { 1 }
+        if self.points.varies(id) { self.points.lanes.count } else { 1 }
     }
 
     /// Gives an expression its variables, from its value in each lane.
@@ -121,18 +110,13 @@ impl<'s, 'a> Printer<'s, 'a> {
 
     /// Those of `roots` and of what they are computed from that have no variables yet.
     pub fn missing(&self, roots: impl IntoIterator<Item = ExprId>) -> BTreeSet<ExprId> {
-        let (mut missing, mut pending) = (BTreeSet::new(), Vec::from_iter(roots));
-        while let Some(id) = pending.pop() {
-            if !self.defined.contains_key(&id) && missing.insert(id) {
-                pending.extend(self.region.body[id].expr.operands());
-            }
-        }
-        missing
+        let is_defined = |id| self.defined.contains_key(&id);
+        self.points.sources(roots, is_defined).into_iter().filter(|&id| !is_defined(id)).collect()
     }
 
     pub fn compute(&mut self, roots: impl IntoIterator<Item = ExprId>) {
         for id in self.missing(roots) {
-            let typed = &self.region.body[id];
+            let typed = &self.points.region.body[id];
             match &typed.expr {
                 Expr::Constant(scalar) => self.assign(id, |this, _| this.constant(id, *scalar)),
                 Expr::Product => self.assign(id, |this, lane| this.products[lane].clone()),
@@ -158,18 +142,9 @@ impl<'s, 'a> Printer<'s, 'a> {
 
     /// Loads the first `count` lanes. The indices of lookups must have been computed.
     pub fn load(&mut self, load: &Load, count: usize) -> Vec<Bits> {
-        let mut run = self.run(&load.access).min(count);
-        for lookup in &load.lookups {
-            run = if self.varies_by_lane[lookup.index] {
-                1
-            } else {
-                power_of_two_factor(&lookup.stride, run)
-            };
-        }
-        if !load.guards.iter().all(|guard| self.lanes.agree_on(guard)) {
-            run = 1;
-        }
-        let size = self.dtype_of(&load.access).size();
+        let dtype = self.dtype_of(&load.access);
+        let run = self.points.loaded_run(load, dtype).min(self.run(&load.access)).min(count);
+        let size = dtype.size();
         let mut all = Vec::new();
         for first in (0..count).step_by(run) {
             let chunk = self.read_chunk(load, first, run);
@@ -186,13 +161,14 @@ impl<'s, 'a> Printer<'s, 'a> {
 
     pub fn store<'r>(&mut self, stores: impl IntoIterator<Item = &'r Store> + Clone) {
         // All loads come first, so that they are in flight together.
-        let values = stores.clone().into_iter().map(|store| self.arithmetic.unrounded(store.value));
+        let values =
+            stores.clone().into_iter().map(|store| self.points.arithmetic.unrounded(store.value));
         self.compute(values.collect::<Vec<_>>());
         for Store { access, value } in stores {
-            let (dtype, value) = (self.dtype_of(access), self.arithmetic.unrounded(*value));
-            let count = if self.lanes.stride(&access.at) == 0 { 1 } else { self.lanes.count };
+            let (dtype, value) = (self.dtype_of(access), self.points.arithmetic.unrounded(*value));
+            let count = self.points.stored_lanes(access);
             let is_copy =
-                !self.defined[&value].is_empty() && self.region.body[value].dtype == dtype;
+                !self.defined[&value].is_empty() && self.points.region.body[value].dtype == dtype;
             let element = |lane: usize| match is_copy {
                 true => self.defined[&value][lane % self.lanes_of(value)].clone(),
                 false => Bits { word: encode(dtype, &self.variable(value, lane)), shift: 0 },
@@ -213,7 +189,7 @@ impl<'s, 'a> Printer<'s, 'a> {
 
     /// Defines what has been printed, the struct `{Name}Row`, and `locate_{name}` to make one.
     pub fn finish(self, name: &str) {
-        let members = self.indexer.row_members(self.source);
+        let members = self.points.indexer.row_members(self.source);
         let fields: String = (0..members.len().max(1)).map(|at| format!("at{at}: i32, ")).collect();
         let (function, values) = (name.to_lowercase(), members.join(", "));
         self.source.define(&format!(
@@ -229,7 +205,7 @@ impl<'s, 'a> Printer<'s, 'a> {
         let (dtype, value) = (scalar.dtype(), scalar.to_f64());
         if !dtype.is_float()
             || (value != 0.0 && value.is_finite())
-            || !self.region.body.iter().any(is_factor)
+            || !self.points.region.body.iter().any(is_factor)
         {
             return literal(scalar);
         }
@@ -239,9 +215,9 @@ impl<'s, 'a> Printer<'s, 'a> {
 
     fn apply(&self, id: ExprId, op: ScalarOp, operands: &[ExprId], lane: usize) -> String {
         let names: Vec<_> = operands.iter().map(|&operand| self.variable(operand, lane)).collect();
-        match self.arithmetic.special_function(id, op, operands) {
+        match self.points.arithmetic.special_function(id, op, operands) {
             Some(function) => format!("{function}({})", names.join(", ")),
-            None => apply(op, self.region.body[operands[operands.len() - 1]].dtype, &names),
+            None => apply(op, self.points.region.body[operands[operands.len() - 1]].dtype, &names),
         }
     }
 
@@ -261,7 +237,7 @@ impl<'s, 'a> Printer<'s, 'a> {
             let (bound, code) =
                 (self.source.size(&lookup.bound), self.source.fault(&lookup.origins));
             let (dtype, value) =
-                (self.region.body[lookup.index].dtype, self.variable(lookup.index, first));
+                (self.points.region.body[lookup.index].dtype, self.variable(lookup.index, first));
             let value = apply(ScalarOp::Cast(DType::I64), dtype, &[value]);
             nesting.push(format!(
                 "{{\nlet place{number} = resolve({value}, {bound}, {code});\nif place{number} >= 0 {{"
@@ -290,17 +266,20 @@ impl<'s, 'a> Printer<'s, 'a> {
     /// How many lanes one access can move.
     fn run(&self, access: &Access) -> usize {
         // Each width of a buffer takes a binding of its own.
-        let is_crowded = cost::accesses(self.region).count() >= self.source.problem.device.bindings;
-        let is_shared =
-            || cost::accesses(self.region).filter(|it| it.buffer == access.buffer).count() > 1;
+        let is_crowded =
+            cost::accesses(self.points.region).count() >= self.source.problem.device.bindings;
+        let is_shared = || {
+            cost::accesses(self.points.region).filter(|it| it.buffer == access.buffer).count() > 1
+        };
         if is_crowded && is_shared() {
             return 1;
         }
-        self.lanes.run(&access.at, CHUNK_BYTES / self.dtype_of(access).size())
+        self.points.run(access, self.dtype_of(access))
     }
 
     fn index(&mut self, affine: &Affine, lane: usize) -> String {
-        let (first, stride) = (self.indexer.index(self.source, affine), self.lanes.stride(affine));
+        let (first, stride) =
+            (self.points.indexer.index(self.source, affine), self.points.lanes.stride(affine));
         if lane == 0 || stride == 0 {
             return first;
         }
