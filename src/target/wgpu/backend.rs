@@ -72,6 +72,10 @@ impl Backend for Wgpu {
         if dtype == DType::F16 && self.facts.matrices.is_some() { 8 } else { 4 }
     }
 
+    fn reduces_in_stages(&self) -> bool {
+        true
+    }
+
     fn has_device_memory(&self) -> bool {
         true
     }
