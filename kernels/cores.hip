@@ -34,7 +34,7 @@ template <int LINES, int CHUNKS> struct Panel {
 template <class Element> DEVICE Chunk for_core(const Chunk& chunk) { return chunk; }
 template <class Element> constexpr int CORE_FACTOR = 1;
 
-#ifdef __gfx942__
+#if defined(__gfx942__) && !defined(F8_IS_FNUZ)
 // CDNA 3 reads an fp8 number as half of its value, and its only NaN has the bits of negative zero.
 template <> DEVICE Chunk for_core<f8>(const Chunk& chunk) {
   constexpr u32 SIGNS = 0x80808080;

@@ -10,12 +10,21 @@ DEVICE u32 pack_bf16(f32 low, f32 high) { return bf16_bits(low) | bf16_bits(high
 
 #ifndef HAS_F8_CONVERSION
 DEVICE u32 f8_bits(f32 x) {
+#ifdef F8_IS_FNUZ
+  const f32 magnitude = 2 * fminf(fabsf(x), 240.0f);
+#else
   const f32 magnitude = fminf(fabsf(x), 448.0f);
+#endif
   const u32 bits = reinterpret<u32>(magnitude);
   const u32 normal = ((bits + 0x7ffffu + (bits >> 20 & 1)) >> 20) - (120 << 3);
   // Floats near 2^14 lie as far apart as the subnormal numbers.
   const u32 subnormal = reinterpret<u32>(magnitude + 0x1p14f) & 15;
-  return x != x ? 0x7fu : (magnitude < 0x1p-6f ? subnormal : normal) | (reinterpret<u32>(x) >> 24 & 0x80);
+  const u32 code = (magnitude < 0x1p-6f ? subnormal : normal) | (reinterpret<u32>(x) >> 24 & 0x80);
+#ifdef F8_IS_FNUZ
+  return x != x ? 0x80u : code == 0x80 ? 0 : code;
+#else
+  return x != x ? 0x7fu : code;
+#endif
 }
 DEVICE u32 pack_f8(f32 low, f32 high) { return f8_bits(low) | f8_bits(high) << 8; }
 #endif
@@ -23,7 +32,11 @@ DEVICE u32 pack_f8(f32 low, f32 high) { return f8_bits(low) | f8_bits(high) << 8
 // Moved into an f16, the lowest byte stands for a 256th of its value.
 DEVICE f32 unpack_f8(u32 word) {
   const u32 magnitude = word & 0x7f;
+#ifdef F8_IS_FNUZ
+  return 128.0f * unpack_f16((word & 0xff) == 0x80 ? 0x7fffu : magnitude << 7 | (word & 0x80) << 8, 0);
+#else
   return 256.0f * unpack_f16(magnitude == 0x7f ? 0x7fffu : magnitude << 7 | (word & 0x80) << 8, 0);
+#endif
 }
 
 // Lanes must be known at compile time, as in an unrolled loop. Unused bits are zero.

@@ -19,7 +19,8 @@ typedef unsigned long long u64;
 typedef float f32;
 typedef double f64;
 
-// The narrow floats exist only in memory: arithmetic on them is done in f32. `f8` is OCP's E4M3.
+// The narrow floats exist only in memory: arithmetic on them is done in f32. `f8` is OCP's E4M3,
+// or with F8_IS_FNUZ the form whose bits mean half as much, and whose only NaN is negative zero.
 struct f8 { u8 bits; };
 struct f16 { u16 bits; };
 struct bf16 { u16 bits; };

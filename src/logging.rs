@@ -7,7 +7,16 @@ use std::time::{Duration, Instant};
 pub use tracing::Level;
 use tracing_subscriber::fmt::MakeWriter;
 
-use crate::target::{Progress, ProgressCallback};
+/// How far one stage of a compile has come.
+#[derive(Clone, Copy, Debug)]
+pub struct Progress<'a> {
+    pub stage: &'a str,
+    pub done: usize,
+    pub total: usize,
+}
+
+/// Hears of a compile's progress, possibly from several threads.
+pub type ProgressCallback = Arc<dyn Fn(Progress<'_>) + Send + Sync>;
 
 /// Does `work`, and hands `sink` each line that it logs on this thread, from `INFO` upwards.
 pub fn forward<T>(

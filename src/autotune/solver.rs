@@ -27,9 +27,16 @@ pub(super) fn pose(
     options: &CompileOptions,
 ) -> Result<(Program, CompileOptions)> {
     let useful = if target == Target::Gpu { problem.useful_natives() } else { Natives::default() };
-    let natives =
-        Natives { float8: useful.float8 && target.open(options)?.has_float8_products(), ..useful };
-    let math = MathMode { truncates_f32: natives.xf32, promotes_f8: natives.float8 };
+    let natives = Natives {
+        float8: useful.float8 && target.open(options)?.has_float8_products(),
+        fnuz: useful.fnuz && target.open(options)?.has_fnuz_products(),
+        ..useful
+    };
+    let math = MathMode {
+        truncates_f32: natives.xf32,
+        promotes_f8: natives.float8,
+        f8_is_fnuz: natives.fnuz,
+    };
     let mut options = CompileOptions { offload_copy: false, math, ..options.clone() };
     let (tuning, key) = (&mut options.tuning, ProblemKey::try_from(problem).ok());
     let overridden = tuning.overrides.take().zip(key).and_then(|(rows, key)| rows.pin(&key));

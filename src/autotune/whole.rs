@@ -38,7 +38,7 @@ pub fn search(
 ) -> Result<Vec<AutotuneResult>> {
     let offer = Offer { name: executable.target().to_string(), estimate: f64::INFINITY };
     let mut runs = Runs { context: executable.context()?, inputs: create_param_map(executable)? };
-    Ok(search.run(&[vec![offer]], &mut runs, options)?.remove(0).results)
+    Ok(search.run(&[vec![offer]], &mut runs, options.progress.as_ref())?.remove(0).results)
 }
 
 struct Runs {

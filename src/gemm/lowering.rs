@@ -16,6 +16,14 @@ pub(crate) struct Natives {
     pub xf32: bool,
     /// They multiply E4M3, so A and B are parameters of that type, and not bytes.
     pub float8: bool,
+    /// The same for its FNUZ form.
+    pub fnuz: bool,
+}
+
+impl Natives {
+    fn takes_bytes(self) -> bool {
+        self.float8 || self.fnuz
+    }
 }
 
 impl Problem {
@@ -30,10 +38,11 @@ impl Problem {
             self.tensor(name).data_type.storage() == DType::F32 && self.dropped_bits(name).is_some()
         };
         let sums_in_f32 = self.arithmetic() == DType::F32;
+        let are = |it| sums_in_f32 && [self.a.data_type, self.b.data_type] == [it; 2];
         Natives {
             xf32: sums_in_f32 && is_xf32(A) && is_xf32(B),
-            float8: sums_in_f32
-                && [&self.a, &self.b].iter().all(|it| it.data_type == DataType::Float8),
+            float8: are(DataType::Float8),
+            fnuz: are(DataType::Float8Fnuz),
         }
     }
 
@@ -42,7 +51,7 @@ impl Problem {
         let b = Builder::new();
         let mut parameters = BTreeMap::new();
         for (name, dtype, length) in self.parameters() {
-            let is_float8 = natives.float8 && [A.buffer(), B.buffer()].contains(&name);
+            let is_float8 = natives.takes_bytes() && [A.buffer(), B.buffer()].contains(&name);
             let dtype = if is_float8 { DType::F8 } else { dtype };
             parameters.insert(name, b.parameter(name, Type::new(dtype, [length]))?);
         }
@@ -165,7 +174,7 @@ impl Lowering<'_> {
     /// A and B as they are multiplied, and the type in which they are.
     fn factors(&self, stored: [Value; 2]) -> Result<([Value; 2], DType)> {
         let Self { b, problem, .. } = *self;
-        if self.natives.xf32 || self.natives.float8 {
+        if self.natives.xf32 || self.natives.takes_bytes() {
             return Ok((stored, b.dtype(stored[0])));
         }
         let factor = |name: TensorName| {

@@ -293,7 +293,8 @@ impl Reference<'_> {
     /// Whether a number within the allowance of `expected` rounds to `found`.
     fn accepts(&self, found: f64, expected: f64, allowance: f64) -> bool {
         let data_type = self.problem.d.data_type;
-        if !expected.is_finite() {
+        // The allowance is NaN beside a NaN, even for a real number's imaginary part.
+        if !expected.is_finite() || found == expected {
             return found == data_type.round(expected) || (found.is_nan() && expected.is_nan());
         }
         let is_random = self.problem.stochastic_rounding.is_some() && data_type.narrow().is_some();

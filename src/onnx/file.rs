@@ -17,7 +17,7 @@ pub fn decode_model(bytes: Bytes) -> Result<ModelProto> {
         return Err(Error::invalid_model(format!("this is {what}, not an ONNX model")).help(help));
     }
     Err(if cause.contains("recursion limit") {
-        super::model::too_deep()
+        super::limits::too_deep()
     } else if cause.contains("buffer underflow") && bytes.starts_with(&[0x08]) {
         Error::invalid_model(format!("the model is cut off after {} bytes", bytes.len()))
             .help("download or export it again")

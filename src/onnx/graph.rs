@@ -2,50 +2,18 @@
 
 use std::sync::Arc;
 
+use super::frame::Frame;
 use super::item::{Item, Names};
-use super::model::{NESTING_LIMIT, NODE_LIMIT, too_deep, too_many_nodes};
+use super::limits::{NODE_LIMIT, too_many_nodes};
 use super::node::Node;
-use super::proto::{AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto};
+use super::proto::{AttributeProto, FunctionProto, GraphProto, NodeProto};
 use super::scope::Scope;
 use super::{ops, order, tensor};
 use crate::error::require;
-use crate::ir::{Origins, Type, Value};
+use crate::ir::Type;
 use crate::{Error, ErrorKind, Result};
 
 const TENSOR_GIB_LIMIT: i64 = 256;
-
-/// Where in a model some nodes lie.
-#[derive(Clone, Default)]
-pub struct Frame<'a> {
-    opsets: &'a [OperatorSetIdProto],
-    /// The calling nodes, for the names of nodes inside functions.
-    prefix: String,
-    depth: usize,
-    /// The index of each loop around them, the outermost first. Random numbers depend on these.
-    pub iterations: Vec<Value>,
-}
-
-impl<'a> Frame<'a> {
-    pub fn new(opsets: &'a [OperatorSetIdProto]) -> Self {
-        Self { opsets, ..Self::default() }
-    }
-
-    pub fn deeper(&self) -> Result<Self> {
-        match self.depth < NESTING_LIMIT {
-            true => Ok(Self { depth: self.depth + 1, ..self.clone() }),
-            false => Err(too_deep()),
-        }
-    }
-
-    fn opset(&self, domain: &str) -> i64 {
-        let matches = |set: &&OperatorSetIdProto| ops::domain(&set.domain) == ops::domain(domain);
-        self.opsets.iter().rfind(matches).map_or(1, |set| set.version)
-    }
-
-    pub fn origins(&self, node: &NodeProto) -> Origins {
-        Arc::new([format!("{}{}", self.prefix, node.label()).into()])
-    }
-}
 
 /// Lowers a graph whose inputs and captured values are in `names`, and returns its outputs.
 pub fn lower_graph(

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::element::ElementType;
-use super::graph::{Frame, lower_graph};
+use super::frame::Frame;
+use super::graph::lower_graph;
 use super::item::{Item, Names};
 use super::model::Model;
 use super::options::{Extent, ImportOptions};

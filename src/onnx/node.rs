@@ -1,7 +1,7 @@
 //! One ONNX node, as its lowering sees it.
 
 use super::element::ElementType;
-use super::graph::Frame;
+use super::frame::Frame;
 use super::item::{Item, Names};
 use super::proto::{AttributeProto, GraphProto, NodeProto};
 use super::scope::Scope;

@@ -252,3 +252,8 @@ impl GraphProto {
         self.output.iter().map(|output| output.name.as_str()).collect()
     }
 }
+
+/// The default domain has two names.
+pub fn domain(name: &str) -> &str {
+    if name == "ai.onnx" { "" } else { name }
+}

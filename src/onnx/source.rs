@@ -66,6 +66,7 @@ impl Source for ModelSource {
     fn import(&self, findings: &Findings) -> Result<Program> {
         logging::timed("importing", || {
             let model = Model::decode(self.file.contents.read()?, self.file.data.clone())?;
+            super::survey::check(&model)?;
             interface::import(&model, &self.options, findings)
         })
     }

@@ -39,6 +39,11 @@ pub trait Backend: Send + Sync {
         false
     }
 
+    /// Whether it takes [`super::MathMode::f8_is_fnuz`].
+    fn has_fnuz_products(&self) -> bool {
+        false
+    }
+
     /// Whether [`crate::ir::Op::PackedDot`] has a kernel for this type and codes of this shape.
     /// Without one, `compile` receives its decomposition.
     fn has_packed_dot(&self, _dtype: DType, _codes: [usize; 3]) -> bool {
@@ -60,7 +65,7 @@ pub trait Backend: Send + Sync {
         false
     }
 
-    /// Whether a long reduction to one value should arrive as two, since each result is one thread's work.
+    /// Whether a long reduction to one value should arrive as two, since one thread or block makes each result.
     fn reduces_in_stages(&self) -> bool {
         false
     }

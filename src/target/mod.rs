@@ -21,11 +21,12 @@ pub use crate::plan::Caches;
 pub use argument::{Argument, DeviceMemory, DeviceTensor, NativeStream};
 pub use artifacts::Artifacts;
 pub use backend::{Backend, Compiled, Runner, StepInfo, StepTime, index_error};
-pub use options::{CompileOptions, KernelFilter, MathMode, Precision, Progress, ProgressCallback};
+pub use options::{CompileOptions, KernelFilter, MathMode, Precision};
 pub use quantization::{EightBit, Quantization, Ranges};
 pub use room::Room;
 
 use crate::Result;
+pub use crate::logging::{Progress, ProgressCallback};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Target {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::{Artifacts, Quantization, tuning};
 use crate::DType;
 use crate::ir::Sizes;
+use crate::logging::{Progress, ProgressCallback};
 
 /// The type in which a model's f32 matrix products, convolutions and attention are done.
 /// The `ref` target always runs the original.
@@ -48,18 +49,9 @@ pub struct MathMode {
     pub truncates_f32: bool,
     /// Hopper adds up fp8 products in f32 after each 128 terms, and not only in its matrix cores.
     pub promotes_f8: bool,
+    /// Elements of type `F8` are in gfx942's own format, E4M3 FNUZ. Other cards refuse it.
+    pub f8_is_fnuz: bool,
 }
-
-/// How far one stage of a compile has come.
-#[derive(Clone, Copy, Debug)]
-pub struct Progress<'a> {
-    pub stage: &'a str,
-    pub done: usize,
-    pub total: usize,
-}
-
-/// Hears of a compile's progress, possibly from several threads.
-pub type ProgressCallback = Arc<dyn Fn(Progress<'_>) + Send + Sync>;
 
 /// Narrows the choice of a GPU step's kernel, by removing from the names of the legal ones, which
 /// come with the likeliest to be fastest first. Removing all leaves the choice open.

@@ -42,7 +42,7 @@ use rustc_hash::FxHashMap;
 
 use super::item::Item;
 use super::node::Node;
-use super::proto::NodeProto;
+use super::proto::{NodeProto, domain};
 use crate::ir::{Builder, Value};
 use crate::{Error, Result};
 use Lowering::{Items, Many, One};
@@ -104,11 +104,6 @@ pub fn operators() -> Vec<&'static str> {
     let mut names: Vec<_> = REGISTRY.keys().copied().collect();
     names.sort_unstable();
     names
-}
-
-/// The standard domain has two names.
-pub fn domain(name: &str) -> &str {
-    if name == "ai.onnx" { "" } else { name }
 }
 
 pub fn qualified_name(node: &NodeProto) -> String {

@@ -4,7 +4,7 @@ use super::Lowering::{Items, One};
 use super::{Item, Node, Table};
 use crate::error::require;
 use crate::ir::{Builder, Dim, Value};
-use crate::onnx::model::{NODE_LIMIT, too_many_nodes};
+use crate::onnx::limits::{NODE_LIMIT, too_many_nodes};
 use crate::onnx::node::axis;
 use crate::tensor::Scalar;
 use crate::{DType, Error, Result};

@@ -3,12 +3,12 @@
 use fearless_simd::prelude::*;
 use half::slice::HalfFloatSliceExt;
 
+use super::binder::Binder;
 use super::finish::Matrix;
 use super::gemm::{self, Operation, Panels, STRIP, gather};
 use super::memory::{Frame, Workspace};
 use super::nest::evaluate;
 use super::simd::{self, Isa, dispatch, math};
-use super::step::Binder;
 use super::tile::Size;
 use crate::plan::{self, BufferId, Strided};
 use crate::tensor::{bf16, f16};

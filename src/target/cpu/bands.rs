@@ -6,10 +6,11 @@
 use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
 
+use super::binder::Binder;
 use super::gemm::Problem;
 use super::memory::{Address, CACHED, Frame, Scratch, Workspace, unique_numbers};
 use super::nest::{Index, Nest};
-use super::step::{Binder, Kernel};
+use super::step::Kernel;
 use super::tile::lookups_in;
 use super::weights::Weights;
 use crate::plan::{BufferId, Home, Role, Step, Work};

@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 use fearless_simd::prelude::*;
 
-use super::epilogue::{Corner, Epilogue};
+use super::binder::Binder;
 use super::finish::{Finish, Matrix};
+use super::gemm::epilogue::{Corner, Epilogue};
 use super::gemm::{Operation, Panels, Problem};
 use super::memory::{Frame, Pages, Workspace};
 use super::nest::{Guard, Index, Nest, affines_of};
 use super::simd::{self, Isa, dispatch};
-use super::step::Binder;
 use super::tile::{BLOCK, Size};
 use crate::Result;
 use crate::ir::Dim;

@@ -3,8 +3,7 @@
 use fearless_simd::prelude::*;
 
 use super::memory::LINE;
-use super::simd::{self, math};
-use super::tile::Size;
+use super::simd::{self, Size, math};
 
 /// Rows of f32 values with contiguous columns.
 #[derive(Clone, Copy)]

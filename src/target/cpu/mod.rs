@@ -7,9 +7,9 @@
 mod amx;
 mod attention;
 mod bands;
+mod binder;
 mod crossed;
 mod depthwise;
-mod epilogue;
 mod finish;
 mod gemm;
 mod memory;

@@ -1,8 +1,8 @@
 //! Runs a region that has no special kernel: chooses its tiles and shares them among threads.
 
+use super::binder::Binder;
 use super::memory::{Frame, Workspace};
 use super::nest::{Index, Nest, affines_of};
-use super::step::Binder;
 use super::tile::{BLOCK, Program, Size, Tiling, View};
 use crate::Result;
 use crate::plan::{Affine, Expr, ExprId, Region, Role};

@@ -7,8 +7,9 @@ use std::time::Instant;
 
 use super::Program;
 use super::bands::{Bands, Chain};
+use super::binder::Binder;
 use super::memory::{Address, Frame, LINE, Pages, Workspace};
-use super::step::{Binder, Kernel};
+use super::step::Kernel;
 use super::tile::lookups_in;
 use crate::ir::Sizes;
 use crate::plan::{Arena, Home, Step, Work};

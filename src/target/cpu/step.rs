@@ -6,33 +6,17 @@ use std::ops::Range;
 use super::amx::Amx;
 use super::attention::Attention;
 use super::bands::Bands;
+use super::binder::Binder;
 use super::crossed::Crossed;
 use super::depthwise::Depthwise;
 use super::gemm::{Gemm, Problem};
 use super::memory::{Frame, Workspace};
 use super::primitive::Primitive;
 use super::region::TiledRegion;
-use super::simd::Isa;
 use super::weights::Weights;
 use super::winograd::Winograd;
 use crate::Result;
-use crate::ir::Sizes;
-use crate::plan::{BufferId, Loop, Plan, Step, Work};
-
-/// What kernels are fitted to.
-#[derive(Clone, Copy)]
-pub struct Binder<'a> {
-    pub plan: &'a Plan,
-    pub sizes: &'a Sizes,
-    /// The length of each buffer.
-    pub elements: &'a [usize],
-    /// The buffers that stay in cache as they pass between the layers of a band.
-    pub passed: &'a [BufferId],
-    pub isa: Isa,
-    pub threads: usize,
-    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only AMX reads it"))]
-    pub is_eager: bool,
-}
+use crate::plan::{Loop, Step, Work};
 
 /// A step at the sizes of a run.
 pub enum Kernel {
@@ -96,7 +80,7 @@ impl Kernel {
 
     #[cfg(target_arch = "x86_64")]
     fn product(gemm: Gemm, binder: &Binder) -> Self {
-        Amx::or_plain(gemm, binder)
+        Amx::if_faster(gemm.into(), binder).map_or_else(Self::Gemm, Self::Amx)
     }
 
     #[cfg(not(target_arch = "x86_64"))]

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::allocation::Allocation;
 use super::code::no_device;
-use super::driver::DeviceFacts;
+use super::driver::{DeviceFacts, Family};
 use super::families;
 use super::opened::Gpu;
 use super::program::Program;
@@ -43,6 +43,10 @@ impl Backend for Gpu {
 
     fn has_float8_products(&self) -> bool {
         families::Core::of(&self.facts, DType::F8).is_some()
+    }
+
+    fn has_fnuz_products(&self) -> bool {
+        self.facts.architecture.family() == Family::Cdna3
     }
 
     fn has_packed_dot(&self, dtype: DType, codes: [usize; 3]) -> bool {

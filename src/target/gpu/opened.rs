@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use super::code::Code;
 use super::compiler::Compiler;
-use super::driver::{Device, DeviceFacts, Stream};
+use super::driver::{Device, DeviceFacts, Family, Stream};
 use super::trial;
-use crate::Result;
 use crate::target::CompileOptions;
 use crate::target::kernels::choice::Tuning;
+use crate::{Error, Result};
 
 pub struct Gpu {
     pub facts: DeviceFacts,
@@ -33,6 +33,9 @@ impl Gpu {
                 (device.facts().clone(), Some(device.clone()), Compiler::for_device(&device))
             }
         };
+        if options.math.f8_is_fnuz && facts.architecture.family() != Family::Cdna3 {
+            return Err(Error::unsupported(format!("{} has no FNUZ numbers", facts.architecture)));
+        }
         facts.math = options.math;
         let code = Code::new(compiler, device.clone(), options.clone());
         if let Some(device) = &device

@@ -2,7 +2,7 @@
 
 use super::driver::{Device, DeviceBuffer, Function};
 use super::opened::Gpu;
-use super::{families, schedule, tuning, weights};
+use super::{families, tuning, weights};
 use crate::ir::{Module, Origins};
 use crate::logging::timed;
 use crate::plan::{self, Abilities, Caches};
@@ -10,7 +10,7 @@ use crate::target::StepInfo;
 use crate::target::kernels::buckets;
 use crate::target::kernels::linker::Linker;
 use crate::target::kernels::posing::Posed;
-use crate::target::kernels::steps::{Buffer, Place, Step, all_kernels};
+use crate::target::kernels::steps::{Buffer, Place, Step, all_kernels, typical_steps};
 use crate::{DType, Result};
 
 pub struct Program {
@@ -18,7 +18,7 @@ pub struct Program {
     pub plain_launches: bool,
     pub buffers: Vec<Buffer>,
     pub steps: Vec<Step>,
-    /// See [`schedule::typical_steps`].
+    /// See [`typical_steps`].
     pub typical_steps: Vec<usize>,
     pub caches: Vec<Caches>,
     /// The nodes of each lookup, by its code less one.
@@ -66,7 +66,7 @@ impl Program {
             device,
             plain_launches,
             buffers,
-            typical_steps: schedule::typical_steps(&steps),
+            typical_steps: typical_steps(&steps),
             caches: plan.caches.clone(),
             steps,
             faults,

@@ -5,7 +5,7 @@
 
 use std::ptr;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use super::branches::{self, Job, Section};
 use super::call::ALIGNMENT;
@@ -13,7 +13,7 @@ use super::program::Program;
 use crate::Result;
 use crate::ir::{Dim, Sizes};
 use crate::plan::Arena;
-use crate::target::kernels::steps::{Due, Place, Step, due};
+use crate::target::kernels::steps::{Due, Place, due};
 
 /// A buffer that has outgrown its place gets an eighth more than it needs, and this many bytes.
 const HEADROOM: usize = 4096;
@@ -95,20 +95,6 @@ impl Schedule {
             && self.reserved.iter().all(fits)
             && self.signature == signature(program, sizes)?)
     }
-}
-
-/// One of each set of steps that make the same choices at all sizes, as equal layers do.
-pub fn typical_steps(steps: &[Step]) -> Vec<usize> {
-    let mut seen = FxHashSet::default();
-    let is_first = |&number: &usize| {
-        let Step { results, counts, variants, .. } = &steps[number];
-        let variants = variants.iter().map(|variant| {
-            let grids: Vec<_> = variant.kernels.iter().map(|linked| &linked.kernel.grid).collect();
-            (variant.results.to_bits(), variant.is_wide, grids)
-        });
-        seen.insert((results, counts, variants.collect::<Vec<_>>()))
-    };
-    (0..steps.len()).filter(is_first).collect()
 }
 
 fn signature(program: &Program, sizes: &Sizes) -> Result<Vec<usize>> {

@@ -127,3 +127,17 @@ pub fn due<'a>(steps: &'a [Step], sizes: &Sizes) -> Result<Vec<Due<'a>>> {
     }
     Ok(all)
 }
+
+/// One of each set of steps that make the same choices at all sizes, as equal layers do.
+pub fn typical_steps(steps: &[Step]) -> Vec<usize> {
+    let mut seen = FxHashSet::default();
+    let is_first = |&number: &usize| {
+        let Step { results, counts, variants, .. } = &steps[number];
+        let variants = variants.iter().map(|variant| {
+            let grids: Vec<_> = variant.kernels.iter().map(|linked| &linked.kernel.grid).collect();
+            (variant.results.to_bits(), variant.is_wide, grids)
+        });
+        seen.insert((results, counts, variants.collect::<Vec<_>>()))
+    };
+    (0..steps.len()).filter(is_first).collect()
+}

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use super::step::Step;
 use super::{AutotuneConfig, AutotuneResult, Mode, Statistics, Variant};
-use crate::target::CompileOptions;
+use crate::logging::{Progress, ProgressCallback};
 use crate::{ErrorKind, Result};
 
 /// Solutions are compiled this many to a core at a time, between looks at the clock.
@@ -95,11 +95,11 @@ impl Search {
         &self,
         steps: &[Vec<Offer>],
         trials: &mut dyn Trials,
-        options: &CompileOptions,
+        progress: Option<&ProgressCallback>,
     ) -> Result<Vec<Outcome>> {
         let steps = steps.iter().enumerate().map(|(at, offers)| Step::new(self, at, offers));
         let mut steps: Vec<_> = steps.collect();
-        let mut run = Run { search: self, trials, options };
+        let mut run = Run { search: self, trials, progress };
         if self.config.mode == Mode::Exhaustive {
             run.time_each(&mut steps, Stage::Priming, |step, trials| step.to_prime(trials))?;
             steps.iter().try_for_each(Step::require_primed)?;
@@ -131,7 +131,7 @@ enum Stage {
 struct Run<'a> {
     search: &'a Search,
     trials: &'a mut dyn Trials,
-    options: &'a CompileOptions,
+    progress: Option<&'a ProgressCallback>,
 }
 
 impl Run<'_> {
@@ -177,7 +177,7 @@ impl Run<'_> {
                 times.insert(solution, statistics);
             }
             done += batch.len();
-            self.options.report(title, done, queue.len());
+            self.progress.inspect(|tell| tell(Progress { stage: title, done, total: queue.len() }));
         }
         Ok(())
     }

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use super::*;
 use crate::gemm::{ArithmeticUnit, KernelLanguage};
-use crate::target::CompileOptions;
 use crate::target::gpu::driver::DeviceFacts;
 use crate::target::kernels::Machine;
 use crate::{Error, ErrorKind, Result};
@@ -50,9 +49,7 @@ fn search(device: &mut Device, selection: Selection, config: AutotuneConfig) -> 
         estimate: at as f64 + 1.0,
     };
     let offers = SOLUTIONS.iter().enumerate().map(offer).collect();
-    Ok(Search::new(selection, config)?
-        .run(&[offers], device, &CompileOptions::default())?
-        .remove(0))
+    Ok(Search::new(selection, config)?.run(&[offers], device, None)?.remove(0))
 }
 
 /// Each result's solution, and its rank or its reason.

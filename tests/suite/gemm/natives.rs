@@ -6,6 +6,7 @@ use hipwright::autotune::{Solver, solution_index};
 use hipwright::gemm::{Fill, Problem};
 use hipwright::target::tuning::{Pin, engine_of};
 use hipwright::target::{CompileOptions, Target};
+use hipwright::{DType, Tensor};
 
 use super::problem;
 use crate::emulator::on_each;
@@ -41,6 +42,25 @@ fn xf32_and_fp8_are_one_kernel_on_every_engine() {
                 );
                 assert_eq!(solver.record().footprint.workspace_bytes, 0, "{name}");
                 assert_eq!(solver.context().executable().steps().len(), 1, "{name}");
+            }
+        }
+    });
+}
+
+#[test]
+fn gfx942_takes_every_fnuz_code_as_it_is() {
+    on_each(&["gfx942"], || {
+        let types = "--type Float8_fnuz --c-type Float --d-type Float";
+        // The second reads A through a copy.
+        for layout in [TRANSPOSED_A, "--strided-batched false"] {
+            let problem = problem(&format!("-p 16,24,1,16 {layout} {types}"));
+            let mut operands = problem.operands([Fill::Random; 3]).unwrap();
+            operands.insert("a", Tensor::from_fn(&[256], |code| code as u8).unwrap());
+            for mut solver in solvers(&problem) {
+                let result = solver.run(&mut operands).unwrap();
+                let validation = problem.validate(&operands, &result, usize::MAX).unwrap();
+                assert!(validation.passed(), "{}: {validation}", solver.record().chosen);
+                assert_eq!(solver.context().executable().parameters()[0].1.dtype, DType::F8);
             }
         }
     });

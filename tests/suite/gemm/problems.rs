@@ -269,6 +269,16 @@ fn the_reference_notices_one_wrong_element() {
 }
 
 #[test]
+fn the_reference_expects_nan_and_infinity_where_they_belong() {
+    for fill in [f64::NAN, f64::INFINITY] {
+        let problem = problem("-p 2,2,1,2");
+        let operands = problem.operands([fill, 1.0, 1.0].map(Fill::Constant)).unwrap();
+        assert!(!solve(&problem, Target::Cpu, &operands)[0].is_finite());
+        assert!(!problem.validate(&operands, &operands["c"], 4).unwrap().passed());
+    }
+}
+
+#[test]
 fn impossible_problems_say_why() {
     for (words, reason) in [
         ("-p 2,2,2", "M,N,batch,K"),

@@ -6,12 +6,13 @@ use std::ops::Range;
 use fearless_simd::prelude::*;
 
 use super::parts::{Feeder, PART, products, stage_rows, step_words};
-use super::tiles::{Processor, Tiles, Unit};
+use super::tiles::{Processor, Tiles};
 use super::{Amx, PANEL, SIDE, STRIP, Split};
-use crate::target::cpu::epilogue::{Corner, Epilogue};
 use crate::target::cpu::finish::{Finish, Matrix};
 use crate::target::cpu::gemm::Operation;
+use crate::target::cpu::gemm::epilogue::{Corner, Epilogue};
 use crate::target::cpu::memory::{Frame, Workspace};
+use crate::target::cpu::simd::Unit;
 use crate::target::cpu::simd::{self, dispatch_wide};
 use crate::target::cpu::tile::Size;
 

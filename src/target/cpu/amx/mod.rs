@@ -14,12 +14,12 @@ use std::ops::Range;
 
 use block::Block;
 use parts::{Step, products, step_words};
-pub use tiles::Unit;
 
+use super::binder::Binder;
 use super::gemm::{Gemm, Operation};
 use super::memory::{Frame, Workspace, unique_numbers};
 use super::pool::part;
-use super::step::{Binder, Kernel};
+use super::simd::Unit;
 use crate::plan::Role;
 
 /// The rows of a tile, and the words in each.
@@ -69,28 +69,28 @@ struct Split {
 }
 
 impl Amx {
-    /// Puts a product on tiles if that is faster.
-    pub fn or_plain(plain: Gemm, binder: &Binder) -> Kernel {
+    /// Puts a product on tiles if that is faster, and otherwise gives it back.
+    pub fn if_faster(plain: Box<Gemm>, binder: &Binder) -> Result<Box<Self>, Box<Gemm>> {
         use Operation::*;
         let (Some(unit), Floats | Halves | Brains | Bytes) = (binder.isa.tiles(), plain.operation)
         else {
-            return Kernel::Gemm(plain.into());
+            return Err(plain);
         };
         let steps = parts::steps(&plain.left.runs, usize::from(plain.operation == Bytes));
-        let mut amx = Self { plain, unit, steps, split: Split::default() };
+        let mut amx = Self { plain: *plain, unit, steps, split: Split::default() };
         let (Gemm { left, panels, .. }, threads) = (&amx.plain, binder.threads.max(FEW_THREADS));
         let vectors = [left.extent(Role::Batch), left.extent(Role::Row), panels.depth]
             .into_iter()
             .fold(panels.columns.div_ceil(SIDE), usize::saturating_mul);
         if amx.split(threads).cycles >= vectors / 2 / threads && !binder.is_eager {
-            return Kernel::Gemm(amx.plain.into());
+            return Err(amx.plain.into());
         }
         amx.split = amx.split(binder.threads);
         if binder.threads > 1 && amx.split.slab_steps == amx.steps.len() {
             let sweeps = (panels.count() / amx.split.groups).clamp(1, SWEEPS);
             amx.split.groups *= sweeps;
         }
-        Kernel::Amx(amx.into())
+        Ok(amx.into())
     }
 
     /// The cycles that a block takes.

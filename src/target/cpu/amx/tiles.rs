@@ -1,6 +1,7 @@
 //! The tile registers, and the few instructions on them that the kernel needs.
 
 use crate::target::cpu::finish::Matrix;
+use crate::target::cpu::simd::Permit;
 
 /// Eight registers, each of 16 rows of 16 words.
 ///
@@ -11,40 +12,6 @@ pub trait Tiles {
     unsafe fn store<const TILE: u8>(&mut self, to: Matrix);
     /// `sums += left * right`, where a word holds two bf16 terms, or four: u8 on the left and i8 on the right.
     unsafe fn multiply<const SUMS: u8, const LEFT: u8, const RIGHT: u8>(&mut self, bytes: bool);
-}
-
-/// What runs the instructions.
-#[derive(Clone, Copy, Debug)]
-pub enum Unit {
-    Processor(Permit),
-    #[cfg(test)]
-    Twin,
-}
-
-/// The proof that this process may use AMX.
-#[derive(Clone, Copy, Debug)]
-pub struct Permit(());
-
-impl Unit {
-    pub fn of_processor() -> Option<Self> {
-        is_permitted().then_some(Self::Processor(Permit(())))
-    }
-}
-
-/// Linux saves the tiles only for a process that has asked, and refuses on processors without them.
-#[cfg(target_os = "linux")]
-fn is_permitted() -> bool {
-    const REQUEST_PERMISSION: libc::c_long = 0x1023;
-    const TILE_DATA: libc::c_long = 18;
-    const BF16_TILE_AND_INT8: u32 = 1 << 22 | 1 << 24 | 1 << 25;
-    std::arch::x86_64::__cpuid_count(7, 0).edx & BF16_TILE_AND_INT8 == BF16_TILE_AND_INT8
-        // SAFETY: the request takes no memory.
-        && unsafe { libc::syscall(libc::SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) } == 0
-}
-
-#[cfg(not(target_os = "linux"))]
-fn is_permitted() -> bool {
-    false
 }
 
 /// This thread's registers, for as long as it lives. A thread has one at a time.

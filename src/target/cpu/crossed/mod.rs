@@ -16,12 +16,12 @@ use micro::Sweep;
 use rows::Strip;
 pub use weights::Balanced;
 
-use super::epilogue::{Corner, Epilogue};
+use super::binder::Binder;
 use super::finish::Matrix;
+use super::gemm::epilogue::{Corner, Epilogue};
 use super::gemm::{Left, Problem};
 use super::memory::{CACHED, Frame, Workspace, unique_numbers};
 use super::pool::part;
-use super::step::Binder;
 use super::tile::Size;
 use crate::Result;
 use crate::plan::Role;

@@ -3,6 +3,7 @@
 //! The right operand is packed into panels, once if it is a weight. A task takes a block of rows
 //! and some panels; each panel stays in cache while every strip of the block passes by it.
 
+pub mod epilogue;
 mod left;
 mod micro;
 mod pack;
@@ -17,10 +18,10 @@ pub use micro::{Operation, Run, STRIP, multiply};
 pub use pack::{Packer, Panels, gather};
 pub use problem::Problem;
 
-use super::epilogue::{Corner, Epilogue};
+use self::epilogue::{Corner, Epilogue};
+use super::binder::Binder;
 use super::finish::{Finish, Matrix};
 use super::memory::{CACHED, Frame, Pages, Workspace};
-use super::step::Binder;
 use super::tile::{BLOCK, Size};
 use crate::Result;
 use crate::ir::Dim;

@@ -9,8 +9,8 @@ mod suppress;
 use std::ops::Range;
 use std::slice;
 
+use super::binder::Binder;
 use super::memory::{Frame, Workspace};
-use super::step::Binder;
 use crate::ir::{Op, ReduceKind};
 use crate::plan::{self, BufferId, Strided};
 use crate::{DType, Error, Result, with_element};

@@ -4,6 +4,8 @@ pub mod math;
 #[cfg(target_arch = "x86_64")]
 mod pieces;
 mod transpose;
+#[cfg(target_arch = "x86_64")]
+mod unit;
 
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64 as x86;
@@ -15,11 +17,18 @@ use fearless_simd::prelude::*;
 pub use transpose::transpose;
 
 #[cfg(target_arch = "x86_64")]
-use super::amx::Unit;
+pub use self::unit::{Permit, Unit};
 use crate::{Error, Result};
 
 /// Names an instruction set to use in place of the best one.
 const VARIABLE: &str = "HIPWRIGHT_CPU_ISA";
+
+/// The number of rows and lanes in a tile.
+#[derive(Clone, Copy, Debug)]
+pub struct Size {
+    pub rows: usize,
+    pub lanes: usize,
+}
 
 /// An instruction set, with the proof that this processor has it.
 #[derive(Clone, Copy, Debug)]

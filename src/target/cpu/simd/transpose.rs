@@ -2,8 +2,7 @@
 
 use fearless_simd::prelude::*;
 
-use super::{Isa, dispatch, load, store};
-use crate::target::cpu::tile::Size;
+use super::{Isa, Size, dispatch, load, store};
 
 /// Copies lane `l` of row `r` to lane `r` of row `l`. Each row written is `length` long, and
 /// whatever part of that `size.rows` does not fill becomes zero.

@@ -1,7 +1,7 @@
 //! Layers that run together, a band at a time.
 
 use super::super::bands::Chain;
-use super::super::step::Binder;
+use super::super::binder::Binder;
 use super::*;
 
 fn layer(b: &Builder, x: Value, outputs: usize, window: usize, stride: usize) -> Result<Value> {

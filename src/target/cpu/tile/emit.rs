@@ -8,9 +8,9 @@ use super::ops::Map;
 use super::{Action, BLOCK, Instruction, Pass, Program, Tiling, ValueId, Varies};
 use crate::ir::{ReduceKind, ScalarOp};
 use crate::plan::{Access, Expr, ExprId, Load, Region, Role, Store, Typed};
+use crate::target::cpu::binder::Binder;
 use crate::target::cpu::memory::{LINE, Scratch};
 use crate::target::cpu::nest::{Index, Nest, evaluate};
-use crate::target::cpu::step::Binder;
 use crate::tensor::Scalar;
 use crate::{DType, Result};
 

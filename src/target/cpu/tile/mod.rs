@@ -22,16 +22,10 @@ use ops::Map;
 
 use super::memory::{Frame, Scratch};
 use super::nest::{Index, Nest};
+pub use super::simd::Size;
 
 /// Lanes are handled in blocks of this many elements, whatever their type.
 pub const BLOCK: usize = 16;
-
-/// The number of rows and lanes in a tile.
-#[derive(Clone, Copy, Debug)]
-pub struct Size {
-    pub rows: usize,
-    pub lanes: usize,
-}
 
 /// Which loops of a nest span a tile, and its largest size.
 #[derive(Clone, Copy, Debug)]

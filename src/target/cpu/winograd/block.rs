@@ -5,9 +5,9 @@ use std::ops::Range;
 use fearless_simd::prelude::*;
 
 use super::{Scheme, Winograd, transform};
-use crate::target::cpu::epilogue::{Corner, Epilogue, Streams};
 use crate::target::cpu::finish::{Finish, Matrix};
 use crate::target::cpu::gemm::STRIP;
+use crate::target::cpu::gemm::epilogue::{Corner, Epilogue, Streams};
 use crate::target::cpu::memory::{CACHED, Frame, Workspace};
 use crate::target::cpu::simd::{self, dispatch};
 use crate::target::cpu::tile::{BLOCK, Size};

@@ -14,13 +14,13 @@ use std::sync::Arc;
 use block::Block;
 pub use filters::Scheme;
 
-use super::epilogue::Epilogue;
+use super::binder::Binder;
 use super::finish::Matrix;
+use super::gemm::epilogue::Epilogue;
 use super::gemm::{Gemm, Panels, Problem, multiply};
 use super::memory::{CACHED, Frame, Pages, Workspace};
 use super::nest::{Index, Nest, evaluate};
 use super::pool::part;
-use super::step::Binder;
 use super::tile::{BLOCK, Size};
 use crate::Result;
 use crate::plan::{Affine, BufferId, Role};

@@ -164,9 +164,10 @@ impl<'a> Source<'a> {
             .collect();
         let bounds =
             resident_blocks.map_or(threads.to_string(), |blocks| format!("{threads}, {blocks}"));
+        let format = if self.problem.device.math.f8_is_fnuz { "#define F8_IS_FNUZ\n" } else { "" };
         let (files, text) = (self.files.join("\n"), &self.text);
         let source = format!(
-            "namespace hipwright {{\n\ntypedef {index} index_t;\ntypedef unsigned {index} uindex_t;\n\n\
+            "{format}namespace hipwright {{\n\ntypedef {index} index_t;\ntypedef unsigned {index} uindex_t;\n\n\
              {TYPES}\n{vendor}\n{PACK}\n{MATH}\n{STAMPS}\nstruct Params {{\n{members}}};\n\n{files}\n{text}\
              }}  // namespace hipwright\n\n\
              extern \"C\" __global__ void __launch_bounds__({bounds}) \

@@ -10,10 +10,19 @@ use crate::target::gpu::codegen::{Candidate, Problem, Solution, accumulator};
 
 /// The side of the results that one block takes, at the least.
 const TILE: f64 = 64.0;
+const MOST_SLICES: usize = 512;
 const LEAST_DEPTH: usize = 256;
 /// Slices start where wide loads can.
 const ALIGNMENT: usize = 8;
 const SUMMING_MICROSECONDS: f64 = 1.8;
+
+fn name(slices: usize) -> String {
+    format!("deep slices={slices}")
+}
+
+pub fn catalogue() -> impl Iterator<Item = String> {
+    (2..=MOST_SLICES).map(name)
+}
 
 pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Result<Vec<Candidate<'a>>> {
     let reduced = region.loops_of(Role::Reduced);
@@ -31,7 +40,7 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Result<Vec<Candi
     let tiles = likely(Role::Batch)
         * (likely(Role::Row) / TILE).ceil()
         * (likely(Role::Column) / TILE).ceil();
-    let room = problem.device.multiprocessors / tiles as usize;
+    let room = problem.device.multiprocessors.min(MOST_SLICES) / tiles as usize;
     // Shorter sums are better shared within a cluster, or not at all.
     let is_useful = |&slices: &usize| {
         outer.is_multiple_of(slices)
@@ -45,7 +54,7 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Result<Vec<Candi
         let work = Work::Region(cut(&mut trial, region, position, slices, acc).0);
         let batched = Problem { work, ..trial.problem };
         let microseconds = super::candidates(&batched)?[0].microseconds + SUMMING_MICROSECONDS;
-        Ok(Candidate::new(format!("deep slices={slices}"), microseconds, move |solution| {
+        Ok(Candidate::new(name(slices), microseconds, move |solution| {
             let (products, sum) = cut(solution, region, position, slices, acc);
             solution.run(products)?;
             solution.run(sum)

@@ -85,7 +85,11 @@ impl Machine for DeviceFacts {
 
     fn catalogue() -> Vec<String> {
         let matrix = hopper::catalogue().chain(cores::contraction::catalogue());
-        matrix.chain(contraction::catalogue()).chain(stream::catalogue()).collect()
+        matrix
+            .chain(contraction::catalogue())
+            .chain(stream::catalogue())
+            .chain(deep::catalogue())
+            .collect()
     }
 
     fn candidates<'a>(problem: &'a Problem) -> Result<Vec<Candidate<'a>>> {

@@ -201,5 +201,5 @@ fn search_fields<D: Machine>(
         Ok(if is_searched && !field.is_pinned() { field.offers() } else { Vec::new() })
     };
     let offers: Vec<_> = fields.iter().map(offers).collect::<Result<_>>()?;
-    search.run(&offers, &mut FieldTrials::new(fields, rig), options)
+    search.run(&offers, &mut FieldTrials::new(fields, rig), options.progress.as_ref())
 }

@@ -102,7 +102,7 @@ fn xf32_core(problem: &Problem, operands: &Contraction) -> Option<Core> {
 fn direct_bytes(problem: &Problem, operands: &Contraction, dtype: DType) -> Option<usize> {
     match problem.device.architecture.family() {
         _ if is_truncated(problem, &operands.left) => None,
-        Family::Cdna3 if dtype != DType::F8 => Some(4),
+        Family::Cdna3 if dtype != DType::F8 || problem.device.math.f8_is_fnuz => Some(4),
         Family::Cdna4 => Some(CHUNK_BYTES),
         _ => None,
     }

@@ -3,16 +3,16 @@
 
 use std::mem::MaybeUninit;
 
-use super::finish::{Finish, Matrix};
-use super::gemm::Problem;
-use super::memory::{CACHED, Frame};
-use super::nest::{Index, Nest};
-use super::region::body_affines;
-use super::simd;
-use super::step::Binder;
-use super::tile::{BLOCK, Program, Registers, Size, Tiling, View};
+use super::Problem;
 use crate::ir::ScalarOp;
 use crate::plan::{Access, BufferId, Expr, ExprId, Region, Role};
+use crate::target::cpu::binder::Binder;
+use crate::target::cpu::finish::{Finish, Matrix};
+use crate::target::cpu::memory::{CACHED, Frame};
+use crate::target::cpu::nest::{Index, Nest};
+use crate::target::cpu::region::body_affines;
+use crate::target::cpu::simd;
+use crate::target::cpu::tile::{BLOCK, Program, Registers, Size, Tiling, View};
 use crate::{DType, Result};
 
 /// Sums with at most this many columns are turned, so that their rows fill the lanes of a tile.
