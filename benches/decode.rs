@@ -123,7 +123,8 @@ impl<'a> Decoder<'a> {
         self.set_tokens(tokens)?;
         let options = RunOptions {
             results_on_device: true,
-            results_on_host: vec![0],
+            // Nobody reads the logits of a prompt.
+            results_on_host: Vec::from_iter((tokens.len() == 1).then_some(0)),
             grows_caches: true,
             ..Default::default()
         };

@@ -25,7 +25,11 @@ class Graph:
         tensor.half().contiguous().numpy().tofile(self.data)
         weight = TensorProto(name=name, data_type=TensorProto.FLOAT16, dims=tensor.shape)
         weight.data_location = TensorProto.EXTERNAL
-        place = {"location": Path(self.data.name).name, "offset": start, "length": 2 * tensor.numel()}
+        place = {
+            "location": Path(self.data.name).name,
+            "offset": start,
+            "length": 2 * tensor.numel(),
+        }
         for key, value in place.items():
             weight.external_data.add(key=key, value=str(value))
         self.weights.append(weight)

@@ -2,8 +2,9 @@
 
 Usage: python benches/decode/export.py FOLDER [--size 1b|tiny] [FORM...]
 
-Each form becomes FOLDER/FORM/model.onnx. FOLDER/facts.json has the tokens. For each prompt length N,
-FOLDER/logits_N.f32 has the logits after each of the next tokens, computed in f32 from the f16 weights.
+Each form becomes FOLDER/FORM/model.onnx. FOLDER/facts.json has the tokens. For each prompt
+length N, FOLDER/logits_N.f32 has the logits after each of the next tokens, computed in f32 from
+the f16 weights.
 """
 
 import argparse

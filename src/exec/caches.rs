@@ -24,7 +24,7 @@ impl Run<'_> {
     ) -> Result<()> {
         let (axis, ports) = (caches.axis, &caches.ports);
         let past = caches.past.evaluate_extent(sizes)?;
-        let total = self.result_shape(id, ports[0].1)[axis];
+        let total = caches.total.evaluate_extent(sizes)?;
         let capacity = |&(input, _): &(usize, usize)| capacity_along(&inputs[input], axis);
         let shared =
             capacity(&ports[0]).filter(|&it| ports.iter().all(|p| capacity(p) == Some(it)));
@@ -32,7 +32,19 @@ impl Run<'_> {
             ports.iter().try_for_each(|&(input, _)| self.make_dense(&mut inputs[input]))?;
         }
         let held = shared.unwrap_or(past);
-        if !self.request.grows_caches || ports.iter().any(|&(_, at)| results[at].is_some()) {
+        let is_updated = |&(input, output): &(usize, usize)| {
+            let buffer = self.request.updated(&self.shared.schedule, (id, output));
+            let both = buffer.zip(inputs[input].as_device().ok());
+            both.is_some_and(|(a, b)| (a.address(), a.shape()) == (b.address(), b.shape()))
+        };
+        if total == past && ports.iter().all(is_updated) {
+            ports.iter().for_each(|&(input, at)| results[at] = Some(inputs[input].clone()));
+            caches.bind(sizes, [held, held], 0);
+            return Ok(());
+        }
+        let only_overwrites = caches.overwrites && total == past;
+        let has_buffers = ports.iter().any(|&(_, at)| results[at].is_some());
+        if !self.request.grows_caches || only_overwrites || has_buffers {
             caches.bind(sizes, [held, total], past);
             return Ok(());
         }

@@ -1,9 +1,8 @@
 //! What a caller with streams and buffers of its own asks of one run.
 
-use super::schedule::{Action, Schedule, Stage, StageId};
-use crate::ir::Op;
-use crate::target::{Argument, DeviceTensor, NativeStream};
-use crate::{DType, Result};
+use super::schedule::{Schedule, StageId};
+use crate::Result;
+use crate::target::{DeviceTensor, NativeStream};
 
 /// Holds a stream back until the arguments are ready. Given no stream, it holds the host back.
 pub(crate) type Gate<'a> = &'a dyn Fn(Option<NativeStream>) -> Result<()>;
@@ -21,6 +20,9 @@ pub(crate) struct Call<'a> {
     /// By result, a buffer that kernels may write instead of one from a pool. None of them overlaps
     /// an argument or another.
     pub destinations: &'a [Option<DeviceTensor>],
+    /// By result, a buffer that is also one argument, and overlaps nothing else. Only a cache is
+    /// written there.
+    pub updated: &'a [Option<DeviceTensor>],
 }
 
 impl Call<'_> {
@@ -31,26 +33,31 @@ impl Call<'_> {
         self.results_on_device && !self.results_on_host.iter().any(is_made)
     }
 
-    /// The caller's buffer for the value in a slot of stage `id`, if it has one that fits.
+    /// The caller's buffer for a result of stage `id`, if it has one.
     pub(super) fn destination(
         &self,
         schedule: &Schedule,
-        (id, position): (StageId, usize),
-        (dtype, shape): (DType, &[usize]),
-    ) -> Option<Argument> {
-        let mut offered = schedule.main.outputs.iter().zip(self.destinations);
-        offered.find_map(|(&output, buffer)| {
-            let buffer = buffer.as_ref().filter(|it| (it.dtype(), it.shape()) == (dtype, shape))?;
-            let mut stages = schedule.main.stages.iter().map(|&id| &schedule.stages[id]);
-            let download = stages.find(|stage| is_download(stage) && stage.outputs == [output]);
-            let slot = download.map_or(output, |stage| stage.inputs[0]);
-            let is_made_here =
-                schedule.stages[id].outputs[position] == slot && schedule.main.stages.contains(&id);
-            is_made_here.then(|| buffer.clone().into())
-        })
+        place: (StageId, usize),
+    ) -> Option<&DeviceTensor> {
+        buffer_among(self.destinations, schedule, place)
+    }
+
+    /// The same among the buffers that are arguments too.
+    pub(super) fn updated(
+        &self,
+        schedule: &Schedule,
+        place: (StageId, usize),
+    ) -> Option<&DeviceTensor> {
+        buffer_among(self.updated, schedule, place)
     }
 }
 
-fn is_download(stage: &Stage) -> bool {
-    matches!(&stage.action, Action::Drive(driven) if driven.instruction.op == Op::CopyToHost)
+fn buffer_among<'a>(
+    buffers: &'a [Option<DeviceTensor>],
+    schedule: &Schedule,
+    (id, position): (StageId, usize),
+) -> Option<&'a DeviceTensor> {
+    let slot = schedule.stages[id].outputs[position];
+    let mut offered = schedule.sources.iter().zip(buffers).filter(|(source, _)| **source == slot);
+    offered.find_map(|(_, buffer)| buffer.as_ref()).filter(|_| schedule.main.stages.contains(&id))
 }

@@ -218,7 +218,8 @@ impl Run<'_> {
             stage.sizes = Some(sizes.clone());
         }
         let offer = |(position, (ty, shape)): (usize, (&Type, &Vec<usize>))| {
-            self.request.destination(&self.shared.schedule, (id, position), (ty.dtype, shape))
+            let buffer = self.request.destination(&self.shared.schedule, (id, position))?;
+            ((buffer.dtype(), buffer.shape()) == (ty.dtype, shape)).then(|| buffer.clone().into())
         };
         let mut placed: Vec<_> = types.iter().zip(&stage.shapes).enumerate().map(offer).collect();
         let (mut sizes, mut is_cache) = (Cow::Borrowed(sizes), vec![false; inputs.len()]);
@@ -255,11 +256,6 @@ impl Run<'_> {
         Ok(results.into_iter().enumerate().map(lend).collect())
     }
 
-    /// At the sizes of the segment that is about to run.
-    pub fn result_shape(&self, id: StageId, position: usize) -> &[usize] {
-        &self.state.stages[id].shapes[position]
-    }
-
     /// A buffer for a segment's result, with room for `capacity` positions along `axis`.
     pub fn roomy_result(
         &mut self,
@@ -268,7 +264,7 @@ impl Run<'_> {
         axis: usize,
         capacity: usize,
     ) -> Result<DeviceTensor> {
-        let mut shape = self.result_shape(id, position).to_vec();
+        let mut shape = self.state.stages[id].shapes[position].clone();
         let length = std::mem::replace(&mut shape[axis], capacity);
         let pool = &mut self.state.stages[id].results[position];
         let whole = pool.device(&*self.shared.backend, dtype, &shape)?;

@@ -13,7 +13,7 @@ use crate::target::Backend;
 pub(super) fn schedule(main: Module, backend: &dyn Backend) -> Result<Schedule> {
     let mut stages = Vec::new();
     let main = routine(main, &BTreeSet::new(), backend, &mut stages)?;
-    Ok(Schedule { stages, main })
+    Ok(Schedule::new(stages, main))
 }
 
 fn is_driven(op: &Op) -> bool {

@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
+
 use super::requirement::Requirements;
 use crate::Tensor;
-use crate::ir::{Instruction, Type};
+use crate::ir::{Instruction, Op, Type};
 use crate::target::Compiled;
 
 /// A place for a value that outlives the stage which makes it. A routine's parameters come first.
@@ -16,6 +18,25 @@ pub(super) type StageId = usize;
 pub(super) struct Schedule {
     pub stages: Vec<Stage>,
     pub main: Routine,
+    /// The slot of each of `main`'s outputs before its offload copy.
+    pub sources: Vec<Slot>,
+}
+
+impl Schedule {
+    pub fn new(stages: Vec<Stage>, main: Routine) -> Self {
+        let downloads = main.stages.iter().filter_map(|&id| match &stages[id] {
+            Stage { action: Action::Drive(driven), inputs, outputs }
+                if driven.instruction.op == Op::CopyToHost =>
+            {
+                Some((outputs[0], inputs[0]))
+            }
+            _ => None,
+        });
+        let downloads: FxHashMap<_, _> = downloads.collect();
+        let sources =
+            main.outputs.iter().map(|slot| *downloads.get(slot).unwrap_or(slot)).collect();
+        Self { stages, main, sources }
+    }
 }
 
 /// A module, cut into stages.

@@ -6,8 +6,9 @@
 use std::collections::BTreeSet;
 
 use super::group::Group;
+use super::insertion::Insertion;
 use super::planner::Planner;
-use super::{Expr, Home, Plan, Role, Step, Store, Strided};
+use super::{Affine, Expr, Guard, Home, Load, Lookup, Plan, Role, Step, Store, Strided};
 use crate::ir::{Dim, Module, Op, Sizes, Symbol, Value};
 
 /// Caches that have the same lengths, and so grow together.
@@ -16,9 +17,12 @@ pub struct Caches {
     /// The position of each one's input, and of its output.
     pub ports: Vec<(usize, usize)>,
     pub axis: usize,
-    /// How many positions an input has, and how many a run writes.
+    /// How many positions an input has, an output has, and a run writes.
     pub past: Dim,
+    pub total: Dim,
     pub new: Dim,
+    /// Whether data says where a run writes, which may then be within the past.
+    pub overwrites: bool,
     input_room: Symbol,
     output_room: Symbol,
     copied: Symbol,
@@ -52,30 +56,49 @@ pub fn find(module: &Module) -> Vec<Caches> {
         module.parameters().enumerate().map(|(position, (value, ..))| (value, position)).collect();
     let mut all = Vec::<Caches>::new();
     for (output, &value) in module.outputs().iter().enumerate() {
-        let instruction = &module[value.node];
-        let Op::Concat { axis } = instruction.op else { continue };
-        let (first, shape) = (instruction.inputs[0], &module.ty(value).shape);
-        let past = module.ty(first).shape[axis].clone();
-        // Room along the last axis would leave rows misaligned.
-        if past.constant().is_some() || axis + 1 == shape.len() {
-            continue;
-        }
+        let Some((first, axis, new)) = growth(module, value) else { continue };
         let Some(input) = inputs.remove(&first) else { continue };
-        let new = &shape[axis] - &past;
-        match all.iter_mut().find(|it| (it.axis, &it.past, &it.new) == (axis, &past, &new)) {
+        let [past, total] = [first, value].map(|it| module.ty(it).shape[axis].clone());
+        let overwrites = !matches!(module[value.node].op, Op::Concat { .. });
+        let key = (axis, &past, &total, overwrites);
+        match all.iter_mut().find(|it| (it.axis, &it.past, &it.total, it.overwrites) == key) {
             Some(alike) => alike.ports.push((input, output)),
             None => {
                 let [input_room, output_room, copied] = ["input_room", "output_room", "copied"]
                     .map(|name| Symbol::new(&format!("{name}#cache{}", all.len())));
                 let ports = vec![(input, output)];
-                all.push(Caches { ports, axis, past, new, input_room, output_room, copied });
+                all.push(Caches {
+                    ports,
+                    axis,
+                    past,
+                    total,
+                    new,
+                    overwrites,
+                    input_room,
+                    output_room,
+                    copied,
+                });
             }
         }
     }
     all
 }
 
-/// Moves the copies of the pasts to the start of a plan, where they part no steps that could be joined.
+/// For a value that could be a cache: its past, its axis, and how many positions a run writes.
+fn growth(module: &Module, value: Value) -> Option<(Value, usize, Dim)> {
+    let (instruction, shape) = (&module[value.node], &module.ty(value).shape);
+    let Op::Concat { axis } = instruction.op else {
+        let Insertion { past, axis, updates, .. } = Insertion::of(module, value.node)?;
+        return Some((past, axis, module.ty(updates).shape[axis].clone()));
+    };
+    let (past, length) = (instruction.inputs[0], &module.ty(instruction.inputs[0]).shape[axis]);
+    // Room along the last axis would leave rows misaligned.
+    (length.constant().is_none() && axis + 1 < shape.len())
+        .then(|| (past, axis, &shape[axis] - length))
+}
+
+/// Moves the copies of the pasts to the start of a plan: before whatever overwrites a part of one, and
+/// where they part no steps that could be joined.
 pub fn copy_first(plan: &mut Plan) {
     let is_later = |step: &Step| !plan.caches.iter().any(|set| set.copies_in(step));
     let mut steps = std::mem::take(&mut plan.steps);
@@ -89,29 +112,71 @@ impl Planner<'_> {
         self.state_mut(value).stored = Some(place);
     }
 
+    /// Takes the place of visiting the instruction that makes the cache.
     pub fn write_cache(&mut self, value: Value, position: usize, caches: &Caches) {
-        let (axis, parts) = (caches.axis, &self.module[value.node].inputs);
+        let (axis, inputs) = (caches.axis, &self.module[value.node].inputs);
         let place = self.with_room(value, Home::Output(position), axis, &caches.output_room);
-        let copied = place.narrowed(axis, &Dim::ZERO, &caches.copied.clone().into());
-        self.copy_past(value, &copied);
-        let mut start = caches.past.clone();
-        for &part in &parts[1..] {
-            let length = &self.module.ty(part).shape[axis];
-            self.write(part, &place.narrowed(axis, &start, length));
-            start = start + length;
+        if let Some(insertion) = Insertion::of(self.module, value.node) {
+            self.copy_past(value, insertion.past, caches, &place);
+            self.insert(value, &insertion, &place);
+        } else {
+            self.copy_past(value, inputs[0], caches, &place);
+            let mut start = caches.past.clone();
+            for &part in &inputs[1..] {
+                let length = &self.module.ty(part).shape[axis];
+                self.write(part, &place.narrowed(axis, &start, length));
+                start = start + length;
+            }
         }
-        self.state_mut(value).stored.get_or_insert(place);
+        self.state_mut(value).stored = Some(place);
     }
 
-    /// Fills `place` from the start of a cache's input.
-    fn copy_past(&mut self, cache: Value, place: &Strided) {
-        let (past, dtype) =
-            (self.strided(self.module[cache.node].inputs[0]), self.module.ty(cache).dtype);
-        let (mut group, at) = Group::over(place.shape.iter().map(|size| (size.clone(), Role::Row)));
+    /// Copies what a run asks for of the past, and adds the padding that an insertion has after it.
+    fn copy_past(&mut self, cache: Value, past: Value, caches: &Caches, place: &Strided) {
+        let (axis, copied) = (caches.axis, Dim::from(caches.copied.clone()));
+        let (data, dtype) = (self.module[cache.node].inputs[0], self.module.ty(cache).dtype);
+        let padding = &self.module.ty(data).shape[axis] - &caches.past;
+        let mut shape = place.shape.clone();
+        shape[axis] = &copied + &padding;
+        let (mut group, mut at) = Group::over(shape.into_iter().map(|size| (size, Role::Row)));
         let loops = group.loops().len();
-        let value = group.region.push(Expr::Load(past.load(&at, loops, dtype)), dtype);
+        if padding != 0 {
+            at[axis].offset = &caches.past - copied;
+        }
+        let mut load = self.strided(past).load(&at, loops, dtype);
+        if let (true, &Op::Pad { fill, .. }) = (data != past, &self.module[data.node].op) {
+            let guards = vec![Guard { index: at[axis].clone(), bound: caches.past.clone() }];
+            load = Load { guards, fill, ..load };
+        }
+        let value = group.region.push(Expr::Load(load), dtype);
         group.region.stores.push(Store { access: place.access(&at, loops), value });
         let id = self.add_group(group);
+        self.credit(id, cache.node);
+        self.writers[place.buffer].push(id);
+    }
+
+    /// Has the kernel that computes the updates store each at its slot.
+    fn insert(&mut self, cache: Value, insertion: &Insertion, place: &Strided) {
+        let &Insertion { axis, updates, slots, .. } = insertion;
+        if self.module.ty(updates).elements() == 0 {
+            return;
+        }
+        let (stored_slots, (id, member)) =
+            (self.strided(slots), self.compute_apart(updates, updates));
+        self.order_after(id, vec![stored_slots.buffer]);
+        let group = &mut self.groups[id];
+        let (mut at, value) = (group.members[member].at.clone(), group.members[member].expr);
+        let (loops, index_type) = (group.loops().len(), self.module.ty(slots).dtype);
+        let slot = stored_slots.load(&at[..=axis], loops, index_type);
+        let lookup = Lookup {
+            index: group.region.push(Expr::Load(slot), index_type),
+            bound: place.shape[axis].clone(),
+            stride: place.strides[axis].clone(),
+            origins: self.module[cache.node].origins.clone(),
+        };
+        let value = group.region.push(Expr::Moved(value, lookup), self.module.ty(cache).dtype);
+        at[axis] = Affine::constant(0, loops);
+        group.region.stores.push(Store { access: place.access(&at, loops), value });
         self.credit(id, cache.node);
         self.writers[place.buffer].push(id);
     }

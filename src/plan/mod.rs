@@ -14,6 +14,7 @@ mod finish;
 mod group;
 mod growth;
 mod inline;
+mod insertion;
 mod planner;
 mod region;
 mod storage;

@@ -50,13 +50,15 @@ pub fn plan_with(module: &Module, abilities: Abilities) -> Result<Plan> {
         outputs.entry(value.node).or_default().push((position, value));
     }
     for (node, _) in module.instructions() {
-        planner.visit(node)?;
-        for &(position, value) in outputs.get(&node).into_iter().flatten() {
-            match presents.get(&position) {
-                Some(set) => planner.write_cache(value, position, set),
-                None => planner.write_output(value, position),
-            }
+        let own = outputs.get(&node).map_or(&[][..], Vec::as_slice);
+        if let [(position, value)] = *own
+            && let Some(set) = presents.get(&position)
+        {
+            planner.write_cache(value, position, set);
+            continue;
         }
+        planner.visit(node)?;
+        own.iter().for_each(|&(position, value)| planner.write_output(value, position));
     }
     let mut plan = Plan { caches, ..finish::finish(planner.buffers, planner.groups) };
     caches::copy_first(&mut plan);

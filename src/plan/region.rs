@@ -87,6 +87,8 @@ pub enum Expr {
     Reduce(ReduceKind, ExprId),
     /// The contraction's sum, at its accumulator's precision.
     Product,
+    /// The operand, for a store whose place the lookup moves. Only the plans of caches have one.
+    Moved(ExprId, Lookup),
 }
 
 impl Expr {
@@ -101,6 +103,9 @@ impl Expr {
                 operands.iter_mut().for_each(|operand| *operand = moved[*operand])
             }
             Self::Reduce(_, operand) => *operand = moved[*operand],
+            Self::Moved(operand, lookup) => {
+                (*operand, lookup.index) = (moved[*operand], moved[lookup.index])
+            }
             Self::Constant(_) | Self::Index(_) | Self::Product => {}
         }
         expr
@@ -112,6 +117,7 @@ impl Expr {
             Self::Load(load) => load.lookups.iter().map(|lookup| lookup.index).collect(),
             Self::Apply(_, operands) => operands.clone(),
             Self::Reduce(_, operand) => vec![*operand],
+            Self::Moved(operand, lookup) => vec![*operand, lookup.index],
         }
     }
 }
@@ -254,7 +260,7 @@ impl Region {
         for Typed { expr, .. } in &self.body {
             let inherited = expr.operands().iter().any(|&operand| varies[operand]);
             varies.push(match expr {
-                Expr::Constant(_) | Expr::Apply(..) => inherited,
+                Expr::Constant(_) | Expr::Apply(..) | Expr::Moved(..) => inherited,
                 Expr::Index(index) => moves(index),
                 Expr::Load(load) => {
                     inherited

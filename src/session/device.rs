@@ -39,7 +39,8 @@ pub(super) fn run(
         results_on_device,
         results_on_host: &options.results_on_host,
         grows_caches: options.grows_caches && stay,
-        destinations: &writable_in_place(&options.outputs, arguments),
+        destinations: &overlapping(0, &options.outputs, arguments),
+        updated: &overlapping(1, &options.outputs, arguments),
     };
     let mut results = context.enqueue_call(&aligned, call)?;
     let own = context.stream().unwrap_or(source);
@@ -60,18 +61,22 @@ fn overlap(a: &DeviceTensor, b: &DeviceTensor) -> bool {
     a.address() < b.address() + b.bytes() as u64 && b.address() < a.address() + a.bytes() as u64
 }
 
-/// Kernels may not write a buffer that the run also reads, as a state that is updated in place is.
-fn writable_in_place(
+/// The outputs' buffers that overlap `others` other buffers of the run. Kernels may not write one that
+/// the run also reads, unless it is a cache.
+fn overlapping(
+    others: usize,
     outputs: &[Option<DeviceTensor>],
     arguments: &ParameterMap,
 ) -> Vec<Option<DeviceTensor>> {
     let inputs = arguments.values().filter_map(|argument| argument.as_device().ok());
-    let all: Vec<_> = inputs.chain(outputs.iter().flatten()).collect();
-    let is_alone = |it: &DeviceTensor| all.iter().filter(|other| overlap(it, other)).count() == 1;
-    outputs
-        .iter()
-        .map(|buffer| buffer.clone().filter(|it| is_aligned(it) && is_alone(it)))
-        .collect()
+    let span = |it: &DeviceTensor| it.address()..it.address() + it.bytes() as u64;
+    let all: Vec<_> = inputs.chain(outputs.iter().flatten()).map(span).collect();
+    let suits = |it: &&DeviceTensor| {
+        let own = span(it);
+        let met = all.iter().filter(|other| other.start < own.end && own.start < other.end);
+        is_aligned(it) && met.count() == others + 1
+    };
+    outputs.iter().map(|buffer| buffer.as_ref().filter(suits).cloned()).collect()
 }
 
 /// Copies each result that is not yet in the caller's buffer there.

@@ -3,13 +3,14 @@
 use hipwright::DType::{self, *};
 use hipwright::check::require_close;
 use hipwright::exec::{Context, Executable, ParameterMap};
-use hipwright::ir::{Builder, Dim, Op, Program, Type, Value};
+use hipwright::ir::{Builder, Dim, Op, Program, ReduceKind, Type, Value};
+use hipwright::session::{RunOptions, Session};
 use hipwright::target::{Argument, DeviceTensor, Target};
 use hipwright::tensor::Scalar;
 use hipwright::{Result, Tensor};
 
 use crate::emulator::on_each;
-use crate::gpu_case::{BOTH, Case, NVIDIA, everywhere, sample, tolerance};
+use crate::gpu_case::{BOTH, Case, NVIDIA, compile, everywhere, sample, tolerance};
 
 #[test]
 fn few_rows_stream_through_weights_of_any_shape() {
@@ -214,5 +215,84 @@ fn a_layer_takes_few_launches_and_copies_no_cache() {
         let profile = decoding.contexts[0].profile(&arguments).unwrap();
         let launched = profile.iter().filter(|it| it.bytes > 0).map(|it| &*steps[it.step].name);
         assert_eq!(Vec::from_iter(launched), ["reduce", "gemm", "pointwise", "attention", "gemm"]);
+    });
+}
+
+/// A cache `[2, SHARED, past, WIDTH]` that is padded to `total` and written from `starts` on, as in
+/// GroupQueryAttention. `step` lies between the slots of two updates.
+fn insertion(step: i64) -> Result<Program> {
+    let (b, [new, past, total]) = (Builder::new(), ["new", "past", "total"].map(Dim::symbol));
+    let of_length = |length| Type::new(F16, [2.into(), SHARED.into(), length, WIDTH.into()]);
+    let cache = b.parameter("cache", of_length(past.clone()))?;
+    let updates = b.neg(b.parameter("updates", of_length(new.clone()))?)?;
+    let starts = b.parameter("starts", Type::new(I64, [2, 1, 1]))?;
+    b.parameter("mask", Type::new(I64, [total.clone()]))?;
+    let shape = &b.shape(updates)[..3];
+    let slots = b.broadcast(b.add(starts, b.mul(b.positions(&new, 2, 3), step)), shape)?;
+    let padded = b.pad_axis(cache, 2, 0, (total - past).greatest(0))?;
+    let inputs = [padded, updates, b.iota(shape, 0)?, b.iota(shape, 1)?, slots];
+    let present = b.instruction(Op::Scatter { axis: 0, combine: None }, &inputs)?;
+    let sums = b.reduce(ReduceKind::Sum, present, &[2])?;
+    Ok(b.finish(vec![present, sums]).into())
+}
+
+/// Writes two positions of `cache`, with that as the result's buffer too if `in_place`.
+fn insert(
+    session: &Session,
+    cache: &Argument,
+    starts: [i64; 2],
+    total: usize,
+    in_place: bool,
+) -> Result<Argument> {
+    let mut arguments = ParameterMap::from([
+        ("cache".into(), cache.to_host()?.into()),
+        (
+            "updates".into(),
+            sample(F16, &[2, SHARED, 2, WIDTH], 0, &mut fastrand::Rng::with_seed(starts[0] as u64))
+                .into(),
+        ),
+        ("starts".into(), Tensor::from_slice(&[2, 1, 1], &starts)?.into()),
+        ("mask".into(), Tensor::zeros(I64, &[total])?.into()),
+    ]);
+    let expected = compile(&insertion(1)?, Target::Ref, "").context()?.run(&arguments);
+    arguments.insert("cache".into(), cache.clone());
+    let mut options =
+        RunOptions { results_on_device: true, grows_caches: true, ..Default::default() };
+    if in_place {
+        options.set_output(0, cache.as_device()?.clone());
+    }
+    let mut found = session.run(&arguments, &options)?.values;
+    found.iter().zip(&expected?).for_each(|(found, expected)| check(found, expected));
+    Ok(found.remove(0))
+}
+
+#[test]
+fn slots_from_data_are_written_in_a_growing_or_a_shared_buffer() {
+    on_each(BOTH, || {
+        let session = Session::new(compile(&insertion(1).unwrap(), Target::Gpu, ""), 0);
+        assert!(!session.executable().to_string().contains("scatter"));
+        let address = |cache: &Argument| cache.as_device().unwrap().address();
+        let given = sample(F16, &[2, SHARED, 6, WIDTH], 0, &mut fastrand::Rng::with_seed(9));
+        let shared = session.executable().backend().upload(&given).unwrap();
+
+        let mut cache = insert(&session, &shared, [6, 3], 8, false).unwrap();
+        for (starts, total) in [([8, 5], 10), ([10, 7], 12), ([12, 13], 17)] {
+            let longer = insert(&session, &cache, starts, total, false).unwrap();
+            assert_eq!(address(&longer), address(&cache));
+            cache = longer;
+        }
+        // Only a caller who asks for it has an argument overwritten.
+        insert(&session, &shared, [1, 2], 4, false).unwrap();
+        assert_eq!(shared.to_host().unwrap(), given);
+        assert_eq!(address(&insert(&session, &shared, [1, 2], 4, true).unwrap()), address(&shared));
+        let error = insert(&session, &shared, [1, 5], 4, true).unwrap_err();
+        assert!(error.to_string().contains("out of range"), "{error}");
+    });
+}
+
+#[test]
+fn slots_that_may_repeat_stay_a_scatter() {
+    on_each(NVIDIA, || {
+        assert!(compile(&insertion(0).unwrap(), Target::Gpu, "").to_string().contains("scatter"));
     });
 }

@@ -108,11 +108,16 @@ class InferenceSession:
         positions, places = self._find(list(iobinding._outputs)), iobinding._outputs.values()
         feed = dict(iobinding._inputs)
         on_gpu = self._compiled.device is not None
+        on_host = []
         for position, place in zip(positions, places, strict=True):
             if on_gpu and isinstance(place, _native.DeviceArray):
                 feed[f"main:#output_{position}"] = place
-        stay = on_gpu and any(isinstance(place, int | _native.DeviceArray) for place in places)
-        results = self._compiled.run(feed, getattr(run_options, "timeout", None), stay)
+            elif not isinstance(place, int):
+                on_host.append(position)
+        stay = on_gpu and len(on_host) < len(positions)
+        results = self._compiled.run(
+            feed, getattr(run_options, "timeout", None), stay, None, on_host
+        )
         iobinding._receive([results[position] for position in positions])
 
     def warm_up(self, samples: Sequence[Mapping[str, Any]] = ()) -> None:

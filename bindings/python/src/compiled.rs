@@ -30,17 +30,23 @@ pub struct Compiled {
 #[pymethods]
 impl Compiled {
     /// A sequence is a list of arrays, and an optional without an element is `None`. A key such as
-    /// `main:#output_0` gives a result's buffer. By default results lie where any input does.
-    #[pyo3(signature = (inputs, timeout=None, on_device=None, stream=None))]
+    /// `main:#output_0` gives a result's buffer. By default results lie where any input does,
+    /// but for those at the positions `on_host`.
+    #[pyo3(signature = (inputs, timeout=None, on_device=None, stream=None, on_host=Vec::new()))]
     fn run<'py>(
         &self,
         inputs: &Bound<'py, PyDict>,
         timeout: Option<f64>,
         on_device: Option<bool>,
         stream: Option<usize>,
+        on_host: Vec<usize>,
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
-        let mut options =
-            RunOptions { stream: stream.map(device::stream_at), ..Default::default() };
+        let mut options = RunOptions {
+            stream: stream.map(device::stream_at),
+            results_on_host: on_host,
+            grows_caches: true,
+            ..Default::default()
+        };
         let arguments = self.arguments(inputs, &mut options)?;
         options.results_on_device =
             on_device.unwrap_or_else(|| arguments.values().any(Argument::is_on_device));
@@ -89,6 +95,7 @@ impl Compiled {
                     }
                 }
                 (None, Some(position)) => {
+                    device::make_dense(&value)?;
                     let on_host = || PyValueError::new_err("it must be an array on the GPU");
                     let buffer = self
                         .borrow(&value, options.stream)

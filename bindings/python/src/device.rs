@@ -1,6 +1,6 @@
 //! Arrays in a GPU's memory.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use hipwright::onnx::ElementType;
 use hipwright::target::gpu::driver::Device;
@@ -22,6 +22,8 @@ pub struct DeviceArray(Arc<Shared>);
 
 struct Shared {
     elements: Elements,
+    /// Takes the place of a cache with spare room, once someone has needed it dense.
+    dense: OnceLock<Elements>,
     exchange: &'static Exchange,
     /// The caller's stream on which a run makes it, unless that run has been waited for.
     producer: Option<NativeStream>,
@@ -30,6 +32,25 @@ struct Shared {
 }
 
 impl Shared {
+    fn current(&self) -> &Elements {
+        self.dense.get().unwrap_or(&self.elements)
+    }
+
+    /// The elements as other libraries expect them.
+    fn dense(&self) -> PyResult<&Elements> {
+        let (elements @ Elements { tensor, .. }, exchange) = (self.current(), self.exchange);
+        if tensor.room().is_none() {
+            return Ok(elements);
+        }
+        let copy = exchange.allocate(tensor.dtype(), tensor.shape()).and_then(|copy| {
+            self.ready_for(exchange.stream())?;
+            exchange.copy(exchange.stream(), tensor, &copy)?;
+            exchange.wait_for(exchange.stream()).map(|()| copy)
+        });
+        let dense = Elements { tensor: copy.map_err(raise)?, ..elements.clone() };
+        Ok(self.dense.get_or_init(|| dense))
+    }
+
     fn consumers(&self) -> std::sync::MutexGuard<'_, Vec<NativeStream>> {
         self.consumers.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -59,6 +80,9 @@ pub fn stream_at(handle: usize) -> NativeStream {
 
 /// The GPU that holds `value`, if it is an array on one.
 pub fn exchange_of(value: &Bound<PyAny>) -> PyResult<Option<&'static Exchange>> {
+    if let Ok(own) = value.cast::<DeviceArray>() {
+        return Ok(Some(own.get().0.exchange));
+    }
     let Some(locate) = value.getattr_opt(intern!(value.py(), "__dlpack_device__"))? else {
         return Ok(None);
     };
@@ -82,7 +106,12 @@ pub fn borrow(
         return dlpack::import(value, exchange, stream);
     };
     own.get().0.ready_for(stream).map_err(raise)?;
-    Ok(own.get().0.elements.clone())
+    Ok(own.get().0.current().clone())
+}
+
+/// Readies an array for being written by a run.
+pub fn make_dense(value: &Bound<PyAny>) -> PyResult<()> {
+    value.cast::<DeviceArray>().map_or(Ok(()), |own| own.get().0.dense().map(drop))
 }
 
 impl DeviceArray {
@@ -95,7 +124,13 @@ impl DeviceArray {
     }
 
     fn of(elements: Elements, exchange: &'static Exchange, producer: Option<NativeStream>) -> Self {
-        Self(Arc::new(Shared { elements, exchange, producer, consumers: Mutex::default() }))
+        Self(Arc::new(Shared {
+            elements,
+            dense: OnceLock::new(),
+            exchange,
+            producer,
+            consumers: Mutex::default(),
+        }))
     }
 
     fn make(
@@ -165,13 +200,13 @@ impl DeviceArray {
         self.0.exchange.number()
     }
 
-    fn data_ptr(&self) -> u64 {
-        self.0.elements.tensor.address()
+    fn data_ptr(&self) -> PyResult<u64> {
+        Ok(self.0.dense()?.tensor.address())
     }
 
     /// A copy on the host.
     fn numpy<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        let Shared { elements: Elements { tensor, element, .. }, exchange, .. } = &*self.0;
+        let (Elements { tensor, element, .. }, exchange) = (self.0.current(), self.0.exchange);
         let download = || {
             self.0.ready_for(exchange.stream())?;
             exchange.wait_for(exchange.stream())?;
@@ -182,8 +217,8 @@ impl DeviceArray {
 
     /// Overwrites the elements with those of a host array of the same type and shape.
     fn assign(&self, array: &Bound<PyAny>) -> PyResult<()> {
-        let (Shared { elements, exchange, .. }, from) = (&*self.0, arrays::to_tensor(array)?);
-        let tensor = elements.writable()?;
+        let (exchange, from) = (self.0.exchange, arrays::to_tensor(array)?);
+        let tensor = self.0.dense()?.writable()?;
         if (from.dtype(), from.shape()) != (tensor.dtype(), tensor.shape()) {
             return Err(PyValueError::new_err(format!("cannot assign {from:?} to {tensor:?}")));
         }
@@ -244,11 +279,11 @@ impl DeviceArray {
                 consumers.push(stream);
             }
         }
-        dlpack::export(py, (&self.0.elements, device), max_version, Box::new(self.0.clone()))
+        dlpack::export(py, (self.0.dense()?, device), max_version, Box::new(self.0.clone()))
     }
 
     fn __repr__(&self) -> String {
-        format!("DeviceArray({:?})", self.0.elements.tensor)
+        format!("DeviceArray({:?})", self.0.current().tensor)
     }
 }
 

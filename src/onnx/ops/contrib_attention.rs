@@ -156,7 +156,10 @@ fn group_query_attention(b: &Builder, node: &Node) -> Result<Vec<Value>> {
         )
     };
     let (k, v) = (cached(node.optional(3), k)?, cached(node.optional(4), v)?);
-    let mut heads = Heads::new(b, node, [q, k, v])?;
+    // A buffer that the past and the present share is longer than what it holds.
+    let held = if node.optional(3).is_some() { total.clone() } else { b.length(k, 2)? };
+    let used = |x, axis| b.narrow(x, axis, 0, &held);
+    let mut heads = Heads::new(b, node, [q, used(k, 2)?, used(v, 2)?])?;
     let distance = heads.distance(b, earlier)?;
     let allowed = match node.int("causal", 1) {
         0 => b.less(heads.key_positions(b), b.along(lengths, 0, 4)),
@@ -167,7 +170,8 @@ fn group_query_attention(b: &Builder, node: &Node) -> Result<Vec<Value>> {
         heads.mask(b, b.less(distance, window), f64::NEG_INFINITY)?;
     }
     if let Some(bias) = node.optional(10) {
-        heads.add_bias(b, b.pad_axis(bias, 3, 0, b.length(k, 2)? - b.length(bias, 3)?))?;
+        heads
+            .add_bias(b, used(b.pad_axis(bias, 3, 0, b.length(k, 2)? - b.length(bias, 3)?)?, 3))?;
     }
     Ok(vec![join_heads(b, with_sinks(b, node, &heads))?, k, v])
 }

@@ -134,7 +134,7 @@ pub fn instructions(
     };
     let body = region.body.iter().enumerate().filter(|(id, _)| counts(*id));
     let computing = body.map(|(_, typed)| match &typed.expr {
-        Expr::Constant(_) | Expr::Product => 0,
+        Expr::Constant(_) | Expr::Product | Expr::Moved(..) => 0,
         Expr::Load(load) => moves(&load.access) + 3 * load.guards.len() + 8 * load.lookups.len(),
         Expr::Apply(op, _) if !op.is_cheap() => 6 * lanes.count,
         _ => lanes.count,

@@ -186,6 +186,7 @@ impl Jammed<'_> {
         let (jam, Typed { mut expr, dtype }) = (self.jam, self.original.body[id].clone());
         match &mut expr {
             Expr::Constant(_) | Expr::Product => {}
+            Expr::Moved(..) => unreachable!("only pointwise regions move their stores"),
             Expr::Index(index) => *index = jam.shifted(index, row, tap),
             Expr::Apply(_, operands) => {
                 operands.iter_mut().for_each(|operand| *operand = self.copy(*operand, row, tap))

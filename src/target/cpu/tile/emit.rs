@@ -229,6 +229,7 @@ impl Emitter<'_> {
                 wide(self.constant(kind.identity(dtype.arithmetic())))
             }
             Expr::Reduce(kind, operand) => wide(self.fold(*kind, *operand)),
+            Expr::Moved(..) => unreachable!("this target grows no caches"),
             Expr::Product => unreachable!("a contraction supplies its product"),
         })
     }

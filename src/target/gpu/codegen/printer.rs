@@ -6,8 +6,8 @@ use super::scalar::apply;
 use super::{Lanes, Loops, Source, literal, stored_type, value_type};
 use crate::DType;
 use crate::ir::Dim;
-use crate::plan::{Access, Affine, Expr, ExprId, Guard, Load, Region, Store};
-use crate::target::kernels::Points;
+use crate::plan::{Access, Affine, Expr, ExprId, Guard, Load, Lookup, Region, Store};
+use crate::target::kernels::{Points, power_of_two_factor};
 
 /// A static member function with `p` as its first parameter.
 pub fn function(result: &str, name: &str, parameters: &str, body: &str) -> String {
@@ -138,9 +138,13 @@ impl<'s, 'a> Printer<'s, 'a> {
         let (mut arrays, mut results, mut writes) = (String::new(), String::new(), String::new());
         let (mut roots, mut lanes) = (Vec::new(), 1);
         for (number, &Store { access, value }) in stores.iter().enumerate() {
-            let dtype = self.dtype_of(access);
+            let (dtype, region) = (self.dtype_of(access), self.points.region);
+            let (value, lookup) = match &region.body[*value].expr {
+                Expr::Moved(operand, lookup) => (operand, Some(lookup)),
+                _ => (value, None),
+            };
             let count = self.points.stored_lanes(access);
-            let is_load = matches!(self.points.region.body[*value].expr, Expr::Load(_));
+            let is_load = matches!(region.body[*value].expr, Expr::Load(_));
             let pack = match self.held.get(value) {
                 // A copy keeps its bits, and needs no conversion.
                 Some((pack, has_lanes)) if is_load && *has_lanes == (count > 1) => pack.clone(),
@@ -159,7 +163,16 @@ impl<'s, 'a> Printer<'s, 'a> {
             let run = self.points.run(access, dtype);
             let (pointer, index) = (self.source.write(access.buffer), self.index(&access.at));
             let stride = self.stride_argument(&access.at, count);
-            writes += &format!("store<{run}>({pointer} + ({index}), {pack}{stride});\n");
+            let Some(lookup) = lookup else {
+                writes += &format!("store<{run}>({pointer} + ({index}), {pack}{stride});\n");
+                continue;
+            };
+            let (resolves, step) = self.resolve(lookup, "place");
+            let run = power_of_two_factor(&lookup.stride, run);
+            let write = format!(
+                "if (index_t place; {resolves}) store<{run}>({pointer} + ({index}{step}), {pack}{stride});\n"
+            );
+            writes += &self.after_values(&[lookup.index], write);
         }
         if roots.is_empty() {
             return writes;
@@ -234,6 +247,7 @@ impl<'s, 'a> Printer<'s, 'a> {
                 before = format!("Pack<{}, 1> one{id};\n{read}", stored_type(typed.dtype));
                 format!("one{id}[0]")
             }
+            (_, Expr::Moved(..)) => unreachable!("only a store reads this"),
             (_, Expr::Reduce(..) | Expr::Product) => unreachable!("skeletons hold these"),
         };
         format!("{before}const {} v{id} = {value};\n", value_type(typed.dtype))
@@ -255,11 +269,10 @@ impl<'s, 'a> Printer<'s, 'a> {
         }
         let mut places = Vec::new();
         for (number, lookup) in load.lookups.iter().enumerate() {
-            let (bound, fault) =
-                (self.source.size(&lookup.bound), self.source.fault(&lookup.origins));
-            conditions.push(format!("resolve(v{}, {bound}, place{number}, {fault})", lookup.index));
-            index += &format!(" + place{number} * {}", self.source.size(&lookup.stride));
             places.push(format!("place{number}"));
+            let (resolves, step) = self.resolve(lookup, &places[number]);
+            conditions.push(resolves);
+            index += &step;
         }
         let (pointer, stride) =
             (self.source.read(load.access.buffer), self.stride_argument(&load.access.at, count));
@@ -278,6 +291,13 @@ impl<'s, 'a> Printer<'s, 'a> {
             load.fill.cast(dtype).bits(),
             conditions.join(" && "),
         )
+    }
+
+    /// A condition that sets `place` if a lookup's index is in range, and what that adds to an index.
+    fn resolve(&mut self, lookup: &Lookup, place: &str) -> (String, String) {
+        let (bound, fault) = (self.source.size(&lookup.bound), self.source.fault(&lookup.origins));
+        let step = format!(" + {place} * {}", self.source.size(&lookup.stride));
+        (format!("resolve(v{}, {bound}, {place}, {fault})", lookup.index), step)
     }
 
     fn lane_index(&mut self, affine: &Affine) -> String {

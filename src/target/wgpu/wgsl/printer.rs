@@ -119,6 +119,7 @@ impl<'s, 'a> Printer<'s, 'a> {
             let typed = &self.points.region.body[id];
             match &typed.expr {
                 Expr::Constant(scalar) => self.assign(id, |this, _| this.constant(id, *scalar)),
+                Expr::Moved(..) => unreachable!("this target grows no caches"),
                 Expr::Product => self.assign(id, |this, lane| this.products[lane].clone()),
                 Expr::Index(affine) => self.assign(id, |this, lane| {
                     let moving = this.index(&Affine { offset: Dim::ZERO, ..affine.clone() }, lane);
