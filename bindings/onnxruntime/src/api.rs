@@ -2,7 +2,8 @@
 
 use std::ffi::{CStr, CString, c_char};
 use std::ptr;
-use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering::Relaxed};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
 use hipwright::error::contain_panic;
 use hipwright::logging::{self, Level};
@@ -15,7 +16,10 @@ use crate::abi;
 
 /// It may be shorter than `OrtApi`, so it is never made a reference.
 pub static TABLE: AtomicPtr<OrtApi> = AtomicPtr::new(ptr::null_mut());
-static VERSION: AtomicU32 = AtomicU32::new(0);
+static RELEASE: OnceLock<Release> = OnceLock::new();
+
+/// The numbers of a release of ONNX Runtime.
+pub type Release = [u32; 3];
 
 /// The latest version that has a call we use.
 const WANTED_VERSION: u32 = 24;
@@ -27,17 +31,17 @@ const WANTED_VERSION: u32 = 24;
 pub unsafe fn connect(base: &OrtApiBase) {
     // SAFETY: the version is a static string, and each release has the tables up to its own.
     unsafe {
-        let release = text((base.GetVersionString)());
-        let minor =
-            release.strip_prefix("1.").and_then(|rest| rest.split('.').next()?.parse().ok());
-        let version = minor.unwrap_or(WANTED_VERSION).min(WANTED_VERSION);
-        VERSION.store(version, Relaxed);
+        let text = text((base.GetVersionString)());
+        let mut numbers = text.split(|it: char| !it.is_ascii_digit()).map(str::parse);
+        let release = *RELEASE
+            .get_or_init(|| [(); 3].map(|()| numbers.next().and_then(Result::ok).unwrap_or(0)));
+        let version = if release[0] == 1 { release[1].min(WANTED_VERSION) } else { WANTED_VERSION };
         TABLE.store((base.GetApi)(version).cast_mut(), Relaxed);
     }
 }
 
-pub fn version() -> u32 {
-    VERSION.load(Relaxed)
+pub fn is_before(release: Release) -> bool {
+    RELEASE.get().is_none_or(|own| *own < release)
 }
 
 /// Calls a function of the table. Its arguments must be what ONNX Runtime's header asks for.

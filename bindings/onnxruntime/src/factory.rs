@@ -32,7 +32,7 @@ unsafe extern "system" fn CreateEpFactories(
     // SAFETY: it is ONNX Runtime's.
     unsafe { api::connect(base) };
     guard(|| {
-        if api::version() < abi::VERSION || room == 0 {
+        if api::is_before([1, abi::VERSION, 0]) || room == 0 {
             return Err(Error::new(
                 ErrorKind::Unavailable,
                 "the plugin needs ONNX Runtime 1.23 or later",

@@ -120,11 +120,13 @@ impl<'g> Node<'g> {
             .collect())
     }
 
-    /// Its inputs, and what its subgraphs capture.
+    /// What its subgraphs read from around them.
+    pub fn captures(self) -> Result<Vec<Value<'g>>> {
+        unsafe { get_list!(Node_GetNumImplicitInputs, Node_GetImplicitInputs, self.0) }.map(present)
+    }
+
     pub fn reads(self) -> Result<Vec<Value<'g>>> {
-        let captured =
-            unsafe { get_list!(Node_GetNumImplicitInputs, Node_GetImplicitInputs, self.0) }?;
-        Ok(self.inputs()?.into_iter().flatten().chain(present(captured)).collect())
+        Ok(self.inputs()?.into_iter().flatten().chain(self.captures()?).collect())
     }
 
     pub fn writes(self) -> Result<Vec<Value<'g>>> {
@@ -190,7 +192,7 @@ impl Value<'_> {
             check(ort!(GetSymbolicDimensions(info, names.as_mut_ptr(), names.len())))?;
             // Before 1.24 a scalar cannot be told from a tensor of unknown rank.
             let has_shape = !lengths.is_empty()
-                || (api::version() >= 24 && ort!(TensorTypeAndShape_HasShape(info)));
+                || (!api::is_before([1, 24, 0]) && ort!(TensorTypeAndShape_HasShape(info)));
             let dim = |(length, name): (i64, _)| DimensionProto {
                 dim_value: (length >= 0).then_some(length),
                 dim_param: text(name),

@@ -6,17 +6,33 @@ use hipwright::onnx::proto::OperatorSetIdProto;
 use hipwright::onnx::{self, ElementType};
 use hipwright::{Error, Result};
 
+use crate::api::{Release, is_before};
 use crate::graph::{Graph, Node};
 use crate::translate::{Constants, excerpt};
 
-/// Groups of nodes, each of which can run as one. What is left out is logged.
-pub fn parts(graph: Graph) -> Result<Vec<Vec<Node>>> {
+/// The first release that can pass tensors between a plugin's nodes and its own.
+const SPLITS: Release = [1, 23, 1];
+/// The first that is known to take parts from more than one graph of a model.
+const MANY_GRAPHS: Release = [1, 24, 4];
+/// The first that gives a part the values which its branches and loops capture.
+const PASSES_CAPTURES: Release = [1, 27, 0];
+
+/// Groups of nodes, each of which can run as one. What is left out is logged. `has_parts` says
+/// whether another graph of the model has some.
+pub fn parts(graph: Graph, has_parts: bool) -> Result<Vec<Vec<Node>>> {
     let opsets = graph.opsets()?;
     // Bodies are offered first, but one that we can take with its branch or loop must stay whole.
     if graph.parent()?.is_some_and(|parent| try_import(parent, &opsets).is_ok()) {
         return Ok(Vec::new());
     }
     let nodes = graph.nodes()?;
+    if is_before(MANY_GRAPHS) && (has_parts || is_body(graph)?) {
+        let count = nodes.len();
+        tracing::warn!(
+            "leaving a graph of {count} nodes: before 1.24.4, ONNX Runtime lets us take from only one"
+        );
+        return Ok(Vec::new());
+    }
     let (mut producers, mut links) = (HashMap::new(), Vec::new());
     let mut left = BTreeMap::<_, Vec<_>>::new();
     for (position, &node) in nodes.iter().enumerate() {
@@ -33,15 +49,33 @@ pub fn parts(graph: Graph) -> Result<Vec<Vec<Node>>> {
             producers.insert(value.name()?, position);
         }
     }
-    for (operator, reasons) in left {
+    for (operator, reasons) in &left {
         let (count, first) = (reasons.len(), reasons[0].message());
         tracing::warn!("leaving {count} {operator:?} to ONNX Runtime: {first}");
+    }
+    if is_before(SPLITS) && !left.is_empty() {
+        tracing::warn!("leaving all other nodes too: ONNX Runtime 1.23.0 cannot split a model");
+        return Ok(Vec::new());
     }
     Ok(group(&links).iter().map(|part| part.iter().map(|&at| nodes[at]).collect()).collect())
 }
 
+/// 1.23 names no parent, so there only a captured value gives a body away.
+fn is_body(graph: Graph) -> Result<bool> {
+    let mut found = graph.parent()?.is_some();
+    for node in graph.nodes()? {
+        for value in node.reads()? {
+            found |= value.is_captured()?;
+        }
+    }
+    Ok(found)
+}
+
 /// Says why a node cannot be taken, if it cannot.
 fn try_import(node: Node, opsets: &[OperatorSetIdProto]) -> Result<()> {
+    if is_before(PASSES_CAPTURES) && !node.captures()?.is_empty() {
+        return Err(Error::unsupported("before 1.27 it does not pass on what a body captures"));
+    }
     for value in node.reads()?.into_iter().chain(node.writes()?) {
         // Any value may come to lie between two parts, where the runtimes must agree on its bytes.
         if ElementType::from_code(value.tensor_type()?.0)?.bits() < 8 && !value.is_constant()? {

@@ -1,6 +1,7 @@
 //! One session's provider, which is asked what it can run and then to compile that.
 
 use std::ffi::c_void;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use hipwright::session::Settings;
 use ort_sys::{OrtGraph, OrtNode, OrtStatusPtr as Status};
@@ -13,6 +14,7 @@ use crate::{factory, kernel, partition};
 struct State {
     settings: Settings,
     logger: Logger,
+    has_parts: AtomicBool,
 }
 
 type Own = Object<Provider, State>;
@@ -20,7 +22,7 @@ type Own = Object<Provider, State>;
 pub fn create(settings: Settings, logger: Logger) -> *mut Provider {
     let (version, name, optional) = (abi::VERSION, factory::name, [None; 8]);
     let callbacks = Provider { version, name, capability, compile, release_kernels, optional };
-    Own::hand_over(callbacks, State { settings, logger })
+    Own::hand_over(callbacks, State { settings, logger, has_parts: false.into() })
 }
 
 pub unsafe extern "system" fn release(_: *mut abi::Factory, provider: *mut Provider) {
@@ -37,7 +39,9 @@ unsafe extern "system" fn capability(
     let (state, graph) = unsafe { (Own::state(this), Graph::new(graph)) };
     let options = FusionOptions { version: abi::VERSION, drop_constant_initializers: true };
     guard(|| {
-        for part in state.logger.during(|| partition::parts(graph))? {
+        for part in
+            state.logger.during(|| partition::parts(graph, state.has_parts.load(Relaxed)))?
+        {
             let nodes: Vec<_> = part.iter().map(|node| node.0).collect();
             let fuse = api::provider_api().add_nodes_to_fuse;
             // SAFETY: they are this graph's nodes, and the list is copied.
@@ -56,7 +60,8 @@ unsafe extern "system" fn compile(
     _context_nodes: *mut *mut OrtNode,
 ) -> Status {
     // SAFETY: `create` made the provider.
-    let State { settings, logger } = unsafe { Own::state(this) };
+    let State { settings, logger, has_parts } = unsafe { Own::state(this) };
+    has_parts.store(true, Relaxed);
     guard(|| {
         let compile = |at| {
             // SAFETY: each list has `count` entries, which live during the call.

@@ -14,6 +14,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import hipwright
 
+RELEASE = tuple(map(int, ort.__version__.split(".")[:2]))
+
 # An operator of ONNX Runtime's that we lack, with a path around it.
 SPLIT = graphs.model(
     """g (float[n, 2, 2] x) => (float[n, 2, 2] y) <float[2, 2] eye = {4, 0, 0, 4}> {
@@ -59,7 +61,8 @@ def data_sets(folder: Path) -> Iterator[tuple[list[np.ndarray], list[np.ndarray]
 
 
 def check_folder(folder: Path, **tolerance: Any) -> None:  # noqa: ANN401
-    ours, checked = session(folder / "model.onnx"), 0
+    branches = any(it.op_type == "If" for it in onnx.load(folder / "model.onnx").graph.node)
+    ours, checked = session(folder / "model.onnx", fallback=branches and RELEASE < (1, 27)), 0
     for inputs, outputs in data_sets(folder):
         feed = {it.name: value for it, value in zip(ours.get_inputs(), inputs, strict=True)}
         for found, expected in zip(ours.run(None, feed), outputs, strict=True):
@@ -98,6 +101,15 @@ def test_a_model_is_split_around_an_operator_that_we_lack(capfd: pytest.CaptureF
         session(SPLIT)
 
 
+def test_a_loop_amid_other_nodes() -> None:
+    feed = {"count": np.array(3), "x": np.ones(1, np.float32)}
+    model = onnx.load_from_string(graphs.COUNTING)
+    model.graph.node[0].output[0] = "looped"
+    model.graph.node.append(onnx.helper.make_node("Exp", ["looped"], ["y"]))
+    (y,) = session(model.SerializeToString(), fallback=RELEASE < (1, 24)).run(None, feed)
+    assert_allclose(y, np.exp(np.cos(np.cos(np.cos(1)))), rtol=1e-5)
+
+
 def test_options_take_effect(example: Path, images: np.ndarray, expected: np.ndarray) -> None:
     narrow = session(example, fp16="1", threads="1", warm_up="batch=1:3")
     (found,) = narrow.run(None, {"image": images})
@@ -111,9 +123,10 @@ def test_options_take_effect(example: Path, images: np.ndarray, expected: np.nda
 
 
 def test_a_failed_run_is_an_error_and_the_session_goes_on() -> None:
-    with pytest.raises(Exception, match="deadline"):
-        endless = {"count": np.array(2**62), "x": np.ones(1, np.float32)}
-        session(graphs.COUNTING, timeout_ms="20").run(None, endless)
+    if RELEASE >= (1, 24):
+        with pytest.raises(Exception, match="deadline"):
+            endless = {"count": np.array(2**62), "x": np.ones(1, np.float32)}
+            session(graphs.COUNTING, timeout_ms="20").run(None, endless)
     lookup = session(graphs.LOOKUP)
     with pytest.raises(Exception, match="out of range"):
         lookup.run(None, {"i": np.array([3])})
