@@ -43,9 +43,10 @@ pub fn on_parameters(module: &Module, on_outputs: &[Demand]) -> Vec<Demand> {
     for (output, demand) in module.outputs().iter().zip(on_outputs) {
         add(&mut demands, output, demand.clone());
     }
-    for (node, instruction) in module.instructions().rev() {
+    let is_computed = |(_, it): &(_, &Instruction)| !matches!(it.op, Op::Parameter { .. });
+    for (node, instruction) in module.instructions().rev().filter(is_computed) {
         let on_results: Vec<_> = (0..instruction.types.len())
-            .map(|result| demands.get(&Value { node, result }).cloned().unwrap_or_default())
+            .map(|result| demands.remove(&Value { node, result }).unwrap_or_default())
             .collect();
         let on_inputs = on_inputs(module, instruction, &on_results);
         for (input, demand) in instruction.inputs.iter().zip(on_inputs) {

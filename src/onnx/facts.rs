@@ -2,7 +2,7 @@
 //!
 //! Both are worked out on the primitives, so no operator needs a second, symbolic definition.
 
-use rustc_hash::FxHashMap;
+use std::collections::BTreeMap;
 
 use super::size_arithmetic;
 use crate::ir::{Builder, Dim, Instruction, NodeId, Op, Sizes, Type, Value};
@@ -24,7 +24,7 @@ enum Fact {
 
 #[derive(Default)]
 pub struct Facts {
-    known: FxHashMap<Value, Fact>,
+    known: BTreeMap<Value, Fact>,
     /// How many of the builder's instructions have been looked at.
     seen: usize,
 }

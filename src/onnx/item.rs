@@ -1,6 +1,7 @@
 //! What an ONNX name stands for during import.
 
-use rustc_hash::FxHashMap;
+use indexmap::IndexMap;
+use rustc_hash::FxBuildHasher;
 
 use crate::ir::Value;
 use crate::tensor::Narrow;
@@ -16,7 +17,8 @@ pub enum Item {
 }
 
 /// The items that a graph can see.
-pub type Names = FxHashMap<String, Item>;
+/// It is freed in the order in which it was filled, which leaves the heap in order for the passes.
+pub type Names = IndexMap<String, Item, FxBuildHasher>;
 
 impl From<Value> for Item {
     fn from(value: Value) -> Self {
