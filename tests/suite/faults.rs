@@ -104,15 +104,13 @@ fn run_example() -> Result<()> {
 
 /// Gives a program ever more room, so that one allocation after another is the one to fail.
 fn survives_shortages(device: &Device, mut leave_only: impl FnMut(usize) -> usize) {
-    let mut refusals = 0;
-    for room in (4..32).flat_map(|power| [2 << power, 3 << power]) {
+    for (refusals, room) in (4..32).flat_map(|power| [2 << power, 3 << power]).enumerate() {
         let (held, outcome) = (leave_only(room), run_example());
         assert_eq!(device.allocated_bytes(), held, "with room for {room} bytes");
         match outcome {
             Ok(()) => return assert!(refusals > 0, "memory never ran out"),
             Err(error) => assert_eq!(error.kind(), ErrorKind::OutOfMemory, "{error}"),
         }
-        refusals += 1;
     }
     panic!("no room was enough");
 }
