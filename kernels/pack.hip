@@ -61,6 +61,12 @@ template <class Stored, int LANES> struct Pack {
     if constexpr (SIZE == 8) word[2 * lane + 1] = u32(bits >> 32);
   }
 
+  DEVICE Pack<Stored, 1> only(int lane) const {
+    const u32 first = word[lane * SIZE / 4];
+    if constexpr (SIZE == 8) return {{first, word[2 * lane + 1]}};
+    else return {{first >> lane * SIZE % 4 * 8 & ~0u >> (32 - 8 * SIZE)}};
+  }
+
   // The bits of the first lane of a pack that has no other.
   DEVICE u64 bits() const { return SIZE == 8 ? word[0] | u64(word[WORDS - 1]) << 32 : word[0]; }
 };

@@ -73,14 +73,28 @@ struct Fault {
   u64 code;
 };
 
-// Turns an index from data, which may count from the end, into a place on its axis.
-DEVICE bool resolve(i64 index, index_t bound, index_t& place, const Fault& fault) {
-  const i64 wrapped = index < 0 ? index + bound : index;
+constexpr u32 NO_FAULT = ~0u;
+
+// The first fault stays, as later ones may only follow from it.
+DEVICE void report(u32* status, u32 code) {
+  if (code != NO_FAULT && *status == 0) *status = code;
+}
+
+// Turns an index from data, which may count from the end, into a place on its axis. A fault is only
+// noted in `failed`, since later loads could not pass a store to memory.
+template <class Index> DEVICE bool resolve(Index index, index_t bound, index_t& place, const Fault& fault, u32& failed) {
+  const auto wrapped = index + (index < 0 ? bound : 0);
+  const bool is_inside = (wrapped >= 0) & (wrapped < bound);
   place = index_t(wrapped);
-  if (u64(wrapped) < u64(bound)) return true;
-  // The first fault stays, as later ones may only follow from it.
-  if (*fault.status == 0) *fault.status = u32(fault.code);
-  return false;
+  failed = is_inside ? failed : least(failed, u32(fault.code));
+  return is_inside;
+}
+
+template <class Index> DEVICE bool resolve(Index index, index_t bound, index_t& place, const Fault& fault) {
+  u32 failed = NO_FAULT;
+  const bool is_inside = resolve(index, bound, place, fault, failed);
+  report(fault.status, failed);
+  return is_inside;
 }
 
 // The driver's opaque description of a tensor for the bulk copy engine.

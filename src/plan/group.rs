@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::coordinates::{Coordinates, permute};
 use super::strided::outermost_first;
-use super::{Affine, ExprId, Loop, Region, Role, Work};
+use super::{Affine, ExprId, Load, Loop, Region, Role, Work};
 use crate::ir::Dim;
 
 /// A position in the planner's list of groups.
@@ -87,10 +87,24 @@ impl Group {
     /// Orders the loops as the data lies in the load that moves along most of them. This is what
     /// carries a convolution's channels-last layout through the operators after it.
     pub fn follow_widest_load(&mut self) {
-        let reach = |affine: &Affine| affine.strides.iter().filter(|stride| **stride != 0).count();
-        let addresses: Vec<_> = self.region.loads().map(|load| &load.access.at).collect();
-        if let Some(widest) = addresses.into_iter().rev().max_by_key(|address| reach(address)) {
-            self.reorder(&outermost_first(widest.strides.clone()));
+        let region = &self.region;
+        // A lookup moves its load along the loops in which its index changes.
+        let moves = |load: &Load| {
+            let mut strides = load.access.at.strides.clone();
+            for (position, stride) in strides.iter_mut().enumerate() {
+                if *stride == 0 && !load.lookups.is_empty() {
+                    let varies = region.varies_along(position..position + 1);
+                    let changing = load.lookups.iter().filter(|lookup| varies[lookup.index]);
+                    let least = changing.map(|it| &it.stride).min_by_key(|it| it.estimate().abs());
+                    *stride = least.cloned().unwrap_or(Dim::ZERO);
+                }
+            }
+            strides
+        };
+        let reach = |strides: &Vec<Dim>| strides.iter().filter(|stride| **stride != 0).count();
+        let all: Vec<_> = region.loads().map(moves).collect();
+        if let Some(widest) = all.into_iter().rev().max_by_key(reach) {
+            self.reorder(&outermost_first(widest));
         }
     }
 

@@ -16,6 +16,9 @@ pub const SELECTED_PARTS: usize = 4;
 /// The longest row that is reduced in the same kernel that goes on to use, or has made, its
 /// elements. One row is one block's work, so longer ones would leave the device idle.
 const FUSED_ROW: i64 = 32768;
+/// This many rows keep it busy, and may be longer, as for a softmax over a vocabulary.
+const MANY_ROWS: i64 = 128;
+const FUSED_ROW_AMONG_MANY: i64 = 8 * FUSED_ROW;
 
 pub enum Obstacle {
     Split {
@@ -85,9 +88,11 @@ impl<'a> Inliner<'a> {
     }
 
     fn is_short_row(&self, reduced: &[usize]) -> bool {
-        Dim::product(reduced.iter().map(|&position| &self.group.loops()[position].extent))
-            .estimate()
-            <= FUSED_ROW
+        let loops = self.group.loops();
+        let row = Dim::product(reduced.iter().map(|&position| &loops[position].extent));
+        let rows = Dim::product(loops.iter().map(|each| &each.extent)).exact_div(&row);
+        let are_many = rows.is_some_and(|rows| rows.bounds().0 >= MANY_ROWS);
+        row.estimate() <= if are_many { FUSED_ROW_AMONG_MANY } else { FUSED_ROW }
     }
 
     fn reduce(
@@ -293,17 +298,35 @@ impl<'a> Inliner<'a> {
         let (leading, rest) = at.split_at(axis);
         let (index_at, trailing) = rest.split_at(module.ty(indices[0]).rank());
         let mut lookups = Vec::new();
+        let mut at =
+            [leading, &vec![Affine::constant(0, self.loops()); indices.len()], trailing].concat();
         for (axis, &index) in (axis..).zip(indices) {
             let (bound, stride) = (data.shape[axis].clone(), data.strides[axis].clone());
-            lookups.push(Lookup {
-                index: self.pull(index, index_at)?,
-                bound,
-                stride,
-                origins: module[value.node].origins.clone(),
-            });
+            let id = self.pull(index, index_at)?;
+            let made = id
+                .checked_sub(self.group.region.body.len())
+                .map(|own| &self.extension.body[own].expr);
+            match made {
+                Some(Expr::Index(position)) if self.counts_within(index, &bound) => {
+                    at[axis] = position.clone()
+                }
+                _ => lookups.push(Lookup {
+                    index: id,
+                    bound,
+                    stride,
+                    origins: module[value.node].origins.clone(),
+                }),
+            }
         }
-        let at =
-            [leading, &vec![Affine::constant(0, self.loops()); indices.len()], trailing].concat();
         Ok(Load { lookups, ..self.load_from(inputs[0], &at)? })
+    }
+
+    /// Whether a value is a view of positions that all lie on an axis, and so needs no lookup.
+    fn counts_within(&self, value: Value, bound: &Dim) -> bool {
+        let instruction = &self.planner.module[value.node];
+        match &instruction.op {
+            Op::Iota(length) => length.at_most(bound),
+            op => op.is_view() && self.counts_within(instruction.inputs[0], bound),
+        }
     }
 }

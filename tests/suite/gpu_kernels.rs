@@ -110,6 +110,22 @@ fn transposes_through_a_tile() {
             b.permute(bytes, &[2, 1, 0]),
         ];
         case.check(&["transpose"], outputs);
+
+        let case = Case { lengths: &[9, 1], ..Case::new() };
+        let (b, n) = (&case.b, Dim::symbol("n"));
+        let turned = |dtype| b.transpose(case.input(dtype, [&n * 8, 72.into()]));
+        let sum = b.add(b.add(turned(F16), turned(F16)), case.input(F16, [&n * 8]));
+        let outputs = vec![sum, turned(I8), turned(F64)];
+        case.check(&["transpose 64x64"], outputs);
+
+        let case = Case { integer_limit: 6, ..Case::new() };
+        let (b, image) = (&case.b, case.input(F32, [12, 6, 7]));
+        let places =
+            [b.positions(&12.into(), 0, 3).unwrap(), case.input(I32, [5, 1]), case.input(I64, [8])];
+        let samples = b.gather(image, 0, &places).unwrap();
+        let others = b.gather(case.input(F32, [4, 6]), 1, &[case.input(I32, [9, 3])]);
+        let outputs = vec![Ok(samples), b.reduce(ReduceKind::Sum, others, &[2])];
+        case.check(&["lanes=4 jam=4", "jam="], outputs);
     });
 }
 

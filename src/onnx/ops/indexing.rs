@@ -65,6 +65,18 @@ pub fn gather_along(b: &Builder, x: Value, axis: usize, indices: Value) -> Resul
     b.gather(x, 0, &coordinates(b, x, axis, indices)?)
 }
 
+/// Gathers along several axes in one pass, each by a vector of its own.
+pub fn gather_axes(b: &Builder, x: Value, vectors: &[(usize, Value)]) -> Result<Value> {
+    let axes = vectors.iter().map(|(axis, _)| *axis);
+    let Some((first, last)) = axes.clone().min().zip(axes.max()) else { return Ok(x) };
+    let index = |axis: usize| {
+        let given = vectors.iter().find(|(other, _)| *other == axis).map(|(_, vector)| Ok(*vector));
+        let vector = given.unwrap_or_else(|| b.positions(&b.length(x, axis)?, 0, 1));
+        b.along(vector, axis - first, last - first + 1)
+    };
+    b.gather(x, first, &(first..=last).map(index).collect::<Result<Vec<_>>>()?)
+}
+
 /// The entries of the last axis, each of which indexes one axis.
 fn index_columns(b: &Builder, node: &Node, indices: Value) -> Result<Vec<Value>> {
     let last = crate::onnx::node::axis(-1, b.rank(indices))?;

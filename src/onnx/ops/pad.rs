@@ -1,12 +1,13 @@
 //! Padding and cropping.
 
+use super::indexing::gather_axes;
 use super::{Lowering::One, Node, Table};
-use crate::Result;
 use crate::error::require;
 use crate::ir::{Builder, Dim, Range, Value};
 use crate::onnx::node::axes;
 use crate::onnx::size_arithmetic::is_negative;
 use crate::tensor::Scalar;
+use crate::{DType, Result};
 
 pub const OPERATORS: Table = &[("CenterCropPad", One(center_crop_pad)), ("Pad", One(pad))];
 
@@ -27,9 +28,12 @@ fn pad(b: &Builder, node: &Node) -> Result<Value> {
         && pads.iter().all(|pad| is_negative(b, pad) == Some(false));
     let (crops, amounts) = if only_pads { (Vec::new(), amounts) } else { by_sign(&amounts) };
     if node.text("mode", "constant") != "constant" {
-        let mut axes = amounts.iter().enumerate();
-        return axes
-            .try_fold(crop(b, x, &crops)?, |x, (axis, ends)| repeat_edges(b, node, x, axis, ends));
+        let x = crop(b, x, &crops)?;
+        let padded =
+            amounts.iter().enumerate().filter(|(_, (before, after))| *before != 0 || *after != 0);
+        let sources =
+            padded.map(|(axis, ends)| Ok((axis, sources(b, node, b.length(x, axis)?, ends)?)));
+        return gather_axes(b, x, &sources.collect::<Result<Vec<_>>>()?);
     }
     let padded = match node.optional(2).filter(|&fill| b.ty(fill).elements() != 0) {
         Some(fill) => pad_with(b, node, x, amounts, b.reshape(fill, &[])?)?,
@@ -74,27 +78,17 @@ fn crop(b: &Builder, x: Value, amounts: &[(Dim, Dim)]) -> Result<Value> {
     })
 }
 
-fn repeat_edges(
-    b: &Builder,
-    node: &Node,
-    x: Value,
-    axis: usize,
-    ends: &(Dim, Dim),
-) -> Result<Value> {
-    let (before, after) = ends;
-    if *before == 0 && *after == 0 {
-        return Ok(x);
-    }
-    let size = b.length(x, axis)?;
+/// The position on an axis that each position of the padded axis repeats.
+fn sources(b: &Builder, node: &Node, size: Dim, (before, after): &(Dim, Dim)) -> Result<Value> {
     let index = b.sub(b.iota(&[&size + before + after], 0), b.size(before))?;
     let last = b.size(&(&size - 1))?;
     let source = match node.text("mode", "") {
-        "edge" => b.clamp(index, 0, last)?,
-        "wrap" => b.rem(index, b.size(&size))?,
-        "reflect" => b.sub(last, b.abs(b.sub(b.rem(b.abs(index), b.mul(last, 2)), last)))?,
-        _ => return Err(node.unknown("mode")),
+        "edge" => b.clamp(index, 0, last),
+        "wrap" => b.rem(index, b.size(&size)),
+        "reflect" => b.sub(last, b.abs(b.sub(b.rem(b.abs(index), b.mul(last, 2)), last))),
+        _ => Err(node.unknown("mode")),
     };
-    b.gather(x, axis, &[source])
+    b.cast(source, if size.bounds().1 <= i32::MAX.into() { DType::I32 } else { DType::I64 })
 }
 
 fn center_crop_pad(b: &Builder, node: &Node) -> Result<Value> {

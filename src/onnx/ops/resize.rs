@@ -1,5 +1,6 @@
-//! Resize, one axis at a time: a view where it repeats elements, and weighted gathers otherwise.
+//! Resize: a view where it repeats elements, and weighted gathers otherwise.
 
+use super::indexing::gather_axes;
 use super::pad::listed_axes;
 use super::{Lowering::One, Node, Table};
 use crate::error::require;
@@ -9,7 +10,8 @@ use crate::{DType, Result};
 
 pub const OPERATORS: Table = &[("Resize", One(resize)), ("Upsample", One(resize))];
 
-/// Up to this many taps are separate gathers, which fuse into one pass. More are a reduction.
+/// Up to this many taps, over one axis or several, are separate gathers that fuse into one pass. More
+/// on one axis are a reduction.
 const UNROLLED_TAPS: usize = 4;
 
 /// A position this near a half is a tie that rounding has moved: a scale such as 0.7 is not exact.
@@ -26,6 +28,15 @@ struct Stretch {
     region: [usize; 2],
 }
 
+/// What each output along one axis is made of.
+struct Taps {
+    axis: usize,
+    count: usize,
+    /// `[outputs, count]`, as are the weights.
+    indices: Value,
+    weights: Option<Value>,
+}
+
 fn resize(b: &Builder, node: &Node) -> Result<Value> {
     let input = node.input(0)?;
     let mut stretches = stretches(b, node, input)?;
@@ -34,17 +45,24 @@ fn resize(b: &Builder, node: &Node) -> Result<Value> {
         crops || each.input != each.output || each.scale.is_some_and(|scale| scale != 1.0)
     });
     let (dtype, mode) = (b.dtype(input), node.text("mode", "nearest"));
-    let mut x =
-        if mode == "nearest" || dtype == DType::F64 { input } else { b.cast(input, DType::F32)? };
-    let mut outside = Vec::new();
+    let mut x = input;
+    let (mut outside, mut pass) = (Vec::new(), Vec::<Taps>::new());
     // The last axis goes first: its gather is the dearest, so it should see the fewest rows.
     for stretch in stretches.iter().rev() {
         let source = source_coordinates(b, node, stretch)?;
-        x = match mode {
-            "nearest" => nearest(b, node, x, stretch, source)?,
-            "linear" | "bilinear" | "cubic" => interpolate(b, node, x, stretch, source)?,
+        let taps = match mode {
+            "nearest" if let Some(factor) = repeats(node, stretch) => {
+                x = b.repeat(x, stretch.axis, factor)?;
+                None
+            }
+            "nearest" => Some(nearest(b, node, stretch, source)?),
+            "linear" | "bilinear" | "cubic" => Some(interpolating(b, node, stretch, source)?),
             _ => return Err(node.unknown("mode")),
         };
+        if pass.iter().chain(&taps).map(|taps| taps.count).product::<usize>() > UNROLLED_TAPS {
+            x = resample(b, x, &std::mem::take(&mut pass))?;
+        }
+        pass.extend(taps);
         if crops {
             let beyond = b
                 .or(b.less(source, 0), b.less(b.number(&(&stretch.input - 1), DType::F32), source));
@@ -52,6 +70,8 @@ fn resize(b: &Builder, node: &Node) -> Result<Value> {
         }
     }
     let fill = node.float("extrapolation_value", 0.0);
+    let x = resample(b, x, &pass)?;
+    let x = if mode == "nearest" { x } else { real(b, x)? };
     let x = outside.into_iter().try_fold(x, |x, outside| b.select(outside, fill, x))?;
     b.cast(if dtype.is_float() || mode == "nearest" { x } else { b.round(x)? }, dtype)
 }
@@ -170,31 +190,32 @@ fn source_coordinates(b: &Builder, node: &Node, stretch: &Stretch) -> Result<Val
     }
 }
 
-fn nearest(b: &Builder, node: &Node, x: Value, stretch: &Stretch, source: Value) -> Result<Value> {
-    let shrinks = stretch.scale.is_some_and(|scale| scale < 1.0);
-    let rounding = match node.opset {
-        ..11 if shrinks => "ceil",
+fn rounding<'a>(node: &'a Node, stretch: &Stretch) -> &'a str {
+    match node.opset {
+        ..11 if stretch.scale.is_some_and(|scale| scale < 1.0) => "ceil",
         ..11 => "floor",
         _ => node.text("nearest_mode", "round_prefer_floor"),
-    };
+    }
+}
+
+/// How often each element is repeated, if taking the nearest does only that.
+fn repeats(node: &Node, stretch: &Stretch) -> Option<i64> {
     let repeats = match coordinate_mode(node) {
-        "asymmetric" | "tf_half_pixel_for_nn" => rounding == "floor",
+        "asymmetric" | "tf_half_pixel_for_nn" => rounding(node, stretch) == "floor",
         "half_pixel" | "pytorch_half_pixel" | "half_pixel_symmetric" => {
-            rounding.starts_with("round")
+            rounding(node, stretch).starts_with("round")
         }
         _ => false,
     };
-    if let Some(factor) =
-        stretch.output.exact_div(&stretch.input).and_then(|factor| factor.constant())
-        && repeats
-        && stretch.scale.is_none_or(|scale| scale == factor as f32)
-    {
-        return b.repeat(x, stretch.axis, factor);
-    }
+    let factor = stretch.output.exact_div(&stretch.input)?.constant()?;
+    (repeats && stretch.scale.is_none_or(|scale| scale == factor as f32)).then_some(factor)
+}
+
+fn nearest(b: &Builder, node: &Node, stretch: &Stretch, source: Value) -> Result<Taps> {
     // Adding a half would itself round, so the fraction is compared.
     let below = b.floor(source)?;
     let fraction = b.sub(source, below)?;
-    let rounds_up = match rounding {
+    let rounds_up = match rounding(node, stretch) {
         "floor" => b.less(1, fraction),
         "ceil" => b.less(0, fraction),
         "round_prefer_floor" => b.less(0.5 + TIE_WIDTH, fraction),
@@ -202,7 +223,8 @@ fn nearest(b: &Builder, node: &Node, x: Value, stretch: &Stretch, source: Value)
         _ => return Err(node.unknown("nearest_mode")),
     };
     let position = b.add(below, b.cast(rounds_up, DType::F32))?;
-    b.gather(x, stretch.axis, &[clamped_index(b, position, &stretch.input)?])
+    let indices = b.unsqueeze(clamped_index(b, position, &stretch.input), 1)?;
+    Ok(Taps { axis: stretch.axis, count: 1, indices, weights: None })
 }
 
 /// A whole number as an index into an axis, moved onto the axis if it lies outside.
@@ -218,13 +240,7 @@ pub fn cubic_weight(b: &Builder, distance: Value, a: f64) -> Result<Value> {
     b.select(b.less_equal(d, 1), near, b.select(b.less(d, 2), far, 0))
 }
 
-fn interpolate(
-    b: &Builder,
-    node: &Node,
-    x: Value,
-    stretch: &Stretch,
-    source: Value,
-) -> Result<Value> {
+fn interpolating(b: &Builder, node: &Node, stretch: &Stretch, source: Value) -> Result<Taps> {
     let (axis, cubic) = (stretch.axis, node.text("mode", "") == "cubic");
     let fixed = |size| node.scope.demand_size(size).map(|size| size.max(1) as f32);
     // Antialiasing widens the kernel by as much as the axis shrinks.
@@ -250,16 +266,39 @@ fn interpolate(
     if node.flag("exclude_outside") || shrink < 1.0 {
         weights = b.div(weights, b.reduce(ReduceKind::Sum, weights, &[1]))?;
     }
-    let weighted = |indices: Value, weights: Value| {
-        let picked = b.gather(x, axis, &[indices])?;
-        b.mul(picked, b.along(b.cast(weights, b.dtype(x)), axis, b.rank(picked)))
-    };
-    if 2 * radius > UNROLLED_TAPS {
-        return b.squeeze(
-            b.reduce(ReduceKind::Sum, weighted(indices, weights), &[axis + 1]),
-            &[axis + 1],
-        );
+    Ok(Taps { axis, count: 2 * radius, indices, weights: Some(weights) })
+}
+
+/// One pass over the image, for these axes.
+fn resample(b: &Builder, x: Value, axes: &[Taps]) -> Result<Value> {
+    match *axes {
+        [Taps { axis, count, indices, weights: Some(weights) }] if count > UNROLLED_TAPS => {
+            let terms = weighted(b, b.gather(x, axis, &[indices])?, weights, axis);
+            b.squeeze(b.reduce(ReduceKind::Sum, terms, &[axis + 1]), &[axis + 1])
+        }
+        _ => sum_of_taps(b, x, axes, &[]),
     }
-    let tap = |tap: usize| weighted(b.index(indices, 1, tap)?, b.index(weights, 1, tap)?);
-    (1..2 * radius).fold(tap(0), |sum, each| b.add(sum, tap(each)))
+}
+
+/// Sums over the taps of `axes`, with those of other axes already `chosen`.
+fn sum_of_taps(b: &Builder, x: Value, axes: &[Taps], chosen: &[(usize, Value)]) -> Result<Value> {
+    let Some((&Taps { axis, count, indices, weights }, rest)) = axes.split_last() else {
+        return gather_axes(b, x, chosen);
+    };
+    let tap = |tap: usize| {
+        let picked =
+            sum_of_taps(b, x, rest, &[chosen, &[(axis, b.index(indices, 1, tap)?)]].concat())?;
+        weights.map_or(Ok(picked), |weights| weighted(b, picked, b.index(weights, 1, tap)?, axis))
+    };
+    (1..count).fold(tap(0), |sum, each| b.add(sum, tap(each)))
+}
+
+fn weighted(b: &Builder, x: Value, weights: Value, axis: usize) -> Result<Value> {
+    let x = real(b, x)?;
+    b.mul(x, b.along(b.cast(weights, b.dtype(x)), axis, b.rank(x)))
+}
+
+/// The type in which taps are summed. They are widened after they are gathered, which saves a pass.
+fn real(b: &Builder, x: Value) -> Result<Value> {
+    if b.dtype(x) == DType::F64 { Ok(x) } else { b.cast(x, DType::F32) }
 }

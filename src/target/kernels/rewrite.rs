@@ -9,6 +9,8 @@ use crate::plan::{Access, Affine, Expr, ExprId, Load, Loop, Region, Role, Store,
 
 /// The most points that a thread takes of a row loop, or of a window's side.
 const MOST_COPIES: i64 = 8;
+/// Jamming a longer body would only cost compile time.
+pub const LONGEST_JAMMED_BODY: usize = 96;
 
 /// A dense copy of a weight, in which one loop is contiguous.
 pub struct Repacking {
@@ -130,6 +132,28 @@ pub fn jams(region: &Region, rows: &[usize]) -> Vec<Jam> {
             (2..=MOST_COPIES).filter(|&rows| shares && extent.exact_div(&rows.into()).is_some());
         let jams: Vec<_> = divisors.map(|rows| Jam { position, rows, window }).collect();
         (!jams.is_empty()).then_some(jams)
+    };
+    rows.iter().rev().find_map(along).unwrap_or_default()
+}
+
+/// The jams along a loop in which lookups keep their indices, such as the channels of a resampled
+/// image. There are none unless the indices change along the last of these row loops.
+pub fn lookup_jams(region: &Region, rows: &[usize]) -> Vec<Jam> {
+    let changes_along = |position: usize| {
+        let varies = region.varies_along(position..position + 1);
+        region.loads().flat_map(|load| &load.lookups).any(|lookup| varies[lookup.index])
+    };
+    if region.body.len() > LONGEST_JAMMED_BODY
+        || !rows.last().is_some_and(|&last| changes_along(last))
+    {
+        return Vec::new();
+    }
+    let along = |&position: &usize| {
+        let divides =
+            |rows: &i64| region.loops[position].extent.exact_div(&(*rows).into()).is_some();
+        let counts = (2..=MOST_COPIES).rev().filter(divides).take(2);
+        let jams: Vec<_> = counts.map(|rows| Jam { position, rows, window: None }).collect();
+        (!jams.is_empty() && !changes_along(position)).then_some(jams)
     };
     rows.iter().rev().find_map(along).unwrap_or_default()
 }

@@ -1,19 +1,18 @@
 //! Moves tiles between buffers and registers.
 
-use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{BLOCK, Chain, Size, Tile, ValueId, View};
 use crate::plan::BufferId;
 use crate::target::cpu::nest::{Guard, Index};
-use crate::target::cpu::simd::{Isa, dispatch, transpose};
+use crate::target::cpu::simd::{dispatch, transpose};
 use crate::tensor::Scalar;
 
 /// Up to this length, a call to copy each row would cost more than the copying.
 const SHORT_ROW: usize = 256;
 
 /// The lanes whose indices are checked together.
-const LOOKED_UP: usize = 64;
+const LOOKED_UP: usize = 128;
 
 /// Calls a method that is generic over the unsigned type of an element's size.
 macro_rules! by_size {
@@ -115,6 +114,34 @@ impl Place {
     }
 }
 
+impl Lookup {
+    /// Moves the offsets of the lanes from `start` on, and says whether all their indices are in range.
+    #[inline(always)]
+    unsafe fn advance(
+        &self,
+        views: &[View],
+        row: usize,
+        start: usize,
+        offsets: &mut [isize],
+    ) -> bool {
+        let (view, bound, mut is_valid) = (&views[self.indices], self.bound as i64, true);
+        let first = view.element(row, start, 8).cast::<i64>();
+        let mut advance = |offset: &mut isize, index: i64| {
+            let index = if index < 0 { index + bound } else { index };
+            is_valid &= (index as u64) < bound as u64;
+            *offset = offset.wrapping_add((index as isize).wrapping_mul(self.stride));
+        };
+        // SAFETY: the indices are i64 values that cover the tile.
+        unsafe {
+            match view.block {
+                0 => offsets.iter_mut().for_each(|offset| advance(offset, *first)),
+                _ => (0..offsets.len()).for_each(|at| advance(&mut offsets[at], *first.add(at))),
+            }
+        }
+        is_valid
+    }
+}
+
 impl Gather {
     /// Gives the elements where they lie if that is possible, and otherwise copies them to `own`.
     ///
@@ -169,6 +196,13 @@ impl Gather {
                 transpose(tile.frame.isa, turned, from, size.lanes, |row| own.at(row, 0))
             };
         }
+        // SAFETY: the caller's promise.
+        if looks_up_lanes
+            && guards.is_empty()
+            && unsafe { self.look_up_lanes::<T>(tile, size, views, own) }
+        {
+            return;
+        }
         for row in 0..size.rows {
             let mut span = 0..size.lanes;
             for guard in guards {
@@ -190,17 +224,10 @@ impl Gather {
                 to[..span.start].fill(fill);
                 to[span.end..].fill(fill);
                 if looks_up_lanes {
-                    for first in span.clone().step_by(LOOKED_UP) {
-                        let lanes = first..span.end.min(first + LOOKED_UP);
-                        let all = self.look_up_all(tile.frame.isa, views, row, lanes.clone());
-                        for (at, lane) in lanes.enumerate() {
-                            to[lane] = match &all {
-                                Some(moved) => *from(lane, moved[at]),
-                                None => self
-                                    .look_up(tile, views, row, lane)
-                                    .map_or(fill, |moved| *from(lane, moved)),
-                            };
-                        }
+                    for lane in span {
+                        to[lane] = self
+                            .look_up(tile, views, row, lane)
+                            .map_or(fill, |moved| *from(lane, moved));
                     }
                 } else if let Some(moved) = self.look_up(tile, views, row, 0) {
                     let to = &mut to[span.clone()];
@@ -212,26 +239,56 @@ impl Gather {
         }
     }
 
-    /// How far the lookups move each of some lanes, unless an index is out of range.
-    unsafe fn look_up_all(
+    /// Copies a tile whose lanes have indices of their own, unless one is out of range. Indices that
+    /// all rows share are resolved once.
+    unsafe fn look_up_lanes<T: Copy>(
         &self,
-        isa: Isa,
+        tile: &Tile,
+        size: Size,
         views: &[View],
-        row: usize,
-        lanes: Range<usize>,
-    ) -> Option<[isize; LOOKED_UP]> {
-        let (mut moved, mut is_valid) = ([0_isize; LOOKED_UP], true);
-        dispatch!(isa, _simd => for &Lookup { indices, bound, stride, .. } in &self.lookups {
-            let (first, step) = (views[indices].element(row, lanes.start, 8), usize::from(views[indices].block != 0));
-            for (at, moved) in moved[..lanes.len()].iter_mut().enumerate() {
-                // SAFETY: the indices are i64 values that cover the tile.
-                let index = unsafe { *first.cast::<i64>().add(at * step) };
-                let index = if index < 0 { index + bound as i64 } else { index };
-                is_valid &= (index as u64) < bound as u64;
-                *moved = moved.wrapping_add((index as isize).wrapping_mul(stride));
+        own: View,
+    ) -> bool {
+        let (first, row_stride, lane_stride) = tile.locate(&self.place.index);
+        let is_by_row = |lookup: &&Lookup| size.rows > 1 && views[lookup.indices].row != 0;
+        let is_by_lane = |lookup: &&Lookup| views[lookup.indices].block != 0;
+        let by_row = || self.lookups.iter().filter(is_by_row);
+        let (mut shared, mut offsets) = ([0; LOOKED_UP], [0; LOOKED_UP]);
+        // SAFETY: the caller's promise; elements are read only once all their indices are known to be good.
+        dispatch!(tile.frame.isa, _simd => unsafe {
+            let mut is_valid = true;
+            for start in (0..size.lanes).step_by(LOOKED_UP) {
+                let count = LOOKED_UP.min(size.lanes - start);
+                let (shared, offsets) = (&mut shared[..count], &mut offsets[..count]);
+                for (lane, offset) in shared.iter_mut().enumerate() {
+                    *offset = (start + lane) as isize * lane_stride;
+                }
+                for lookup in self.lookups.iter().filter(|it| !is_by_row(it)) {
+                    is_valid &= lookup.advance(views, 0, start, shared);
+                }
+                for row in 0..size.rows {
+                    let mut base = [first + row as isize * row_stride];
+                    for lookup in by_row().filter(|it| !is_by_lane(it)) {
+                        is_valid &= lookup.advance(views, row, 0, &mut base);
+                    }
+                    let mut moved = &*shared;
+                    if by_row().any(|it| is_by_lane(&it)) {
+                        offsets.copy_from_slice(shared);
+                        for lookup in by_row().filter(is_by_lane) {
+                            is_valid &= lookup.advance(views, row, start, offsets);
+                        }
+                        moved = offsets;
+                    }
+                    if is_valid {
+                        let from = tile.frame.element::<T>(self.place.buffer, base[0]);
+                        let to = std::slice::from_raw_parts_mut(own.at::<T>(row, 0).add(start), count);
+                        for (to, &offset) in to.iter_mut().zip(moved) {
+                            *to = *from.wrapping_offset(offset);
+                        }
+                    }
+                }
             }
-        });
-        is_valid.then_some(moved)
+            is_valid
+        })
     }
 
     /// How far the lookups move an element. An index out of range is recorded in the frame.

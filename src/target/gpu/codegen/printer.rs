@@ -22,11 +22,18 @@ pub struct Printer<'s, 'a> {
     points: Points<'s>,
     /// Values that are not computed here: the array that holds each, and whether it has all lanes.
     held: BTreeMap<ExprId, (String, bool)>,
+    /// Whether lookups note their faults in `failed`, to be reported together.
+    defers_faults: bool,
 }
 
 impl<'s, 'a> Printer<'s, 'a> {
     pub fn new(source: &'s mut Source<'a>, region: &'s Region, loops: Loops, lanes: Lanes) -> Self {
-        Self { source, points: Points::new(region, loops, lanes), held: BTreeMap::new() }
+        Self {
+            source,
+            points: Points::new(region, loops, lanes),
+            held: BTreeMap::new(),
+            defers_faults: false,
+        }
     }
 
     /// Says that `array[lane]`, or `array[0]` without `has_lanes`, is the value of an expression.
@@ -76,6 +83,8 @@ impl<'s, 'a> Printer<'s, 'a> {
     pub fn fetch(&mut self, loads: &[ExprId]) -> String {
         // A lookup's index is loaded again, as its own holder may not be filled yet.
         let held = std::mem::take(&mut self.held);
+        let lookup = loads.iter().find_map(|&id| self.load_of(id).lookups.first());
+        self.defers_faults = true;
         let (mut indices, mut together, mut by_lane) = (Vec::new(), String::new(), String::new());
         for id in loads {
             let load = self.load_of(*id);
@@ -88,8 +97,9 @@ impl<'s, 'a> Printer<'s, 'a> {
         }
         // All indices are read before the first is checked, so that they are in flight together.
         let text = self.after_values(&indices, together) + &by_lane;
-        self.held = held;
-        text
+        (self.held, self.defers_faults) = (held, false);
+        let Some(fault) = lookup.map(|it| self.source.fault(&it.origins)) else { return text };
+        format!("{{\nu32 failed = NO_FAULT;\n{text}report({fault}.status, failed);\n}}\n")
     }
 
     /// How many lanes a load's pack has: one if all would be equal.
@@ -289,7 +299,7 @@ impl<'s, 'a> Printer<'s, 'a> {
             "{target} = splat<{}, {count}>({:#x}ull);\nif ({places}{}) {read}",
             stored_type(dtype),
             load.fill.cast(dtype).bits(),
-            conditions.join(" && "),
+            conditions.join(if load.guards.is_empty() { " & " } else { " && " }),
         )
     }
 
@@ -297,7 +307,8 @@ impl<'s, 'a> Printer<'s, 'a> {
     fn resolve(&mut self, lookup: &Lookup, place: &str) -> (String, String) {
         let (bound, fault) = (self.source.size(&lookup.bound), self.source.fault(&lookup.origins));
         let step = format!(" + {place} * {}", self.source.size(&lookup.stride));
-        (format!("resolve(v{}, {bound}, {place}, {fault})", lookup.index), step)
+        let failed = if self.defers_faults { ", failed" } else { "" };
+        (format!("resolve(v{}, {bound}, {place}, {fault}{failed})", lookup.index), step)
     }
 
     fn lane_index(&mut self, affine: &Affine) -> String {

@@ -11,6 +11,7 @@ mod pointwise;
 mod primitive;
 mod reduce;
 mod stream;
+mod transpose;
 
 pub(super) use attention::has_kernel as has_attention_kernel;
 pub(super) use cores::Core;

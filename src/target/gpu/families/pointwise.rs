@@ -1,46 +1,69 @@
 //! Regions without a reduction: `kernels/pointwise.hip`.
 
+use std::sync::Arc;
+
 use super::cost::{self, Effort, Pattern};
-use super::{POINT, define_inputs};
+use super::{POINT, define_inputs, transpose};
 use crate::Result;
 use crate::ir::Dim;
-use crate::plan::{Expr, ExprId, Region};
+use crate::plan::Region;
 use crate::target::gpu::codegen::{
     Candidate, Entry, Lanes, Loops, Printer, Problem, Solution, Source, function,
 };
+use crate::target::kernels::rewrite;
 
-const SKELETON: &str = include_str!("../../../../kernels/pointwise.hip");
-const TILE_THREADS: usize = 256;
+pub(super) const SKELETON: &str = include_str!("../../../../kernels/pointwise.hip");
 
 pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Vec<Candidate<'a>> {
-    let (loops, lanes) = layout(problem, region);
-    let packs = problem.likely(&cost::extent(region, &loops)) / lanes.count as f64;
-    let instructions = cost::instructions(problem, region, lanes, |_| true);
+    let (loops, widest) = layout(problem, region);
+    let mut all = transpose::candidates(problem, region, &loops, widest);
+    all.extend(shapes(problem, Arc::new(region.clone()), &loops, widest, ""));
+    for jam in rewrite::lookup_jams(region, &loops) {
+        let (jammed, name) = (Arc::new(jam.apply(region)), format!(" jam={}", jam.rows));
+        // Lanes that look up their own elements gain only in their stores.
+        for count in [1, 2, 4]
+            .into_iter()
+            .filter(|&count| count <= widest.count && count * jam.rows as usize <= 16)
+        {
+            let name = format!(" lanes={count}{name}");
+            all.extend(shapes(problem, jammed.clone(), &loops, Lanes { count, ..widest }, &name));
+        }
+    }
+    all
+}
+
+fn shapes(
+    problem: &Problem,
+    region: Arc<Region>,
+    loops: &[usize],
+    lanes: Lanes,
+    name: &str,
+) -> Vec<Candidate<'static>> {
+    let packs = problem.likely(&cost::extent(&region, loops)) / lanes.count as f64;
+    let instructions = cost::instructions(problem, &region, lanes, |_| true);
     let pattern = Pattern { lanes, width: 32 * lanes.count };
     let has_lookups = region.loads().any(|load| !load.lookups.is_empty());
-
-    let mut all = Vec::from_iter(transposing(problem, region, &loops));
-    for (threads, items) in [(128, 1), (256, 2), (256, 4), (256, 8)] {
-        // Large bodies keep enough loads in flight by themselves, and would run out of registers.
-        if items > 1 && (items * lanes.count > 32 || items * region.loads().count() > 16) {
-            continue;
-        }
+    // Large bodies keep enough loads in flight by themselves, and would run out of registers.
+    let fits = |&(_, items): &(usize, usize)| {
+        items == 1 || (items * lanes.count <= 32 && items * region.loads().count() <= 16)
+    };
+    let candidate = |(threads, items): (usize, usize)| {
         let effort = Effort {
             blocks: (packs / (threads * items) as f64).ceil(),
             threads,
             instructions: 20.0 + items as f64 * instructions,
             round_trips: if has_lookups { 2.0 } else { 1.0 },
-            requested_bytes: items as f64 * pattern.requested(problem, cost::accesses(region)),
-            bytes: pattern.traffic(problem, region),
+            requested_bytes: items as f64 * pattern.requested(problem, cost::accesses(&region)),
+            bytes: pattern.traffic(problem, &region),
         };
-        let loops = loops.clone();
-        all.push(Candidate::new(
-            format!("pointwise threads={threads} items={items}"),
+        let (region, loops) = (region.clone(), loops.to_vec());
+        Candidate::new(
+            format!("pointwise threads={threads} items={items}{name}"),
             effort.microseconds(problem),
-            move |solution| build(solution, region, &loops, lanes, threads, items),
-        ));
-    }
-    all
+            move |solution| build(solution, &region, &loops, lanes, threads, items),
+        )
+    };
+    [(128, 1), (256, 2), (256, 4), (256, 8)].into_iter().filter(fits).map(candidate).collect()
 }
 
 fn build(
@@ -82,7 +105,10 @@ fn define_body(source: &mut Source, name: &str, region: &Region, loops: &[usize]
 /// One launch in which each region has a stretch of the blocks.
 pub fn together<'a>(problem: &Problem, regions: &'a [Region]) -> Candidate<'a> {
     const THREADS: usize = 128;
-    let alone = regions.iter().map(|region| candidates(problem, region)[0].microseconds);
+    let alone = regions.iter().map(|region| {
+        let (loops, lanes) = layout(problem, region);
+        shapes(problem, Arc::new(region.clone()), &loops, lanes, "")[0].microseconds
+    });
     Candidate::new("pointwise together", alone.fold(0.0, f64::max), move |solution| {
         let mut source = Source::new(&solution.problem, &[SKELETON]);
         let (mut bodies, mut blocks) = (Vec::new(), Dim::ZERO);
@@ -98,92 +124,7 @@ pub fn together<'a>(problem: &Problem, regions: &'a [Region]) -> Candidate<'a> {
     })
 }
 
-fn finish(printer: &mut Printer, region: &Region, more_parameters: &str) -> String {
+pub(super) fn finish(printer: &mut Printer, region: &Region, more_parameters: &str) -> String {
     let stores = printer.stores(&region.stores.iter().collect::<Vec<_>>());
     function("void", "finish", &format!("{POINT}, const Inputs& inputs{more_parameters}"), &stores)
-}
-
-/// A tile in shared memory, for loads that are contiguous along another loop than the stores.
-struct Tiling {
-    loops: Loops,
-    staged: Vec<ExprId>,
-    rows: usize,
-    columns: usize,
-}
-
-fn transposing<'a>(
-    problem: &Problem,
-    region: &'a Region,
-    order: &[usize],
-) -> Option<Candidate<'a>> {
-    let &inner = order.last()?;
-    let crossing = region.body.iter().enumerate().filter_map(|(id, typed)| match &typed.expr {
-        Expr::Load(load) if load.lookups.is_empty() => {
-            let strides = &load.access.at.strides;
-            let contiguous = strides.iter().position(|stride| *stride == 1)?;
-            (contiguous != inner && strides[inner] != 0).then_some((id, contiguous, &load.access))
-        }
-        _ => None,
-    });
-    let footprint = |access| cost::footprint(problem, region, access);
-    let (_, along, main) =
-        crossing.clone().max_by(|a, b| footprint(a.2).total_cmp(&footprint(b.2)))?;
-    let staged: Vec<_> =
-        crossing.filter(|(_, at, _)| *at == along).map(|(id, ..)| id).take(2).collect();
-
-    // Columns take the loops that the stores run through before they reach the loads' own.
-    let split = order.iter().position(|&position| position == along)? + 1;
-    let mut columns = order[split..].to_vec();
-    let likely = |loops: &[usize]| problem.likely(&cost::extent(region, loops));
-    while columns.len() > 1 && likely(&columns[1..]) >= 64.0 {
-        columns.remove(0);
-    }
-    let rows = cost::by_falling_stride(
-        problem,
-        order.iter().copied().filter(|at| !columns.contains(at)),
-        &main.at,
-    );
-    let tile_columns = (likely(&columns) as usize).clamp(4, 32).next_power_of_two();
-    let effort = Effort {
-        blocks: (likely(&rows) * tile_columns as f64 / 1024.0).ceil()
-            * (likely(&columns) / tile_columns as f64).ceil(),
-        threads: TILE_THREADS,
-        instructions: 40.0
-            + 4.0 * (4.0 + cost::instructions(problem, region, Lanes::ONE, |_| true)),
-        round_trips: 1.0,
-        requested_bytes: 16.0 * cost::accesses(region).count() as f64,
-        bytes: cost::accesses(region).map(footprint).sum(),
-    };
-    let loops = Loops { batch: None, rows, columns };
-    let tiling = Tiling { loops, staged, rows: 1024 / tile_columns, columns: tile_columns };
-    Some(Candidate::new("transpose", effort.microseconds(problem), move |solution| {
-        build_transposing(solution, region, &tiling)
-    }))
-}
-
-fn build_transposing(solution: &mut Solution, region: &Region, tiling: &Tiling) -> Result<()> {
-    let Tiling { loops, staged, rows, columns } = tiling;
-    let mut source = Source::new(&solution.problem, &[SKELETON]);
-    let mut printer = Printer::new(&mut source, region, loops.clone(), Lanes::ONE);
-    let mut direct = printer.early_loads();
-    direct.retain(|id| !staged.contains(id));
-    let members = [
-        printer.extent("rows", &loops.rows),
-        printer.extent("columns", &loops.columns),
-        printer.holder("Staged", "staged", staged),
-        function("void", "stage", &format!("{POINT}, Staged& staged"), &printer.fetch(staged)),
-        define_inputs(&mut printer, "Inputs", "inputs", "", &direct),
-        finish(&mut printer, region, ", const Staged& staged"),
-    ];
-    printer.finish("Body", &members.concat());
-    let blocks = cost::extent(region, &loops.rows).ceil_div(*rows)
-        * cost::extent(region, &loops.columns).ceil_div(*columns);
-    let call = format!("transpose<Body, {TILE_THREADS}, {rows}, {columns}>(p)");
-    solution.kernels.push(source.finish(Entry::new(
-        "transpose_kernel",
-        call,
-        blocks,
-        TILE_THREADS,
-    )));
-    Ok(())
 }

@@ -17,8 +17,6 @@ use crate::target::kernels::rewrite::{self, Jam};
 const REGISTERS: usize = 112;
 /// The static shared memory that a block may use to combine its parts.
 const EXCHANGE_BYTES: usize = 32 * 1024;
-/// Jamming a longer body would only cost compile time.
-const LONGEST_JAMMED_BODY: usize = 64;
 
 /// The knobs, which `kernels/reduce.hip` explains.
 #[derive(Clone)]
@@ -103,7 +101,7 @@ fn layouts(problem: &Problem, region: &Region) -> Vec<Shape> {
     let Loops { rows, columns, .. } = loop_order(problem, region);
     let may_jam = sweeps(region) == 1
         && !totals(region).is_empty()
-        && region.body.len() <= LONGEST_JAMMED_BODY;
+        && region.body.len() <= rewrite::LONGEST_JAMMED_BODY;
 
     let mut all = Vec::new();
     for lanes_are_rows in [false, true].into_iter().filter(|&across| !across || !rows.is_empty()) {
@@ -111,7 +109,11 @@ fn layouts(problem: &Problem, region: &Region) -> Vec<Shape> {
         let widest =
             Lanes::along(region, along, cost::lane_limit(problem, region, along.last()).min(8));
         let jammable = &rows[..rows.len() - usize::from(lanes_are_rows && widest.count > 1)];
-        let jams = if may_jam { rewrite::jams(region, jammable) } else { Vec::new() };
+        let jams = match rewrite::lookup_jams(region, &rows) {
+            _ if !may_jam => Vec::new(),
+            none if none.is_empty() => rewrite::jams(region, jammable),
+            some => some,
+        };
         let jams =
             jams.into_iter().filter(|jam| widest.count == 1 || jam.window != widest.position);
         for jam in std::iter::once(None).chain(jams.map(Some)) {
