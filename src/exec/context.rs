@@ -135,7 +135,11 @@ impl State {
         outcome
     }
 
-    fn runner(&mut self, id: StageId) -> Result<&mut dyn Runner> {
+    pub(super) fn is_profiling(&self) -> bool {
+        self.profile.is_some()
+    }
+
+    pub(super) fn runner(&mut self, id: StageId) -> Result<&mut dyn Runner> {
         if self.busy != Some(id) {
             self.wait()?;
             self.busy = Some(id);
@@ -266,10 +270,20 @@ impl Run<'_> {
     ) -> Result<DeviceTensor> {
         let mut shape = self.state.stages[id].shapes[position].clone();
         let length = std::mem::replace(&mut shape[axis], capacity);
+        Ok(self.pooled_result((id, position), dtype, &shape)?.with_room(axis, length))
+    }
+
+    /// A device buffer from the pool of a stage's result.
+    pub fn pooled_result(
+        &mut self,
+        (id, position): (StageId, usize),
+        dtype: DType,
+        shape: &[usize],
+    ) -> Result<DeviceTensor> {
         let pool = &mut self.state.stages[id].results[position];
-        let whole = pool.device(&*self.shared.backend, dtype, &shape)?;
-        pool.lend(whole.clone().into());
-        Ok(whole.with_room(axis, length))
+        let buffer = pool.device(&*self.shared.backend, dtype, shape)?;
+        pool.lend(buffer.clone().into());
+        Ok(buffer)
     }
 
     /// Copies one input of a stage to the device, on the stream of `segment`.

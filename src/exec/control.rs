@@ -51,7 +51,7 @@ impl Run<'_> {
                 self.call(&routines[branch], inputs, sizes.clone())?
             }
             &Op::Loop { carried, .. } => {
-                self.repeat(&routines[0], inputs, carried, &types[carried..], sizes)?
+                self.repeat(id, &routines[0], inputs, carried, &types[carried..], sizes)?
             }
             _ => return Err(Error::internal(format!("`{}` is a target's to run", op.name()))),
         };
@@ -78,17 +78,28 @@ impl Run<'_> {
 
     fn repeat(
         &mut self,
+        id: StageId,
         body: &Routine,
         mut inputs: Vec<Argument>,
         carried: usize,
         stacked: &[Type],
         sizes: &Sizes,
     ) -> Result<Vec<Argument>> {
+        let limit = self.number(&inputs[0])?;
+        // A profile has a time for each step of each iteration.
+        let may_queue = self.shared.backend.queues_loops() && !self.state.is_profiling();
+        if may_queue
+            && limit > 0
+            && self.number(&inputs[1])? != 0
+            && let Some(results) =
+                self.run_counted(id, body, (limit as usize, carried), &mut inputs, sizes.clone())?
+        {
+            return Ok(results);
+        }
         let mut captured = inputs.split_off(2 + carried);
         captured.iter_mut().try_for_each(|value| self.upload(value))?;
-        let limit = self.number(&inputs.remove(0))?;
         // The condition, then the carried values.
-        let mut state = inputs;
+        let mut state = inputs.split_off(1);
         let mut stacks: Vec<_> = stacked.iter().map(|_| Stack::default()).collect();
         let mut iteration = 0;
         while iteration < limit && self.number(&state[0])? != 0 {

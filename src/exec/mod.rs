@@ -9,6 +9,7 @@ mod calibrate;
 mod call;
 mod context;
 mod control;
+mod counted;
 mod listing;
 mod params;
 mod partition;

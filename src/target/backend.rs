@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Argument, Caches, DeviceMemory, DeviceTensor, NativeStream, Precision, Quantization};
+use super::{
+    Argument, Caches, DeviceMemory, DeviceTensor, NativeStream, Precision, Quantization, Repetition,
+};
 use crate::ir::{Dim, Module, Origins, Sizes};
 use crate::{DType, Error, Result, Tensor};
 
@@ -75,6 +77,11 @@ pub trait Backend: Send + Sync {
         false
     }
 
+    /// Whether its runners have [`Runner::repeat`].
+    fn queues_loops(&self) -> bool {
+        false
+    }
+
     /// Whether runners take [`Argument::Device`] rather than [`Argument::Host`].
     fn has_device_memory(&self) -> bool {
         false
@@ -128,6 +135,11 @@ pub trait Runner: Send {
         inputs: &[Argument],
         outputs: &mut [Argument],
     ) -> Result<()>;
+
+    /// Starts all iterations of a loop whose body is the module.
+    fn repeat(&mut self, _sizes: &Sizes, _repetition: &Repetition) -> Result<()> {
+        Err(Error::internal("this target cannot queue a loop"))
+    }
 
     /// Waits for all queued work, and reports an index that was out of range.
     fn wait(&mut self) -> Result<()> {

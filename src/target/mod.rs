@@ -9,6 +9,7 @@ pub mod kernels;
 mod options;
 mod quantization;
 pub mod reference;
+mod repetition;
 mod room;
 pub mod tuning;
 #[cfg(feature = "wgpu")]
@@ -23,6 +24,7 @@ pub use artifacts::Artifacts;
 pub use backend::{Backend, Compiled, Runner, StepInfo, StepTime, index_error};
 pub use options::{CompileOptions, KernelFilter, MathMode, Precision};
 pub use quantization::{EightBit, Quantization, Ranges};
+pub use repetition::{Feed, Repetition};
 pub use room::Room;
 
 use crate::Result;

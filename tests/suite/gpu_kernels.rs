@@ -113,6 +113,7 @@ fn transposes_through_a_tile() {
 
         let case = Case { lengths: &[9, 1], ..Case::new() };
         let (b, n) = (&case.b, Dim::symbol("n"));
+        case.input(F32, [&n]);
         let turned = |dtype| b.transpose(case.input(dtype, [&n * 8, 72.into()]));
         let sum = b.add(b.add(turned(F16), turned(F16)), case.input(F16, [&n * 8]));
         let outputs = vec![sum, turned(I8), turned(F64)];

@@ -1,13 +1,14 @@
-//! The kernels of the primitives that do not fuse, against the reference.
+//! Loops, and the kernels of the primitives that do not fuse, against the reference.
 
 use hipwright::DType::*;
 use hipwright::ir::ReduceKind::{Max, Sum};
-use hipwright::ir::{Dim, Op, Symbol, Value};
+use hipwright::ir::{Dim, Op, Symbol, Type, Value};
 use hipwright::{Result, tensor::Scalar};
 
+use crate::emulator::on_each;
 use crate::gpu_case::*;
 
-fn both(results: Result<Vec<Value>>) -> impl Iterator<Item = Result<Value>> {
+fn each(results: Result<Vec<Value>>) -> impl Iterator<Item = Result<Value>> {
     results.unwrap().into_iter().map(Ok)
 }
 
@@ -37,14 +38,14 @@ pub fn sorts() {
         let case = Case { lengths: &[5, 0, 2049, 17000], ..Case::new() };
         let (b, n) = (&case.b, Dim::symbol("n"));
         let top = Op::Sort { axis: 0, descending: true, count: n.least(7) };
-        let outputs = both(b.instruction_results(top, &[case.input(F32, [n.clone(), 2.into()])]))
-            .chain(both(b.sort(case.input(I64, [n]), 0, false)))
-            .chain(both(b.sort(case.input(I8, [70, 5]), 1, false)));
+        let outputs = each(b.instruction_results(top, &[case.input(F32, [n.clone(), 2.into()])]))
+            .chain(each(b.sort(case.input(I64, [n]), 0, false)))
+            .chain(each(b.sort(case.input(I8, [70, 5]), 1, false)));
         let outputs = outputs.collect();
         case.check(&["sort"], outputs);
 
         let case = Case { specials_every: Some(5000), ..Case::new() };
-        let outputs = both(case.b.sort(case.input(F16, [3, 50]), 1, false)).collect();
+        let outputs = each(case.b.sort(case.input(F16, [3, 50]), 1, false)).collect();
         case.check(&["sort"], outputs);
     });
 }
@@ -92,5 +93,30 @@ pub fn suppression() {
         };
         let outputs = vec![suppress(n.clone(), 0.3), suppress(n.least(150), 0.7)];
         case.check(&["suppress"], outputs);
+    });
+}
+
+#[test]
+fn counted_loops_go_in_batches() {
+    on_each(BOTH, || {
+        // The lengths repeat, so that graphs are replayed, and cross the ends of batches.
+        let case = Case { lengths: &[1, 0, 64, 131, 3, 131], ..Case::new() };
+        let (b, n) = (&case.b, Dim::symbol("n"));
+        let body = Case::new();
+        let (counter, going) = (body.input(I64, [0; 0]), body.input(Bool, [0; 0]));
+        let (state, rows) = (body.input(F32, [4]), body.input(F32, [n.clone(), 4.into()]));
+        let next =
+            body.b.sub(body.b.gather(rows, 0, &[counter]), body.b.reverse(state, 0)).unwrap();
+        let largest = body.b.reduce(Max, next, &[0]).unwrap();
+        let stack = |width: usize| Type::new(F32, [n.clone(), width.into()]);
+        let op = Op::Loop {
+            body: body.b.finish(vec![going, next, next, largest]).into(),
+            carried: 1,
+            results: vec![Type::new(F32, [4]), stack(4), stack(1)],
+        };
+        let tensors = [case.input(F32, [4]), case.input(F32, [n.clone(), 4.into()])];
+        let numbers = [b.size(&n), b.scalar(Scalar::from_i128(Bool, 1))].map(Result::unwrap);
+        let outputs = each(b.instruction_results(op, &[numbers, tensors].concat())).collect();
+        case.check(&["pointwise"], outputs);
     });
 }

@@ -1,4 +1,5 @@
 //! Recurrent layers: one product for the inputs of all steps, then a loop over the steps.
+//! The two directions are a batch in one loop, where they can be.
 
 use super::activation::{named, plus};
 use super::indexing::reverse_prefixes;
@@ -30,7 +31,7 @@ type Activation = (String, f64, f64);
 type Rounding = fn(&Builder, Value) -> Result<Value>;
 
 fn plain_layer(b: &Builder, node: &Node, kind: Kind) -> Result<Vec<Value>> {
-    layer(b, node, kind, [node.input(1)?, node.input(2)?], |_, x| Ok(x))
+    layer(b, node, kind, [node.input(1)?, node.input(2)?], None)
 }
 
 /// The whole input, and the state at each step, are rounded to 8 bits over their own ranges.
@@ -43,10 +44,11 @@ fn quantized_lstm(b: &Builder, node: &Node) -> Result<Vec<Value>> {
                 .dequantize(b, node.item(position)),
         )
     };
-    layer(b, node, Kind::Lstm, [weights(1, 8)?, weights(2, 10)?], |b, x| {
+    let round: Rounding = |b, x| {
         let [codes, scale, zero] = dynamic_quantize(b, x)?;
         Quantization { scale, zero: Some(zero) }.dequantize(b, &codes.into())
-    })
+    };
+    layer(b, node, Kind::Lstm, [weights(1, 8)?, weights(2, 10)?], Some(round))
 }
 
 fn layer(
@@ -54,7 +56,7 @@ fn layer(
     node: &Node,
     kind: Kind,
     [w, r]: [Value; 2],
-    round: Rounding,
+    round: Option<Rounding>,
 ) -> Result<Vec<Value>> {
     let backwards: &[bool] = match node.text("direction", "forward") {
         "forward" => &[false],
@@ -68,61 +70,67 @@ fn layer(
     let ([steps, batch, _], [_, _, hidden]) = (node.dims(x)?, node.dims(r)?);
     let activations = activations(node, kind, backwards.len())?;
     let lengths = node.optional(4).map(|lengths| b.cast(lengths, DType::I64)).transpose()?;
+    let oriented = |direction: usize, x: Value| match (backwards[direction], lengths) {
+        (false, _) => Ok(x),
+        (true, None) => b.reverse(x, 0),
+        (true, Some(lengths)) => reverse_prefixes(b, x, lengths),
+    };
+    let (directions, each) = (backwards.len(), activations.len() / backwards.len());
+    let biases = node
+        .optional(3)
+        .map_or_else(|| b.zeros(b.dtype(x), &[directions.into(), b.length(r, 1)? * 2]), Ok);
+    let [input_bias, state_bias] = b.chunks(biases, 1)?;
+    // A state that is rounded has a range of its own.
+    let are_alike =
+        round.is_none() && activations[..each] == activations[activations.len() - each..];
+    let (together, round) = (if are_alike { directions } else { 1 }, round.unwrap_or(|_, x| Ok(x)));
+
     let mut columns = [Vec::new(), Vec::new(), Vec::new()];
-    for (direction, &backward) in backwards.iter().enumerate() {
-        let own = |position| node.optional(position).map(|x| b.index(x, 0, direction)).transpose();
-        let oriented = |x: Value| match (backward, lengths) {
-            (false, _) => Ok(x),
-            (true, None) => b.reverse(x, 0),
-            (true, Some(lengths)) => reverse_prefixes(b, x, lengths),
-        };
+    for first in (0..directions).step_by(together) {
+        let own = |x: Value| b.narrow(x, 0, first, together);
+        let inputs = (first..first + together).map(|direction| {
+            let product = b.matmul(round(b, x), b.transpose(b.index(w, 0, direction)));
+            oriented(direction, b.add(product, b.index(input_bias, 0, direction))?)
+        });
+        let inputs = b.stack(&inputs.collect::<Result<Vec<_>>>()?, 1)?;
+        let by_row = |x: Value| b.unsqueeze(own(x), 1);
+        let peepholes = node.optional(7).map(by_row).transpose()?;
+        let captured = [inputs, b.transpose(own(r))?, by_row(state_bias)?];
+        let captured: Vec<_> = captured.into_iter().chain(peepholes).chain(lengths).collect();
+        let shape = [together.into(), batch.clone(), hidden.clone()];
         let initial = |position| match node.optional(position) {
-            Some(state) => b.conform(
-                b.index(time_first(state), 0, direction),
-                &[batch.clone(), hidden.clone()],
-            ),
-            None => b.zeros(b.dtype(x), &[batch.clone(), hidden.clone()]),
+            Some(state) => b.conform(own(time_first(state)?), &shape),
+            None => b.zeros(b.dtype(x), &shape),
         };
-        let r = b.transpose(b.index(r, 0, direction))?;
-        let biases = own(3)?.map_or_else(|| b.zeros(b.dtype(x), &[b.length(r, 1)? * 2]), Ok);
-        let [input_bias, state_bias] = b.chunks(biases, 0)?;
-        let inputs =
-            b.add(b.matmul(round(b, x), b.transpose(b.index(w, 0, direction))), input_bias)?;
-        let peepholes = own(7)?;
-        let captured =
-            [oriented(inputs)?, r, state_bias].into_iter().chain(peepholes).chain(lengths);
         let state =
             (5..if kind == Kind::Lstm { 7 } else { 6 }).map(initial).collect::<Result<Vec<_>>>()?;
-        let activations = &activations[direction * activations.len() / backwards.len()..];
+        let activations = &activations[first * each..];
 
         let step = |scope: &Scope, index, state: &[Value], captured: &[Value]| {
             let b = &scope.builder;
-            let peepholes = peepholes.map(|_| captured[3]);
-            let cell = Cell {
-                b,
-                node,
-                activations,
-                round,
-                weights: captured[1],
-                bias: captured[2],
-                peepholes,
-            };
-            let mut next = cell.advance(kind, scope.pick(captured[0], 0, index)?, state)?;
+            let (weights, bias, peepholes) =
+                (captured[1], captured[2], peepholes.map(|_| captured[3]));
+            let cell = Cell { b, node, activations, round, weights, bias, peepholes };
+            let mut next = cell.advance(kind, captured[0], &|x| scope.pick(x, 0, index), state)?;
             next.push(next[0]);
             let Some(&lengths) = lengths.and(captured.last()) else { return Ok(next) };
             // Past its length an entry keeps its state, and puts out zeros.
-            let running = b.less(index, b.along(lengths, 0, 2))?;
+            let running = b.less(index, b.along(lengths, 1, 3))?;
             let idle = state.iter().copied().chain([b.zeros(b.dtype(state[0]), &[])?]);
             next.into_iter().zip(idle).map(|(new, old)| b.select(running, new, old)).collect()
         };
-        let mut results = node.scope.steps(&steps, &state, &Vec::from_iter(captured), 1, &step)?;
-        results.rotate_right(1);
-        results[0] = oriented(results[0])?;
-        columns.iter_mut().zip(results).for_each(|(column, y)| column.push(y));
+        let results = node.scope.steps(&steps, &state, &captured, 1, &step)?;
+        for at in 0..together {
+            columns[0].push(oriented(first + at, b.index(results[state.len()], 1, at)?)?);
+        }
+        columns[1..]
+            .iter_mut()
+            .zip(&results[..state.len()])
+            .for_each(|(column, &y)| column.push(y));
     }
     let y = b.stack(&columns[0], 1);
     let states = columns[1..].iter().filter(|column| !column.is_empty());
-    let states = states.map(|column| b.stack(column, usize::from(batch_first)));
+    let states = states.map(|column| time_first(b.concat(column, 0)?));
     [if batch_first { b.move_axis(y, 2, 0) } else { y }].into_iter().chain(states).collect()
 }
 
@@ -160,13 +168,13 @@ fn activations(node: &Node, kind: Kind, directions: usize) -> Result<Vec<Activat
     Ok(names.into_iter().map(with_parameters).collect())
 }
 
-/// One direction's recurrence.
+/// The recurrence of one direction or both. States are `[direction, batch, hidden]`.
 struct Cell<'a, 'm> {
     b: &'a Builder,
     node: &'a Node<'a, 'm>,
     activations: &'a [Activation],
     round: Rounding,
-    /// `[hidden, gates * hidden]`
+    /// `[direction, hidden, gates * hidden]`
     weights: Value,
     bias: Value,
     peepholes: Option<Value>,
@@ -185,28 +193,34 @@ impl Cell<'_, '_> {
         named(self.b, name, x?, *alpha, *beta)
     }
 
-    /// The next state, given the input's share of each gate.
-    fn advance(&self, kind: Kind, x: Value, state: &[Value]) -> Result<Vec<Value>> {
+    /// The next state, given the input's share of each gate at all steps, and a way to take this step's.
+    fn advance(
+        &self,
+        kind: Kind,
+        x: Value,
+        now: &dyn Fn(Value) -> Result<Value>,
+        state: &[Value],
+    ) -> Result<Vec<Value>> {
         let (b, h) = (self.b, state[0]);
         let recurrent = b.add(b.matmul((self.round)(b, h), self.weights), self.bias)?;
         match kind {
-            Kind::Rnn => Ok(vec![self.activate(0, b.add(x, recurrent))?]),
-            Kind::Gru => Ok(vec![self.gru(x, h, recurrent)?]),
-            Kind::Lstm => self.lstm(b.add(x, recurrent)?, state[1]),
+            Kind::Rnn => Ok(vec![self.activate(0, b.add(now(x), recurrent))?]),
+            // Each gate takes its own share, which then needs no kernel.
+            Kind::Gru => Ok(vec![self.gru(b.chunks(x, 3)?.map(now), h, recurrent)?]),
+            Kind::Lstm => self.lstm(b.add(now(x), recurrent)?, state[1]),
         }
     }
 
-    fn gru(&self, x: Value, h: Value, recurrent: Value) -> Result<Value> {
+    fn gru(&self, x: [Result<Value>; 3], h: Value, recurrent: Value) -> Result<Value> {
         let b = self.b;
-        let ([x_update, x_reset, x_new], [update, reset, new]) =
-            (b.chunks(x, 1)?, b.chunks(recurrent, 1)?);
+        let ([x_update, x_reset, x_new], [update, reset, new]) = (x, b.chunks(recurrent, 2)?);
         let update = self.activate(0, b.add(x_update, update))?;
         let reset = self.activate(0, b.add(x_reset, reset))?;
         let new = if self.node.flag("linear_before_reset") {
             b.mul(reset, new)
         } else {
             let ([_, _, weights], [_, _, bias]) =
-                (b.chunks(self.weights, 1)?, b.chunks(self.bias, 0)?);
+                (b.chunks(self.weights, 2)?, b.chunks(self.bias, 2)?);
             b.add(b.matmul(b.mul(reset, h), weights), bias)
         };
         let new = self.activate(1, b.add(x_new, new));
@@ -215,8 +229,8 @@ impl Cell<'_, '_> {
 
     fn lstm(&self, gates: Value, cell: Value) -> Result<Vec<Value>> {
         let b = self.b;
-        let [input, output, forget, new] = b.chunks(gates, 1)?;
-        let peepholes = self.peepholes.map(|all| b.chunks::<3>(all, 0)).transpose()?;
+        let [input, output, forget, new] = b.chunks(gates, 2)?;
+        let peepholes = self.peepholes.map(|all| b.chunks::<3>(all, 2)).transpose()?;
         let gate = |sum: Value, which: usize, cell: Value| {
             self.activate(
                 0,

@@ -65,6 +65,10 @@ impl Backend for Gpu {
         super::moments::fits(&self.facts, width)
     }
 
+    fn queues_loops(&self) -> bool {
+        true
+    }
+
     fn has_device_memory(&self) -> bool {
         true
     }

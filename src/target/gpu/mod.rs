@@ -19,6 +19,7 @@ mod moments;
 pub mod opencl;
 mod opened;
 mod program;
+mod repeater;
 mod runner;
 mod schedule;
 mod staging;

@@ -7,10 +7,13 @@ use super::binding::{Binder, Binding, Setting, Stamps};
 use super::driver::{Device, DeviceAddress, DeviceBuffer, Graph, PinnedBuffer, Stream};
 use super::follower::Follower;
 use super::program::Program;
+use super::repeater::Repeater;
 use super::schedule::Schedule;
 use super::staging::Staging;
 use crate::ir::Sizes;
-use crate::target::{Argument, DeviceTensor, NativeStream, Runner, StepTime, index_error};
+use crate::target::{
+    Argument, DeviceTensor, NativeStream, Repetition, Runner, StepTime, index_error,
+};
 use crate::{ErrorKind, Result, Tensor};
 
 /// How many sets of sizes and addresses keep their launches and graph.
@@ -26,6 +29,7 @@ pub struct GpuRunner {
     staging: Staging,
     /// The most recently used is last.
     bindings: Vec<Binding>,
+    repeater: Repeater,
     follower: Option<Follower>,
     may_follow: bool,
     /// Whether the last run was the follower's.
@@ -48,6 +52,7 @@ impl GpuRunner {
             status: (!program.faults.is_empty()).then(|| device.allocate_pinned(4)).transpose()?,
             staging: Staging::default(),
             bindings: Vec::new(),
+            repeater: Repeater::new(device, uses_graphs)?,
             follower: None,
             may_follow: uses_graphs && !program.caches.is_empty(),
             has_followed: false,
@@ -242,6 +247,16 @@ impl Runner for GpuRunner {
         outputs: &mut [Argument],
     ) -> Result<()> {
         self.launch(sizes, inputs, outputs, None)
+    }
+
+    fn repeat(&mut self, sizes: &Sizes, repetition: &Repetition) -> Result<()> {
+        let setting =
+            Setting { sizes: sizes.clone(), inputs: vec![], outputs: vec![], stamps: None };
+        let schedule = self.schedule_for(&setting)?;
+        let binder = binder(&self.program, &self.stream, &self.arena, &self.status);
+        let body = (&binder, &*schedule, sizes);
+        // SAFETY: as in `launch_new`.
+        unsafe { self.repeater.run(body, repetition, &self.stream, &mut self.staging) }
     }
 
     fn stream(&self) -> Option<NativeStream> {

@@ -196,9 +196,9 @@ impl Gather {
                 transpose(tile.frame.isa, turned, from, size.lanes, |row| own.at(row, 0))
             };
         }
-        // SAFETY: the caller's promise.
         if looks_up_lanes
             && guards.is_empty()
+            // SAFETY: the caller's promise.
             && unsafe { self.look_up_lanes::<T>(tile, size, views, own) }
         {
             return;
