@@ -40,7 +40,18 @@ extern "C" __global__ void diverge(u32* words) {
   __syncthreads();
 }
 
-#if __CUDA_ARCH__ >= 900
+#ifdef __gfx942__
+
+// The mistake is to wait only for shared memory, and not for a direct load.
+extern "C" __global__ void load_directly(u32* words) {
+  __shared__ u32 staged[256];
+  __builtin_amdgcn_global_load_lds(words + threadIdx.x, &staged[threadIdx.x / 64 * 64], 4, 0, 0);
+  __builtin_amdgcn_s_waitcnt(MISTAKE ? 0xc07f : 0x0f70);
+  __builtin_amdgcn_s_barrier();
+  words[threadIdx.x] = staged[255 - threadIdx.x];
+}
+
+#elif __CUDA_ARCH__ >= 900
 
 // The mistake is to read an asynchronous copy without waiting for it.
 extern "C" __global__ void copy_async(u32* words) {

@@ -74,6 +74,11 @@ fn a_copy_read_too_early_changes_the_result() {
 }
 
 #[test]
+fn a_direct_load_read_too_early_changes_the_result() {
+    on_each(&["gfx942"], || assert_wrong_result("load_directly", |i| THREADS - 1 - i));
+}
+
+#[test]
 fn a_wrong_byte_count_is_a_deadlock() {
     on_each(&["sm_90a"], || {
         assert_fault("copy_bulk", |i| THREADS - 1 - i, &["deadlock", "and 16 bytes"])

@@ -152,6 +152,18 @@ fn requirements_narrow_a_gpu_s_solutions() {
 }
 
 #[test]
+fn a_workspace_limit_fails_the_solutions_that_pass_it() {
+    on_each(&["gfx1030"], || {
+        let (problem, options) = (problem("-p 4,4,1,4096"), CompileOptions::default());
+        let mut tuner = Autotuner::for_problem(&problem, Target::Gpu, &options).unwrap();
+        tuner.add_engines(&["deep", "fma"]).unwrap().deselect_workspace_greater_than(0);
+        let results = tuner.autotune(&once(Mode::Standard)).unwrap().steps.remove(0).results;
+        assert_eq!((results[0].engine.as_str(), results[0].rank), ("fma", Some(0)));
+        assert_holds(results[1].outcome.as_ref().unwrap_err(), &["workspace"]);
+    });
+}
+
+#[test]
 fn steps_of_plain_problems_have_their_keys() {
     on_each(&["gfx1030"], || {
         for words in [

@@ -81,15 +81,6 @@ impl<'a> Source<'a> {
         self.field(Field::TensorMap(buffer, Arc::new(layout)))
     }
 
-    pub fn write_map(
-        &mut self,
-        buffer: BufferId,
-        layout: impl Fn(DeviceAddress, &Sizes) -> Result<TensorMapLayout> + Send + Sync + 'static,
-    ) -> String {
-        self.fields.note_write(buffer);
-        self.field(Field::TensorMap(buffer, Arc::new(layout)))
-    }
-
     /// An `index_t`: a literal if the size is static.
     pub fn size(&mut self, dim: &Dim) -> String {
         match (dim.constant(), self.problem.is_wide) {

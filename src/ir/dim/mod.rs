@@ -1,8 +1,11 @@
 //! Symbolic sizes: integer polynomials over symbols, with constants as the fast case.
 
+#[cfg(test)]
+mod tests;
+mod traits;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
-use std::ops::{Add, Mul, Neg, Sub};
 use std::sync::Arc;
 
 use crate::{Error, ErrorKind, Result};
@@ -371,151 +374,5 @@ impl Atom {
                 _ => (i64::MIN, i64::MAX),
             },
         }
-    }
-}
-
-impl From<Atom> for Dim {
-    fn from(atom: Atom) -> Self {
-        Self(Form::Sum([Term { atoms: vec![atom], coefficient: 1 }].into()))
-    }
-}
-
-impl From<Symbol> for Dim {
-    fn from(symbol: Symbol) -> Self {
-        Atom::Symbol(symbol).into()
-    }
-}
-
-impl From<i64> for Dim {
-    fn from(value: i64) -> Self {
-        Self(Form::Constant(value))
-    }
-}
-
-impl From<i32> for Dim {
-    fn from(value: i32) -> Self {
-        i64::from(value).into()
-    }
-}
-
-impl From<usize> for Dim {
-    fn from(value: usize) -> Self {
-        i64::try_from(value).unwrap_or(i64::MAX).into()
-    }
-}
-
-impl From<&Dim> for Dim {
-    fn from(dim: &Dim) -> Self {
-        dim.clone()
-    }
-}
-
-impl PartialEq<i64> for Dim {
-    fn eq(&self, other: &i64) -> bool {
-        self.constant() == Some(*other)
-    }
-}
-
-macro_rules! operators {
-    ($($trait:ident $method:ident $implementation:ident),*) => {$(
-        impl<T: Into<Dim>> $trait<T> for &Dim {
-            type Output = Dim;
-            fn $method(self, other: T) -> Dim { self.$implementation(&other.into()) }
-        }
-        impl<T: Into<Dim>> $trait<T> for Dim {
-            type Output = Dim;
-            fn $method(self, other: T) -> Dim { self.$implementation(&other.into()) }
-        }
-    )*};
-}
-operators!(Add add plus, Sub sub minus, Mul mul times);
-
-impl Neg for &Dim {
-    type Output = Dim;
-    fn neg(self) -> Dim {
-        self * -1
-    }
-}
-
-impl fmt::Display for Atom {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Symbol(symbol) => write!(f, "{symbol}"),
-            Self::FloorDiv(a, b) => write!(f, "div({a}, {b})"),
-            Self::Min(a, b) => write!(f, "min({a}, {b})"),
-            Self::Max(a, b) => write!(f, "max({a}, {b})"),
-        }
-    }
-}
-
-impl fmt::Display for Dim {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Form::Sum(terms) = &self.0 else { return write!(f, "{}", self.bounds().0) };
-        for (position, Term { atoms, coefficient }) in terms.iter().rev().enumerate() {
-            let sign = if *coefficient < 0 { "-" } else { ["", "+"][usize::from(position > 0)] };
-            let shown = (coefficient.unsigned_abs() != 1 || atoms.is_empty())
-                .then(|| coefficient.unsigned_abs());
-            let factors = shown.iter().map(u64::to_string).chain(atoms.iter().map(Atom::to_string));
-            write!(f, "{sign}{}", factors.collect::<Vec<_>>().join("*"))?;
-        }
-        Ok(())
-    }
-}
-
-impl fmt::Debug for Dim {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// A random expression with its value, worked out apart from `Dim`.
-    fn expression(rng: &mut fastrand::Rng, sizes: &Sizes, depth: u32) -> (Dim, i64) {
-        if depth == 0 {
-            let (symbol, &size) = rng.choice(sizes).unwrap();
-            let constant = rng.i64(-4..9);
-            return if rng.bool() {
-                (symbol.clone().into(), size)
-            } else {
-                (constant.into(), constant)
-            };
-        }
-        let ((a, x), (b, y)) =
-            (expression(rng, sizes, depth - 1), expression(rng, sizes, depth - 1));
-        let by = rng.i64(1..5);
-        match rng.u8(0..7) {
-            0 => (a + b, x + y),
-            1 => (a - b, x - y),
-            2 => (a * b, x * y),
-            3 => (a.least(b), x.min(y)),
-            4 => (a.greatest(b), x.max(y)),
-            5 if y != 0 => (a.floor_div(b), (x as f64 / y as f64).floor() as i64),
-            _ => (a.floor_div(by), x.div_euclid(by)),
-        }
-    }
-
-    #[test]
-    fn simplification_keeps_values_and_bounds_hold() {
-        let mut rng = fastrand::Rng::with_seed(1);
-        for _ in 0..2000 {
-            let sizes = ["a", "b"].map(|name| (Symbol::new(name), rng.i64(0..12))).into();
-            let (dim, value) = expression(&mut rng, &sizes, 3);
-            assert_eq!(dim.evaluate(&sizes).unwrap(), value, "{dim} at {sizes:?}");
-            assert!((dim.bounds().0..=dim.bounds().1).contains(&value), "{dim} at {sizes:?}");
-        }
-    }
-
-    #[test]
-    fn equal_sizes_compare_equal() {
-        let (n, m) = (Dim::symbol("n"), Dim::symbol("m"));
-        assert_eq!((&n * &m * 384).floor_div(&n * 12), &m * 32);
-        assert_eq!(((&n + 1) * (&m + 2)).exact_div(&(&m + 2)), Some(&n + 1));
-        assert_eq!(n.ceil_div(2).ceil_div(2), n.ceil_div(4));
-        assert_eq!(n.least(i64::MAX), n);
-        assert_eq!((&n + 1).exact_div(&n), None);
-        assert_eq!((&n * 2 - 1).to_string(), "2*n-1");
     }
 }
