@@ -164,12 +164,15 @@ fn check_families(
     samples: &[Sample],
     options: &CompileOptions,
 ) -> Result<Vec<bool>> {
-    let mut outcomes = Vec::new();
+    let (mut outcomes, mut main_loops) = (Vec::new(), BTreeSet::new());
     for sample in samples {
         let (mut solutions, mut families) = (sample.solutions(options)?, BTreeSet::new());
-        // These knobs choose another main loop.
-        let main_loop = |name: &str| ["ping-pong", "direct"].map(|knob| name.contains(knob));
-        solutions.retain(|name| families.insert((engine_of(name).to_owned(), main_loop(name))));
+        solutions.retain(|name| {
+            // These knobs choose another main loop, for which one sample is enough.
+            let main_loop = ["ping-pong", "direct"].map(|knob| name.contains(knob));
+            families.insert(engine_of(name).to_owned())
+                | main_loops.insert((engine_of(name).to_owned(), main_loop))
+        });
         for solution in solutions {
             let outcome = sample.check(options, &solution);
             match &outcome {

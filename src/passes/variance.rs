@@ -43,7 +43,8 @@ fn by_rows(rewrite: &Rewrite, node: NodeId) -> Outcome<Patch> {
     let (along, across) = ([b.rank(image) - 1], [kept]);
     let sum = |x: Result<Value>, axes: &[usize]| b.reduce(ReduceKind::Sum, x, axes);
     let square = |x: Result<Value>| x.and_then(|x| b.mul(x, x));
-    let by_row = |x: Result<Value>| b.reshape(x, &[&ty.shape[..kept], std::slice::from_ref(&rows)].concat());
+    let by_row =
+        |x: Result<Value>| b.reshape(x, &[&ty.shape[..kept], std::slice::from_ref(&rows)].concat());
     let (width, count) = (b.number(width, ty.dtype)?, b.number(&count, ty.dtype)?);
 
     let sums = sum(Ok(image), &along)?;

@@ -1,4 +1,3 @@
-
 use super::*;
 
 /// A random expression with its value, worked out apart from `Dim`.
