@@ -331,3 +331,14 @@ template <bool LEFT> DEVICE SplitFloat split_finely(f32 x) {
 }
 
 template <bool LEFT, bool FINELY> DEVICE SplitFloat split_operand(f32 x) { return FINELY ? split_finely<LEFT>(x) : split_float<LEFT>(x); }
+
+// Splits a chunk of the right operand.
+template <bool FINELY> DEVICE void store_planes(f32* head_plane, f32* correction_plane, const f32 (&values)[4]) {
+  f32 heads[4], corrections[4];
+  FOR_LANES(4) {
+    const SplitFloat parts = split_operand<false, FINELY>(values[lane]);
+    heads[lane] = reinterpret<f32>(parts.head), corrections[lane] = reinterpret<f32>(parts.corrections);
+  }
+  store<4>(head_plane, pack<f32>(heads));
+  store<4>(correction_plane, pack<f32>(corrections));
+}

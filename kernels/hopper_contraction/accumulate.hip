@@ -106,6 +106,7 @@ DEVICE void accumulate_floats(f32 (&sums)[1][Knobs::COLUMNS / 2], Stages<Knobs>&
   FOR_LANES(N / 2) sums[0][lane] = 0;
   const auto multiply_stage = [&](u32 slice, Rows& rows, Rows& next) {
     const u64 heads = matrix_descriptor(stages.right()), corrections = heads + Layout<Knobs>::PLANE_BYTES / 16;
+    if constexpr (Knobs::SPLITS_RIGHT) barrier_wait(stages.shared.split(stages.at), stages.at.lap);
     rows.hold();
     pin(products);
     multiply_begin();

@@ -48,7 +48,7 @@ DEVICE void consume(const Params& p, Layout<Knobs> shared, const Schedule<Knobs,
 
 template <class Knobs, class Loader, class Epilogue> DEVICE void hopper_contraction(const Params& p) {
   typedef Layout<Knobs> Shared;
-  constexpr int CONSUMER_WARPS = 4 * Knobs::CONSUMERS;
+  constexpr int CONSUMER_WARPS = 4 * Knobs::CONSUMERS, FIRST_PRODUCER = CONSUMER_WARPS + 4 * Knobs::SPLITS_RIGHT;
   launch_dependents();
   const Shared shared = {shared_address(dynamic_shared())};
   const Schedule<Knobs, Epilogue> schedule(p);
@@ -66,7 +66,10 @@ template <class Knobs, class Loader, class Epilogue> DEVICE void hopper_contract
       barrier_expect(shared.partials_arrived(), SplitSums<Knobs, Epilogue>::incoming_bytes(schedule.rank));
     }
     barrier_publish();
-  } else if (warp == CONSUMER_WARPS && elect()) {
+  } else if (Knobs::SPLITS_RIGHT && warp == 3 && elect()) {
+    UNROLL for (u32 slot = 0; slot < Knobs::STAGES; ++slot) barrier_init(shared.split({slot}), 4);
+    barrier_publish();
+  } else if (warp == FIRST_PRODUCER && elect()) {
     prefetch_map(Knobs::right_map(p));
     Loader::prepare(p);
   }
@@ -74,10 +77,16 @@ template <class Knobs, class Loader, class Epilogue> DEVICE void hopper_contract
   if constexpr (Shared::CLUSTER > 1) cluster_arrive();
   if constexpr (Shared::PAIR > 1) cluster_wait();
 
-  if (warp >= CONSUMER_WARPS) {
+  if (warp >= FIRST_PRODUCER) {
     if constexpr (Knobs::PRODUCER_REGISTERS > 0) shrink_registers<Knobs::PRODUCER_REGISTERS>();
-    const bool leads = warp == CONSUMER_WARPS;
+    const bool leads = warp == FIRST_PRODUCER;
     if (Knobs::GATHER || (leads && elect())) produce<Knobs, Loader>(p, shared, schedule, leads);
+    if constexpr (Knobs::SPLIT > 1) cluster_wait();
+  } else if (Knobs::SPLITS_RIGHT && warp >= CONSUMER_WARPS) {
+    if constexpr (Knobs::SPLITS_RIGHT) {
+      if constexpr (Knobs::PRODUCER_REGISTERS > 0) shrink_registers<Knobs::SPLITTER_REGISTERS>();
+      split_stages(shared, schedule);
+    }
     if constexpr (Knobs::SPLIT > 1) cluster_wait();
   } else {
     if constexpr (Knobs::PRODUCER_REGISTERS > 0) grow_registers<Knobs::CONSUMER_REGISTERS>();

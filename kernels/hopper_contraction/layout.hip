@@ -13,16 +13,18 @@
 //   DOWN, ACROSS        blocks of a cluster above or beside one another, which share an operand
 //   SPARE_REGISTERS     for epilogue inputs that are loaded early, PATCH_REGISTERS to a patch
 //   GATHER, REREADS     threads gather the left operand; windows overlap, so L1 should keep it
-//   PANELS              the right operand's columns are contiguous, and it loads as panels of 64 by 64
+//   PANELS              the right operand's columns are contiguous, and it loads as square panels
 //   LEFT_PANELS         the same for the left operand's rows
 //   TRADES              the right operand is not packed, so threads swap sums to get runs of four
 //   UNALIGNED           rows of results are not aligned, so a thread stores single elements
+//   SPLITS_RIGHT        the f32 right operand arrives whole, and `split_stages` makes its planes
 //   PROMOTES            each stage's fp8 products are added up outside the matrix cores
 //   ONE_TILE            the grid has a block, or a cluster, for each tile
 
 template <class Knobs> struct Layout {
   static constexpr int DEPTH = ROW_BYTES / sizeof(typename Knobs::Element);
   static constexpr int PLANES = is_same<typename Knobs::Element, f32> ? 2 : 1;
+  static constexpr int LOADED_PLANES = Knobs::SPLITS_RIGHT ? 1 : PLANES;
   static constexpr int SHARING = Knobs::ALTERNATE ? 1 : Knobs::CONSUMERS, ROWS = 64 * Knobs::SLABS * SHARING;
   static constexpr int PAIR = Knobs::DOWN * Knobs::ACROSS, CLUSTER = Knobs::SPLIT * PAIR;
   static constexpr int LEFT_BYTES = ROWS * ROW_BYTES, PLANE_BYTES = Knobs::COLUMNS * ROW_BYTES;
@@ -40,6 +42,7 @@ template <class Knobs> struct Layout {
   DEVICE u32 emptied(Place at) const { return filled(at) + Knobs::STAGES * 8; }
   DEVICE u32 turn(u32 consumer) const { return base + BARRIERS + Knobs::STAGES * 16 + consumer * 8; }
   DEVICE u32 partials_arrived() const { return turn(2); }
+  DEVICE u32 split(Place at) const { return turn(3) + at.slot * 8; }
 };
 
 struct Tile {

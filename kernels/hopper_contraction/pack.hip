@@ -29,13 +29,6 @@ template <class Operand, class Packing> DEVICE void hopper_pack(const Params& p)
     FOR_LANES(Operand::LANES) values[first + lane] = fetched[lane % Operand::FETCHED];
   }
   Element* const to = Packing::destination(p) + (batch * lines * Packing::PLANES + line) * (CHUNKS * CHUNK) + depth;
-  if constexpr (Packing::PLANES == 2) {
-    f32 corrections[CHUNK];
-    FOR_LANES(CHUNK) {
-      const SplitFloat parts = split_operand<false, Packing::FINELY>(values[lane]);
-      values[lane] = reinterpret<f32>(parts.head), corrections[lane] = reinterpret<f32>(parts.corrections);
-    }
-    store<CHUNK>(to + lines * (CHUNKS * CHUNK), pack<Element>(corrections));
-  }
-  store<CHUNK>(to, pack<Element>(values));
+  if constexpr (Packing::PLANES == 2) store_planes<Packing::FINELY>(to, to + lines * (CHUNKS * CHUNK), values);
+  else store<CHUNK>(to, pack<Element>(values));
 }

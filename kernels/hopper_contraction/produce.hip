@@ -7,9 +7,9 @@ template <int LINES, int SHARERS> DEVICE void load_lines(u32 to, const TensorMap
   else multicast_tile((1 << SHARERS) - 1, to + skipped * ROW_BYTES, map, barrier, x, y + skipped, z);
 }
 
-// The same for `LINES` contiguous lines from `x` on, as panels of 64 steps of depth.
-template <int LINES, int SHARERS> DEVICE void load_panels(u32 to, const TensorMap& map, u32 barrier, int x, int y, int z) {
-  UNROLL for (int first = 0; first < LINES; first += 64) load_lines<64, SHARERS>(to + first * ROW_BYTES, map, barrier, x + first, y, z);
+// The same for `LINES` contiguous lines from `x` on, as panels of `SIDE` steps of depth.
+template <int LINES, int SHARERS, int SIDE = 64> DEVICE void load_panels(u32 to, const TensorMap& map, u32 barrier, int x, int y, int z) {
+  UNROLL for (int first = 0; first < LINES; first += SIDE) load_lines<SIDE, SHARERS>(to + first * ROW_BYTES, map, barrier, x + first, y, z);
 }
 
 // Loads the left operand with the copy engine. One thread does it all.
@@ -58,14 +58,14 @@ DEVICE void produce(const Params& p, Layout<Knobs> shared, const Schedule<Knobs,
   typedef Layout<Knobs> Shared;
   const auto drives_engine = [&] { return !Knobs::GATHER || (leads && elect()); };
   const auto load_right = [&](typename Shared::Place at, Tile tile, u32 slice) {
-    barrier_expect(shared.filled(at), (Knobs::GATHER ? 0 : Knobs::left_bytes(p)) + Shared::PLANES * Shared::PLANE_BYTES);
+    barrier_expect(shared.filled(at), (Knobs::GATHER ? 0 : Knobs::left_bytes(p)) + Shared::LOADED_PLANES * Shared::PLANE_BYTES);
     if constexpr (Knobs::PANELS) {
-      load_panels<Knobs::COLUMNS, Knobs::DOWN>(shared.right(at), Knobs::right_map(p), shared.filled(at), int(tile.column),
-                                               slice * Shared::DEPTH, int(tile.batch));
+      load_panels<Knobs::COLUMNS, Knobs::DOWN, Shared::DEPTH>(shared.right(at) + (Shared::PLANES - 1) * Shared::PLANE_BYTES, Knobs::right_map(p),
+                                                              shared.filled(at), int(tile.column), slice * Shared::DEPTH, int(tile.batch));
     }
-    UNROLL for (int plane = 0; !Knobs::PANELS && plane < Shared::PLANES; ++plane) {
+    UNROLL for (int plane = 0; !Knobs::PANELS && plane < Shared::LOADED_PLANES; ++plane) {
       load_lines<Knobs::COLUMNS, Knobs::DOWN>(shared.right(at) + plane * Shared::PLANE_BYTES, Knobs::right_map(p), shared.filled(at),
-                                              slice * Shared::DEPTH, int(tile.column), int(tile.batch) * Shared::PLANES + plane);
+                                              slice * Shared::DEPTH, int(tile.column), int(tile.batch) * Shared::LOADED_PLANES + plane);
     }
   };
 
@@ -75,8 +75,8 @@ DEVICE void produce(const Params& p, Layout<Knobs> shared, const Schedule<Knobs,
   if (drives_engine()) {
     for (u32 step = 0; step < early; ++step) load_right({step}, tile, schedule.first_slice + step);
     for (u32 step = early; Knobs::RIGHT_IS_CONSTANT && step < least(schedule.slices, 4 * early); ++step) {
-      UNROLL for (int plane = 0; plane < Shared::PLANES; ++plane) {
-        const int z = int(tile.batch) * Shared::PLANES + plane;
+      UNROLL for (int plane = 0; plane < Shared::LOADED_PLANES; ++plane) {
+        const int z = int(tile.batch) * Shared::LOADED_PLANES + plane;
         prefetch_tile(Knobs::right_map(p), (schedule.first_slice + step) * Shared::DEPTH, int(tile.column), z);
       }
     }

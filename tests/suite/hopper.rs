@@ -67,6 +67,24 @@ fn operands_with_contiguous_lines_need_no_packing() {
 }
 
 #[test]
+fn f32_is_split_in_the_kernel_however_it_lies() {
+    everywhere(NVIDIA, || {
+        let c = Case::new();
+        let sevenths = |shape: [usize; 2]| c.b.div(c.input(F32, shape), 7.0);
+        let outputs = vec![
+            c.b.matmul(sevenths([260, 200]), c.b.transpose(sevenths([328, 200]))),
+            c.b.matmul(sevenths([260, 200]), sevenths([200, 328])),
+        ];
+        Case { roundings: 16.0, ..c }
+            .check(&["64x32 splitting", "128x96 paired down splitting"], outputs);
+
+        let c = Case { lengths: &[3, 70], ..Case::new() };
+        let y = linear(&c, c.input(F32, [Dim::symbol("n"), 776.into()]), [776, 344]);
+        c.check(&["splitting"], vec![y]);
+    });
+}
+
+#[test]
 fn convolutions_are_gathered() {
     let convolve = |c: &Case, dtype: DType, channels: usize, sliding, groups: usize| {
         let inputs = [

@@ -1,13 +1,15 @@
 //! Contractions on Hopper's matrix cores: `kernels/hopper_contraction/`.
 
 mod operands;
+mod routes;
 mod tiling;
 
 use std::sync::Arc;
 
 use operands::Operand;
+use routes::Route;
 pub(super) use tiling::SPREADING_BYTES;
-use tiling::{InputRegisters, ROW_BYTES, Tiling, Workload};
+use tiling::{InputRegisters, ROW_BYTES, SPLITTER_REGISTERS, Tiling, Workload};
 
 use super::contraction::is_truncated;
 use super::cost;
@@ -23,9 +25,10 @@ use crate::{DType, Result};
 
 pub(super) const HEADER: &str = include_str!("../../../../../kernels/hopper.hip");
 const BYTE_PRODUCTS: &str = include_str!("../../../../../kernels/hopper_bytes.hip");
-const FILES: [&str; 7] = [
+const FILES: [&str; 8] = [
     include_str!("../../../../../kernels/hopper_contraction/layout.hip"),
     include_str!("../../../../../kernels/hopper_contraction/produce.hip"),
+    include_str!("../../../../../kernels/hopper_contraction/split.hip"),
     include_str!("../../../../../kernels/hopper_contraction/accumulate.hip"),
     include_str!("../../../../../kernels/hopper_contraction/patch.hip"),
     include_str!("../../../../../kernels/hopper_contraction/moments.hip"),
@@ -34,6 +37,8 @@ const FILES: [&str; 7] = [
 ];
 /// The matrix cores give each thread its columns in pairs.
 const LEAST_RUN: usize = 2;
+/// Ends the name of a kernel that splits its right operand itself.
+const SPLITTING: &str = " splitting";
 const WORKSPACE_BYTES: f64 = (64 << 20) as f64;
 
 pub fn is_hopper_type(device: &DeviceFacts, dtype: DType) -> bool {
@@ -53,7 +58,8 @@ pub fn channel_multiple(device: &DeviceFacts, dtype: DType) -> usize {
 
 pub fn catalogue() -> impl Iterator<Item = String> {
     let both = |tiling| [false, true].map(|is_spread| Tiling { is_spread, ..tiling }.to_string());
-    Tiling::every().into_iter().flat_map(both)
+    let plain = Tiling::every().into_iter().flat_map(both);
+    plain.flat_map(|name| [format!("{name}{SPLITTING}"), name])
 }
 
 pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Vec<Candidate<'a>> {
@@ -64,22 +70,39 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Vec<Candidate<'a
         return Vec::new();
     };
 
-    let left = Operand { region, load: &contraction.left, lines: Role::Row, dtype };
+    let is_split = dtype == DType::F32 && !is_truncated(problem, &contraction.right);
+    let left = Operand { region, load: &contraction.left, lines: Role::Row, dtype, is_split };
     let right = Operand { load: &contraction.right, lines: Role::Column, ..left };
+    let gathers = left.as_matrices().is_none() && left.can_gather();
+    let by_route = |route| {
+        let work = workload(problem, [left, right], route, depth as usize, gathers);
+        tilings(problem, [left, right], route, work)
+    };
+    Route::all(problem, &right, gathers).into_iter().flat_map(by_route).collect()
+}
+
+fn workload(
+    problem: &Problem,
+    [left, right]: [Operand; 2],
+    route: Route,
+    depth: usize,
+    gathers: bool,
+) -> Workload {
+    let Operand { region, dtype, is_split, .. } = left;
     let likely = |role| problem.likely(&region.extent(role)).max(1.0) as usize;
     let bytes = |access| cost::footprint(problem, region, access);
     let operand_bytes = bytes(&left.load.access) + bytes(&right.load.access);
     let [batches, rows, columns] = [Role::Batch, Role::Row, Role::Column].map(likely);
     let lanes = Lanes::along(region, &region.loops_of(Role::Column).collect::<Vec<_>>(), 8);
     let by_column = region.varies_along(region.loops_of(Role::Column));
-    let packs_right = must_pack(problem, &right);
-    let gathers = left.as_matrices().is_none() && left.can_gather();
-    let work = Workload {
+    let second_plane = if route.is_split_ahead() { bytes(&right.load.access) } else { 0.0 };
+    Workload {
         batches,
         rows,
         columns,
-        slices: (depth as usize * dtype.size()).div_ceil(ROW_BYTES),
-        is_f32: is_split(problem, &right),
+        slices: (depth * dtype.size()).div_ceil(ROW_BYTES),
+        is_f32: is_split,
+        splits_right: is_split && !route.is_split_ahead(),
         promotes: dtype == DType::F8 && problem.device.math.promotes_f8,
         gathers,
         processors: problem.device.multiprocessors,
@@ -87,9 +110,9 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Vec<Candidate<'a
             / lanes.count as f64,
         epilogue_bytes: (cost::accesses(region).map(bytes).sum::<f64>() - operand_bytes)
             / (batches * rows * columns) as f64,
-        operand_bytes,
+        operand_bytes: operand_bytes + second_plane,
         is_split_finely: left.is_split_finely(),
-        has_panels: !packs_right && right.lies_as_panels(),
+        has_panels: route == Route::AsItLies && right.lies_as_panels(),
         has_left_panels: !gathers && left.lies_as_panels(),
         shares_weights: region.extent(Role::Row).constant().is_none(),
         is_unaligned: lanes.count < 4
@@ -102,23 +125,37 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Vec<Candidate<'a
             .stores
             .iter()
             .any(|store| problem.buffers[store.access.buffer].moment_parts.is_some()),
-    };
+    }
+}
+
+fn tilings<'a>(
+    problem: &Problem,
+    [left, right]: [Operand<'a>; 2],
+    route: Route,
+    work: Workload,
+) -> Vec<Candidate<'a>> {
+    let region = left.region;
+    let bytes = |access| cost::footprint(problem, region, access);
     let packs_left = left.as_it_lies().is_none() && !work.gathers;
-    let packed =
-        if packs_left { (batches * rows * dtype.size()) as f64 * depth as f64 } else { 0.0 };
+    let line_bytes = problem.likely(&region.extent(Role::Reduced)) * left.dtype.size() as f64;
+    let packed = if packs_left { (work.batches * work.rows) as f64 * line_bytes } else { 0.0 };
     // Packing overlapping windows multiplies their size. Moments leave no other family to turn to.
     let has_moments = problem.buffers.iter().any(|buffer| buffer.moment_parts.is_some());
     if packed > WORKSPACE_BYTES.max(2.0 * bytes(&left.load.access)) && !has_moments {
         return Vec::new();
     }
-    let packing = if packs_left { 2.0 + packed * 1.5e-6 } else { 0.0 };
+    let planes = route.packed_planes(problem.buffers[right.load.access.buffer].is_constant);
+    let pack =
+        |written: f64, per_byte: f64| if written > 0.0 { 2.0 + written * per_byte } else { 0.0 };
+    let packing = pack(packed, 1.5e-6) + pack(planes * bytes(&right.load.access), 0.7e-6);
+    let suffix = if work.splits_right { SPLITTING } else { "" };
     let estimated = Tiling::estimated(&work);
     let best = estimated.iter().map(|(_, time)| *time).fold(f64::INFINITY, f64::min);
     let candidate = |(tiling, microseconds): (Tiling, f64)| {
         let candidate =
-            Candidate::new(tiling.to_string(), packing + microseconds, move |solution| {
+            Candidate::new(format!("{tiling}{suffix}"), packing + microseconds, move |solution| {
                 solution.forecast = Some(forecast(region, tiling, work, packing + best));
-                build(solution, [left, right], tiling, &work)
+                build(solution, [left, right], route, tiling, &work)
             });
         Candidate { is_relaunch: tiling.is_spread, ..candidate }
     };
@@ -135,24 +172,15 @@ fn forecast(region: &Region, tiling: Tiling, work: Workload, at_likely_sizes: f6
     })
 }
 
-/// Weights are packed for wider stores, and f32 is split.
-fn must_pack(problem: &Problem, right: &Operand) -> bool {
-    problem.buffers[right.load.access.buffer].is_constant || is_split(problem, right)
-}
-
-fn is_split(problem: &Problem, operand: &Operand) -> bool {
-    operand.dtype == DType::F32 && !is_truncated(problem, operand.load)
-}
-
 fn build(
     solution: &mut Solution,
     [left, right]: [Operand; 2],
+    route: Route,
     tiling: Tiling,
     work: &Workload,
 ) -> Result<()> {
     let region = left.region;
-    let planes = if work.is_f32 { 2 } else { 1 };
-    let unpacked = right.as_it_lies().filter(|_| !must_pack(&solution.problem, &right));
+    let unpacked = right.as_it_lies().filter(|_| route == Route::AsItLies);
     // A run fills 16 bytes of what is stored, where the tile's width and the packing allow it.
     let stored = region
         .stores
@@ -170,10 +198,10 @@ fn build(
     let lanes = epilogue_lanes(region, widest);
     let run = lanes.max(LEAST_RUN);
     let trades = unpacked.is_some() && run > LEAST_RUN;
-    let right_matrices = unpacked.map_or_else(|| right.pack(solution, run, planes), Ok)?;
+    let right_matrices = unpacked.map_or_else(|| right.pack(solution, run, route), Ok)?;
     let left_matrices = match left.as_it_lies() {
         _ if work.gathers => None,
-        None => Some(left.pack(solution, LEAST_RUN, 1)?),
+        None => Some(left.pack(solution, LEAST_RUN, Route::Packed)?),
         direct => direct,
     };
     let has_left_panels = work.has_left_panels;
@@ -245,6 +273,8 @@ fn build(
             ("PANELS", &work.has_panels),
             ("LEFT_PANELS", &has_left_panels),
             ("FINELY", &work.is_split_finely),
+            ("SPLITS_RIGHT", &work.splits_right),
+            ("SPLITTER_REGISTERS", &SPLITTER_REGISTERS),
             ("PROMOTES", &work.promotes),
             ("ONE_TILE", &one_tile),
             ("RIGHT_IS_CONSTANT", &right_is_constant),

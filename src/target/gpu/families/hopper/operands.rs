@@ -1,5 +1,6 @@
 //! How each operand reaches shared memory: by the copy engine, gathered, or packed first.
 
+use super::routes::Route;
 use super::{HEADER, LEAST_RUN, ROW_BYTES};
 use crate::ir::Dim;
 use crate::plan::{BufferId, Load, Region, Role};
@@ -27,6 +28,8 @@ pub struct Operand<'a> {
     pub load: &'a Load,
     pub lines: Role,
     pub dtype: DType,
+    /// Whether it is f32 that must keep its accuracy.
+    pub is_split: bool,
 }
 
 /// `[batch][line][depth]` with contiguous depth, as the copy engine takes it.
@@ -94,12 +97,13 @@ impl Operand<'_> {
     }
 
     /// The same if its lines are contiguous. They then take the place of the depth, which the matrix
-    /// cores allow for 16-bit types.
+    /// cores allow for 16-bit types. Columns of f32 are turned as they are split.
     fn as_transposed(&self) -> Option<Matrices> {
         let is_thin = self.lines == Role::Row
             && self.region.extent(Role::Row).at_most(&MOST_REPACKED_ROWS.into())
             && LEAST_REPACKED_DEPTH <= self.depth().bounds().0;
-        self.lying([self.lines, Role::Reduced]).filter(|_| self.dtype.size() == 2 && !is_thin)
+        let can_turn = self.dtype.size() == 2 || (self.is_split && self.lines == Role::Column);
+        self.lying([self.lines, Role::Reduced]).filter(|_| can_turn && !is_thin)
     }
 
     pub fn as_it_lies(&self) -> Option<Matrices> {
@@ -157,40 +161,81 @@ impl Operand<'_> {
     }
 
     /// Adds the kernel of `pack.hip`, and gives what it writes.
-    pub fn pack(&self, solution: &mut Solution, run: usize, planes: usize) -> Result<Matrices> {
+    pub fn pack(&self, solution: &mut Solution, run: usize, route: Route) -> Result<Matrices> {
+        let planes = if self.is_split && route.is_split_ahead() { 2 } else { 1 };
         let (depth, batches, lines) =
             (self.padded_depth(), self.region.extent(Role::Batch), self.region.extent(self.lines));
         let lines = if run > LEAST_RUN { lines.ceil_div(4 * run) * (4 * run) } else { lines };
         let buffer = solution.scratch(self.dtype, &batches * planes * &lines * &depth);
-        solution.prepare_with(|solution| {
+        let add_kernel = |solution: &mut Solution| {
             let problem = &solution.problem;
-            let step = |role| self.loops(role).last().map(|&inner| problem.likely(&self.load.access.at.strides[inner]).abs());
-            let lines_are_closer = step(self.lines).is_some_and(|line| Some(line) < step(Role::Reduced));
+            let step = |role| {
+                self.loops(role)
+                    .last()
+                    .map(|&inner| problem.likely(&self.load.access.at.strides[inner]).abs())
+            };
+            let lines_are_closer =
+                step(self.lines).is_some_and(|line| Some(line) < step(Role::Reduced));
             let mut source = Source::new(problem, &[HEADER, PACK]);
             let element = stored_type(self.dtype);
             let mut printer = self.printer(&mut source);
             let fetched = printer.lanes_of(self.load);
             let members = [
-                format!("static constexpr int FETCHED = {fetched};\ntypedef Pack<{element}, FETCHED> Fetched;\n"),
+                format!(
+                    "static constexpr int FETCHED = {fetched};\ntypedef Pack<{element}, FETCHED> Fetched;\n"
+                ),
                 printer.extent("batches", &self.loops(Role::Batch)),
                 printer.extent("lines", &self.loops(self.lines)),
-                function("Fetched", "fetch", POINT, &format!("Fetched fetched;\n{}return fetched;", printer.load(self.load, "fetched"))),
+                function(
+                    "Fetched",
+                    "fetch",
+                    POINT,
+                    &format!(
+                        "Fetched fetched;\n{}return fetched;",
+                        printer.load(self.load, "fetched")
+                    ),
+                ),
             ];
             printer.finish("Operand", &members.concat());
             let members = format!("typedef {element} Element;\n")
-                + &function("index_t", "padded_lines", "", &format!("return {};", source.size(&lines)))
-                + &function("Element*", "destination", "", &format!("return {};", source.write(buffer)));
+                + &function(
+                    "index_t",
+                    "padded_lines",
+                    "",
+                    &format!("return {};", source.size(&lines)),
+                )
+                + &function(
+                    "Element*",
+                    "destination",
+                    "",
+                    &format!("return {};", source.write(buffer)),
+                );
             source.define_with_constants(
                 "Packing",
-                &[("DEPTH", &self.depth()), ("PADDED_DEPTH", &depth), ("RUN", &run), ("PLANES", &planes),
-                  ("FINELY", &self.is_split_finely()), ("LINES_ARE_CLOSER", &lines_are_closer)],
+                &[
+                    ("DEPTH", &self.depth()),
+                    ("PADDED_DEPTH", &depth),
+                    ("RUN", &run),
+                    ("PLANES", &planes),
+                    ("FINELY", &self.is_split_finely()),
+                    ("LINES_ARE_CLOSER", &lines_are_closer),
+                ],
                 &members,
             );
             let blocks = (&batches * &lines * depth.floor_div(self.chunk())).ceil_div(PACK_THREADS);
-            let kernel = source.finish(Entry::new("hopper_pack_kernel", "hopper_pack<Operand, Packing>(p)", blocks, PACK_THREADS));
+            let kernel = source.finish(Entry::new(
+                "hopper_pack_kernel",
+                "hopper_pack<Operand, Packing>(p)",
+                blocks,
+                PACK_THREADS,
+            ));
             solution.kernels.push(kernel);
             Ok(())
-        })?;
+        };
+        match route {
+            Route::SplitInEachRun => add_kernel(solution)?,
+            _ => solution.prepare_with(add_kernel)?,
+        }
         let strides = [depth.clone(), &lines * &depth];
         Ok(Matrices {
             buffer,

@@ -19,6 +19,9 @@ const CLUSTERS: [(usize, [usize; 2]); 8] = [
     (8, [1, 1]),
 ];
 const MOST_STAGES: usize = 24;
+/// Where each stage has a third barrier.
+const MOST_SPLIT_STAGES: usize = 20;
+pub const SPLITTER_REGISTERS: usize = 40;
 /// Each block's shared memory costs this much more of its multiprocessor's.
 const RESERVED_BYTES: usize = 1024;
 const SHARED_BYTES: usize = 228 * 1024;
@@ -47,6 +50,8 @@ pub struct Workload {
     pub slices: usize,
     pub is_f32: bool,
     pub is_split_finely: bool,
+    /// Whether the kernel has a warpgroup that splits the right operand's f32.
+    pub splits_right: bool,
     /// Whether each stage's fp8 products are added to a second set of sums.
     pub promotes: bool,
     pub gathers: bool,
@@ -59,7 +64,7 @@ pub struct Workload {
     pub operand_bytes: f64,
     pub inputs: InputRegisters,
     pub writes_moments: bool,
-    /// Whether the right operand is loaded as it lies, 64 contiguous columns at a time.
+    /// Whether the right operand is loaded as it lies, in panels of contiguous columns.
     pub has_panels: bool,
     /// The same for the left operand's rows, which then load whole however few there are.
     pub has_left_panels: bool,
@@ -70,6 +75,10 @@ pub struct Workload {
 }
 
 impl Workload {
+    fn panel_columns(&self) -> usize {
+        if self.is_f32 { 32 } else { 64 }
+    }
+
     pub fn resized(&self, [batches, rows, columns]: [usize; 3]) -> Self {
         let lines = |work: &Self| (work.batches * (work.rows + work.columns)) as f64;
         let resized = Self { batches, rows, columns, ..*self };
@@ -185,7 +194,7 @@ impl Tiling {
         let is_plain = self.slabs == 1 && !self.alternate;
         (is_plain || (self.split == 1 && !work.is_f32 && !work.promotes))
             && self.split <= work.slices
-            && (!work.has_panels || self.columns.is_multiple_of(64))
+            && (!work.has_panels || self.columns.is_multiple_of(work.panel_columns()))
             && (self.across == 1 || !work.gathers)
             && self.stages(work) >= 2
             && self.spare_registers(work).is_some_and(|spare| {
@@ -203,7 +212,8 @@ impl Tiling {
         let is_roomy_alike = tiles <= roomy.workers(work)
             && roomy.stages(work).min(self.slices(work)) <= self.stages(work);
         (self.stages(work) >= self.slices(work).min(3))
-            && (self.columns < work.columns + 32 || (work.has_panels && self.columns == 64))
+            && (self.columns < work.columns + 32
+                || (work.has_panels && self.columns == work.panel_columns()))
             && (self.split == 1 || tiles <= workers)
             && (self.consumers < 3
                 || (self.columns >= 96 && self.split * self.resident == 1 && tiles > workers / 2))
@@ -268,7 +278,8 @@ impl Tiling {
         let room =
             (SHARED_BYTES / self.resident - RESERVED_BYTES).saturating_sub(self.fixed_bytes(work));
         let useful = self.slices(work) * self.tiles(work).div_ceil(self.workers(work));
-        (room / self.stage_bytes(work)).min(useful.clamp(2, MOST_STAGES))
+        let most = if work.splits_right { MOST_SPLIT_STAGES } else { MOST_STAGES };
+        (room / self.stage_bytes(work)).min(useful.clamp(2, most))
     }
 
     pub fn shared_bytes(&self, work: &Workload) -> usize {
@@ -294,15 +305,17 @@ impl Tiling {
             () if self.rows() <= 128 => 56,
             () => 88,
         };
-        let is_needed =
-            self.consumers > 1 && self.resident == 1 && self.product_registers(work) > 64;
+        let splitters = usize::from(work.splits_right);
+        let (groups, given) =
+            (self.consumers + splitters + 1, producer + splitters * SPLITTER_REGISTERS);
+        let is_needed = groups > 2 && self.resident == 1 && self.product_registers(work) > 64;
         // The block starts with equal shares, in steps of eight.
-        let pooled = 512 / (self.consumers + 1) / 8 * 8 * (self.consumers + 1);
-        is_needed.then_some([producer, (pooled - producer) / self.consumers / 8 * 8])
+        let pooled = 512 / groups / 8 * 8 * groups;
+        is_needed.then_some([producer, ((pooled - given) / self.consumers / 8 * 8).min(248)])
     }
 
     pub fn threads(&self, work: &Workload) -> usize {
-        128 * self.consumers
+        128 * (self.consumers + usize::from(work.splits_right))
             + if work.gathers || self.register_handover(work).is_some() { 128 } else { 32 }
     }
 
@@ -328,7 +341,8 @@ impl Tiling {
         let rounds = blocks.div_ceil(self.workers(work) * self.cluster() / self.resident) as f64;
         let together = rounds.min(self.resident as f64);
         let (rows, columns) = (self.rows() as f64, self.columns as f64);
-        let right_bytes = (self.stage_bytes(work) - self.rows() * ROW_BYTES) as f64;
+        let planes = if work.is_f32 && !work.splits_right { 2 } else { 1 };
+        let right_bytes = (planes * self.columns * ROW_BYTES) as f64;
         let is_whole = work.gathers || work.has_left_panels || self.across > 1;
         let left_bytes =
             (if is_whole { self.rows() } else { self.rows().min(work.rows) } * ROW_BYTES) as f64;
@@ -339,6 +353,9 @@ impl Tiling {
             true => (rows / 64.0 * split_cycles).max((split_cycles + 150.0).max(330.0) / together),
             false => rows / 64.0 * (2.0 * columns).max(64.0 + 1.25 * columns),
         };
+        // The splitters share schedulers and shared memory with the consumers.
+        let products = products + if work.splits_right { columns } else { 0.0 };
+        let splitting = if work.splits_right { (100.0 + 4.0 * columns) / together } else { 0.0 };
         let gathering = if work.gathers { (100.0 + 1.5 * rows) / together } else { 0.0 };
         // In a grid that fits once, the weights that fit are there before the kernel's turn comes.
         let (slices, stages) = (self.slices(work) as f64, self.stages(work) as f64);
@@ -350,7 +367,8 @@ impl Tiling {
         );
         let waiting =
             if stages >= slices * rounds { 0.0 } else { LOAD_CYCLES / (stages - 1.0) / together };
-        let multiplying = slices * soft_maximum(&[products, gathering, loading, waiting]);
+        let multiplying =
+            slices * soft_maximum(&[products, splitting, gathering, loading, waiting]);
 
         let results = rows * columns / self.split as f64;
         let narrow = if self.columns.is_multiple_of(32) { 1.0 } else { 1.3 };

@@ -1,0 +1,54 @@
+//! The ways in which the right operand can reach the matrix cores.
+//!
+//! Split f32 takes twice the room. Only small weights are therefore kept in that form.
+
+use super::operands::Operand;
+use crate::plan::Role;
+use crate::target::gpu::codegen::Problem;
+use crate::target::gpu::families::cost;
+
+/// Up to this size, weights are kept split.
+const SMALL_WEIGHT_BYTES: f64 = (1 << 20) as f64;
+/// Up to this size, each run may split weights into its workspace.
+const WORKSPACE_WEIGHT_BYTES: f64 = (16 << 20) as f64;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Route {
+    AsItLies,
+    /// Weights always are, for wider stores, and once only.
+    Packed,
+    SplitAtLoad,
+    SplitInEachRun,
+}
+
+impl Route {
+    pub fn all(problem: &Problem, right: &Operand, gathers: bool) -> Vec<Self> {
+        let bytes = cost::footprint(problem, right.region, &right.load.access);
+        let is_weight = problem.buffers[right.load.access.buffer].is_constant;
+        let lies_well = !is_weight && right.as_it_lies().is_some();
+        // Buckets of sizes share one copy of the weights, so they must agree on its form.
+        let has_buckets = right.region.extent(Role::Row).constant().is_none();
+        match (right.is_split, is_weight) {
+            (false, _) => vec![if lies_well { Self::AsItLies } else { Self::Packed }],
+            (true, false) if lies_well => vec![Self::AsItLies, Self::SplitInEachRun],
+            (true, false) => vec![Self::Packed, Self::SplitInEachRun],
+            // Threads that gather leave too few registers for more that split.
+            (true, true) if gathers || bytes <= SMALL_WEIGHT_BYTES => vec![Self::SplitAtLoad],
+            (true, true) if has_buckets || bytes > WORKSPACE_WEIGHT_BYTES => vec![Self::Packed],
+            (true, true) => vec![Self::Packed, Self::SplitInEachRun],
+        }
+    }
+
+    pub fn is_split_ahead(self) -> bool {
+        matches!(self, Self::SplitAtLoad | Self::SplitInEachRun)
+    }
+
+    /// How many times the operand's bytes a pack writes in each run.
+    pub fn packed_planes(self, is_weight: bool) -> f64 {
+        match self {
+            Self::SplitInEachRun => 2.0,
+            Self::Packed if !is_weight => 1.0,
+            _ => 0.0,
+        }
+    }
+}
