@@ -83,8 +83,10 @@ def main() -> None:
     peer, folder, threads, runs = sys.argv[1], Path(sys.argv[2]), *map(int, sys.argv[3:])
     data = folder / "test_data_set_0"
     inputs = read_tensors(data, "input")
+    # The peer's library counts towards its memory, as hipwright's binary does, but not its time.
+    memory_before = resident_mib("VmRSS")
     importlib.import_module(peer)
-    memory_before, start = resident_mib("VmRSS"), time.perf_counter()
+    start = time.perf_counter()
     run = PEERS[peer](folder / "model.onnx", threads)
     outputs = run(inputs)
     first_ms, peak_mib = (time.perf_counter() - start) * 1e3, resident_mib("VmHWM") - memory_before

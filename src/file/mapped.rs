@@ -12,6 +12,9 @@ static MAPS: Mutex<Vec<Weak<Mmap>>> = Mutex::new(Vec::new());
 /// The bytes that one thread copies and then drops.
 const PIECE: usize = 1 << 19;
 
+#[cfg(unix)]
+const HUGE_PAGE: usize = 2 << 20;
+
 struct Shared(Arc<Mmap>);
 
 impl AsRef<[u8]> for Shared {
@@ -49,9 +52,12 @@ fn drop_pages(map: &Mmap, part: &[u8]) {
     #[cfg(unix)]
     // SAFETY: the map is of a file and is never written, so a dropped page reads the same again.
     unsafe {
-        let offset = part.as_ptr().addr() - map.as_ptr().addr();
+        // A fault maps up to a huge page around it, and so brings back what was dropped before.
+        let end = part.as_ptr_range().end.addr() - map.as_ptr().addr();
+        let offset = (end - part.len()) / HUGE_PAGE * HUGE_PAGE;
         // A refusal only costs memory.
-        let _ = map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, offset, part.len());
+        let _ =
+            map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, offset, end - offset);
     }
 }
 

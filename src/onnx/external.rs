@@ -59,7 +59,7 @@ impl DataFiles {
             );
             return Err(Error::io(&path, cause).help("download or export the file again"));
         }
-        let mut tensor = Tensor::zeros(dtype, shape)?;
+        let mut tensor = Tensor::for_weights(dtype, shape)?;
         file.seek(SeekFrom::Start(offset)).map_err(io)?;
         file.read_exact(&mut tensor.bytes_mut()[..length]).map_err(io)?;
         Ok(tensor)

@@ -62,7 +62,7 @@ pub(super) fn decode(proto: &TensorProto, data: Option<&DataFiles>) -> Result<Te
         if bytes.len() != length {
             return Err(mismatch(bytes.len()));
         }
-        tensor = Tensor::zeros(element.storage(), &shape)?;
+        tensor = Tensor::for_weights(element.storage(), &shape)?;
         crate::file::copy_once(&bytes, &mut tensor.bytes_mut()[..length]);
     }
     if bits < 8 {

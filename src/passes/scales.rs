@@ -92,20 +92,28 @@ fn scale_in_place(weights: &mut Tensor, axis: usize, factors: &[f64]) -> f64 {
     // Channels are the first axis or the last, so a row has one factor or all of them.
     let length = if inner == 1 { factors.len() } else { inner };
     let scale_row = |(position, row): (usize, &mut [u8])| {
-        let mut greatest = 0.0_f64;
+        // Several maxima let the loop use vectors.
+        let mut maxima = [0.0_f64; 8];
         with_element!(dtype, T => {
-            let mut scale = |(weight, factor): (&mut T, &f64)| {
-                let scaled = Element::to_f64(*weight) * factor;
-                *weight = Element::from_f64(scaled);
-                greatest = if scaled.abs() > greatest { scaled.abs() } else { greatest };
+            let scale = |weights: &mut [T], factors: &[f64], maxima: &mut [f64; 8]| {
+                for ((weight, factor), greatest) in weights.iter_mut().zip(factors).zip(maxima) {
+                    let scaled = Element::to_f64(*weight) * factor;
+                    *weight = Element::from_f64(scaled);
+                    *greatest = if scaled.abs() > *greatest { scaled.abs() } else { *greatest };
+                }
             };
-            let row = bytemuck::cast_slice_mut::<u8, T>(row).iter_mut();
-            match inner {
-                1 => row.zip(factors).for_each(scale),
-                _ => row.for_each(|weight| scale((weight, &factors[position]))),
+            let (groups, rest) = bytemuck::cast_slice_mut::<u8, T>(row).as_chunks_mut::<8>();
+            if inner == 1 {
+                let (whole, last) = factors.as_chunks::<8>();
+                groups.iter_mut().zip(whole).for_each(|(group, by)| scale(group, by, &mut maxima));
+                scale(rest, last, &mut maxima);
+            } else {
+                let by = [factors[position]; 8];
+                groups.iter_mut().for_each(|group| scale(group, &by, &mut maxima));
+                scale(rest, &by, &mut maxima);
             }
         });
-        greatest
+        maxima.into_iter().fold(0.0, f64::max)
     };
     let rows = weights.bytes_mut().par_chunks_mut(length * dtype.size());
     rows.enumerate().map(scale_row).reduce(|| 0.0, f64::max)

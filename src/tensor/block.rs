@@ -1,6 +1,9 @@
 //! The memory behind a tensor.
 
 use std::any::Any;
+use std::ops::Range;
+
+use super::Pages;
 
 /// The size of a cache line.
 const LINE: usize = 64;
@@ -15,8 +18,12 @@ pub type Pin = Box<dyn Any + Send + Sync>;
 pub(super) struct Block {
     /// First, so that it is dropped before the words.
     pub pin: Option<Pin>,
-    words: Vec<u64>,
-    skipped: usize,
+    memory: Memory,
+}
+
+enum Memory {
+    Heap { words: Vec<u64>, skipped: usize },
+    Pages(Pages),
 }
 
 impl Block {
@@ -26,30 +33,51 @@ impl Block {
 
     /// Whole pages, which hold nothing else.
     pub fn in_pages(bytes: usize) -> Option<Self> {
-        let bytes = bytes.checked_next_multiple_of(PAGE)?;
-        let mut block = Self::aligned(bytes, PAGE)?;
-        block.words.truncate(block.skipped + bytes / 8);
-        Some(block)
+        Self::aligned(bytes.checked_next_multiple_of(PAGE)?, PAGE)
+    }
+
+    /// For bytes that are about to be written, once.
+    pub fn for_weights(bytes: usize) -> Option<Self> {
+        match bytes < PAGE {
+            true => Self::zeroed(bytes),
+            false => {
+                Some(Self { pin: None, memory: Memory::Pages(Pages::for_loading(bytes).ok()?) })
+            }
+        }
     }
 
     fn aligned(bytes: usize, alignment: usize) -> Option<Self> {
         let spare = alignment / 8 - 1;
-        let words: Vec<u64> = bytemuck::try_zeroed_vec(bytes.div_ceil(8) + spare).ok()?;
+        let mut words: Vec<u64> = bytemuck::try_zeroed_vec(bytes.div_ceil(8) + spare).ok()?;
         #[cfg(target_os = "linux")]
         prefer_huge_pages(&words);
-        Some(Self { pin: None, skipped: words.as_ptr().align_offset(alignment).min(spare), words })
+        let skipped = words.as_ptr().align_offset(alignment).min(spare);
+        words.truncate(skipped + bytes.div_ceil(8));
+        Some(Self { pin: None, memory: Memory::Heap { words, skipped } })
     }
 
     pub fn of_word(word: u64) -> Self {
-        Self { pin: None, words: vec![word], skipped: 0 }
+        Self { pin: None, memory: Memory::Heap { words: vec![word], skipped: 0 } }
     }
 
     pub fn bytes(&self) -> &[u8] {
-        bytemuck::cast_slice(&self.words[self.skipped..])
+        match &self.memory {
+            Memory::Heap { words, skipped } => bytemuck::cast_slice(&words[*skipped..]),
+            Memory::Pages(pages) => pages.bytes(),
+        }
     }
 
     pub fn bytes_mut(&mut self) -> &mut [u8] {
-        bytemuck::cast_slice_mut(&mut self.words[self.skipped..])
+        match &mut self.memory {
+            Memory::Heap { words, skipped } => bytemuck::cast_slice_mut(&mut words[*skipped..]),
+            Memory::Pages(pages) => pages.bytes_mut(),
+        }
+    }
+
+    pub fn discard(&mut self, bytes: Range<usize>) {
+        if let Memory::Pages(pages) = &mut self.memory {
+            pages.discard(bytes);
+        }
     }
 }
 
@@ -70,8 +98,11 @@ fn prefer_huge_pages(words: &[u64]) {
 impl Clone for Block {
     fn clone(&self) -> Self {
         let (bytes, layout) = (self.bytes(), std::alloc::Layout::for_value(self.bytes()));
-        let mut copy =
-            Self::zeroed(bytes.len()).unwrap_or_else(|| std::alloc::handle_alloc_error(layout));
+        let copy = match self.memory {
+            Memory::Heap { .. } => Self::zeroed(bytes.len()),
+            Memory::Pages(_) => Self::for_weights(bytes.len()),
+        };
+        let mut copy = copy.unwrap_or_else(|| std::alloc::handle_alloc_error(layout));
         copy.bytes_mut()[..bytes.len()].copy_from_slice(bytes);
         copy
     }

@@ -6,6 +6,7 @@ mod float8;
 pub mod msgpack;
 mod narrow;
 pub mod npy;
+mod pages;
 mod scalar;
 mod strided;
 
@@ -18,6 +19,7 @@ pub use float8::Float8;
 pub use half::{bf16, f16};
 pub use narrow::{Minifloat, Narrow};
 use ndarray::{ArrayBase, ArrayViewD, Data, Dimension};
+pub(crate) use pages::Pages;
 pub use scalar::Scalar;
 pub use strided::{dense_strides, strided_bytes, strided_offset};
 
@@ -36,6 +38,11 @@ impl Tensor {
     /// A tensor of zeros, or an error if it does not fit in memory.
     pub fn zeros(dtype: DType, shape: &[usize]) -> Result<Self> {
         Self::allocated(dtype, shape, Block::zeroed)
+    }
+
+    /// As [`Self::zeros`], for a weight that is about to be read into it.
+    pub(crate) fn for_weights(dtype: DType, shape: &[usize]) -> Result<Self> {
+        Self::allocated(dtype, shape, Block::for_weights)
     }
 
     /// Zeros in pages of their own, which `pin` locks for a device. Its result is dropped first.
@@ -155,6 +162,13 @@ impl Tensor {
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         let length = self.len() * self.dtype.size();
         &mut Arc::make_mut(&mut self.block).bytes_mut()[..length]
+    }
+
+    /// Frees what it can of some bytes that will not be read again, unless a clone shares them.
+    pub(crate) fn discard(&mut self, bytes: std::ops::Range<usize>) {
+        if let Some(block) = Arc::get_mut(&mut self.block) {
+            block.discard(bytes);
+        }
     }
 
     pub fn as_slice<T: Element>(&self) -> Result<&[T]> {

@@ -2,61 +2,19 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 
-use memmap2::MmapMut;
-
 use super::bands::Held;
 use super::gemm::Rows;
 use super::pool::Pool;
 use super::simd::Isa;
 use super::tile::Registers;
 use crate::plan::BufferId;
-use crate::{Error, ErrorKind, Result};
+pub(super) use crate::tensor::Pages;
 
 /// The size of a cache line, and the alignment of everything that this target allocates.
 pub const LINE: usize = 64;
 
 /// The f32 values that stay in the second-level cache beside all else that a task needs.
 pub const CACHED: usize = 128 << 10;
-
-/// Zeroed pages, which take up memory only once they are touched.
-pub struct Pages {
-    map: MmapMut,
-    bytes: usize,
-}
-
-impl Pages {
-    pub fn new(bytes: usize) -> Result<Self> {
-        const HUGE_PAGE: usize = 2 << 20;
-        // Linux starts a mapping at a huge page only if it is a whole number of them long.
-        let rounded =
-            bytes.checked_next_multiple_of(if bytes < HUGE_PAGE { LINE } else { HUGE_PAGE });
-        let map = MmapMut::map_anon(rounded.unwrap_or(bytes).max(LINE)).map_err(|cause| {
-            Error::new(ErrorKind::OutOfMemory, format!("cannot allocate {bytes} bytes: {cause}"))
-        })?;
-        // Huge pages are only faster, so a refusal does not matter.
-        #[cfg(target_os = "linux")]
-        if bytes >= HUGE_PAGE {
-            let _ = map.advise_range(memmap2::Advice::HugePage, 0, bytes / HUGE_PAGE * HUGE_PAGE);
-        }
-        Ok(Self { map, bytes })
-    }
-
-    pub fn len(&self) -> usize {
-        self.bytes
-    }
-
-    pub fn as_ptr<T>(&self) -> *const T {
-        self.map.as_ptr().cast()
-    }
-
-    pub fn as_floats(&self) -> &[f32] {
-        bytemuck::cast_slice(&self.map)
-    }
-
-    pub fn as_mut_ptr<T>(&mut self) -> *mut T {
-        self.map.as_mut_ptr().cast()
-    }
-}
 
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]

@@ -44,7 +44,7 @@ const MOST_THREADS: usize = 1024;
 struct Cpu {
     isa: Isa,
     pool: Arc<Pool>,
-    /// Whether Winograd's method and AMX take layers that are too small to gain, as tests need.
+    /// Whether the methods for large layers take small ones too, as tests need.
     is_eager: bool,
     precision: super::Precision,
     quantization: super::Quantization,

@@ -38,57 +38,58 @@ pub fn pack(plan: &mut Plan, cpu: &Cpu) -> Result<Vec<Option<Weights>>> {
     // Steps that read one weight in one way, as those of an unrolled recurrence do, share its copy.
     let mut known = FxHashMap::default();
     let mut all = vec![None; plan.steps.len()];
+    let sizes = plan.buffers.iter().map(|buffer| match &buffer.home {
+        Home::Constant(tensor) => tensor.bytes().len(),
+        _ => 0,
+    });
+    let dominant = (sizes.sum::<usize>() / 8).max(if cpu.is_eager { 1 << 19 } else { 16 << 20 });
     for (step, weights) in plan.steps.iter().zip(&mut all) {
         let Work::Region(region) = &step.work else { continue };
         let Some(problem) = Problem::of(region, cpu.isa) else { continue };
         let Some(right) = problem.right.filter(|right| is_fixed(&problem, right)) else { continue };
         let (id, winograd) = (right.access.buffer, Scheme::choose(&problem, cpu));
-        let buffer = &mut plan.buffers[id];
-        let Home::Constant(tensor) = &buffer.home else { continue };
+        let Home::Constant(original) = &mut plan.buffers[id].home else { continue };
+        // Winograd's method goes back to the original weights when it has doubts.
+        readers[id] -= usize::from(winograd.is_none());
+        let tensor = match readers[id] {
+            0 => std::mem::replace(original, Tensor::zeros(original.dtype(), &[0])?),
+            _ => original.clone(),
+        };
+        // Crossing needs the whole original until it ends, which for this one would take too much memory.
+        let is_consumed = !tensor.is_shared() && tensor.bytes().len() > dominant;
         let crosses = Balanced::suits(&problem, cpu.isa);
         let key = (id, &right.access.at.offset, problem.right_layout(), winograd, crosses);
         let packed = match known.entry(key) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
                 let packer = Packer::new(cpu.isa, &problem, right, &Sizes::new())?;
-                entry.insert(pack_one(tensor, &packer, winograd, crosses, cpu)?)
+                let source = Address(tensor.bytes().as_ptr().cast_mut());
+                // SAFETY: `source` is the operand's buffer.
+                entry.insert(unsafe {
+                    if let Some(scheme) = winograd {
+                        Weights::Winograd(scheme, scheme.transform(cpu, &packer, source)?.into())
+                    } else if crosses
+                        && !is_consumed
+                        && let Some(crossed) = Balanced::new(cpu, packer.clone(), source)?
+                    {
+                        Weights::Balanced(crossed.into())
+                    } else {
+                        let mut pages = Pages::new(packer.bytes())?;
+                        let packed = Address(pages.as_mut_ptr());
+                        match is_consumed {
+                            true => packer.consume(&cpu.pool, tensor, packed),
+                            false => {
+                                packer.pack(&cpu.pool, &mut Workspace::default(), source, packed)
+                            }
+                        }
+                        Weights::Panels(pages.into())
+                    }
+                })
             }
         };
         *weights = Some(packed.clone());
-        // Winograd's method goes back to the original weights when a result is not finite.
-        readers[id] -= usize::from(winograd.is_none());
-        if readers[id] == 0 {
-            buffer.home = Home::Constant(Tensor::zeros(buffer.dtype, &[0])?);
-        }
     }
     Ok(all)
-}
-
-fn pack_one(
-    tensor: &Tensor,
-    packer: &Packer,
-    winograd: Option<Scheme>,
-    crosses: bool,
-    cpu: &Cpu,
-) -> Result<Weights> {
-    let source = Address(tensor.bytes().as_ptr().cast_mut());
-    if let Some(scheme) = winograd {
-        // SAFETY: `source` is the operand's buffer.
-        return Ok(Weights::Winograd(
-            scheme,
-            unsafe { scheme.transform(cpu, packer, source) }?.into(),
-        ));
-    }
-    // SAFETY: as above.
-    if crosses && let Some(balanced) = unsafe { Balanced::new(cpu, packer.clone(), source) }? {
-        return Ok(Weights::Balanced(balanced.into()));
-    }
-    let mut pages = Pages::new(packer.bytes())?;
-    // SAFETY: `source` is the operand's buffer, and the pages were made for it.
-    unsafe {
-        packer.pack(&cpu.pool, &mut Workspace::default(), source, Address(pages.as_mut_ptr()))
-    };
-    Ok(Weights::Panels(pages.into()))
 }
 
 /// Whether the right operand is a matrix that is the same at all sizes.

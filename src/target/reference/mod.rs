@@ -20,9 +20,9 @@ pub use scalar::apply;
 pub(super) use suppression::overlaps;
 use wide::widely;
 
-use crate::ir::{Dim, Op, Range, Sizes, Sliding, Type, infer};
+use crate::ir::{Dim, Op, Range, ReduceKind, Sizes, Sliding, Type, infer};
 use crate::tensor::Scalar;
-use crate::{Error, Result, Tensor};
+use crate::{DType, Error, Result, Tensor};
 
 /// The results of any primitive but a parameter or control flow.
 pub fn evaluate(op: &Op, inputs: &[Tensor], sizes: &Sizes) -> Result<Vec<Tensor>> {
@@ -64,6 +64,9 @@ fn fill(op: &Op, inputs: &[Tensor], out: &mut Tensor) -> Result<()> {
         (Op::Pad { amounts, fill }, [x]) => movement::pad(x, amounts, *fill, out),
         (&Op::Concat { axis }, parts) => movement::concat(parts, axis, out),
         (&Op::Pointwise(op), operands) => pointwise::map(op, operands, out),
+        (Op::Reduce { kind: ReduceKind::Sum, .. }, [x]) if x.dtype() == DType::I32 => {
+            reduction::sum_words(x, out)
+        }
         (&Op::Reduce { kind, .. }, [x]) => widely!(x, reduction::reduce, kind, x, out),
         (&Op::Scan { kind, axis }, [x]) => widely!(x, reduction::scan, kind, x, axis, out),
         (Op::Window { kind, window, sliding }, [x]) => {

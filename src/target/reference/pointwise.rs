@@ -3,8 +3,8 @@
 use rayon::prelude::*;
 
 use super::wide::{Wide, widely};
-use crate::Tensor;
 use crate::ir::ScalarOp;
+use crate::{DType, Tensor};
 
 /// Few enough elements that their wide copies stay in cache.
 const BLOCK: usize = 4096;
@@ -12,6 +12,11 @@ const BLOCK: usize = 4096;
 pub(super) fn map(op: ScalarOp, operands: &[Tensor], out: &mut Tensor) {
     match (op, operands) {
         (ScalarOp::Bitcast(_), [x]) => out.bytes_mut().copy_from_slice(x.bytes()),
+        // Folding widens whole quantised weights, so that loop is compiled apart.
+        (ScalarOp::Cast(DType::I32), [x]) if x.dtype() == DType::I8 => {
+            let slots = bytemuck::cast_slice_mut::<u8, i32>(out.bytes_mut()).iter_mut();
+            slots.zip(x.bytes()).for_each(|(slot, &byte)| *slot = i32::from(byte as i8));
+        }
         (ScalarOp::Select, [condition, a, b]) => {
             let size = a.dtype().size();
             let choices = a.bytes().chunks_exact(size).zip(b.bytes().chunks_exact(size));

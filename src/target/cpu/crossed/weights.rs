@@ -146,7 +146,8 @@ impl Balanced {
     /// The panels that hold some columns.
     pub(super) fn words_of(&self, columns: Range<usize>) -> &[f32] {
         let [start, end] = [columns.start, columns.end].map(|at| at.next_multiple_of(WIDTH));
-        &self.pages.as_floats()[start * self.panels.depth..end * self.panels.depth]
+        &bytemuck::cast_slice(self.pages.bytes())
+            [start * self.panels.depth..end * self.panels.depth]
     }
 }
 

@@ -9,11 +9,11 @@ use crate::plan::{Affine, Load, Role};
 use crate::target::cpu::finish::Matrix;
 use crate::target::cpu::memory::{Address, Workspace};
 use crate::target::cpu::nest::Nest;
-use crate::target::cpu::pool::Pool;
+use crate::target::cpu::pool::{Pool, part};
 use crate::target::cpu::simd::{self, Isa, dispatch};
 use crate::target::cpu::tile::Size;
 use crate::tensor::{bf16, f16};
-use crate::{DType, Result};
+use crate::{DType, Result, Tensor};
 
 /// The shape of packed matrices. Each is a row of panels, and each panel is row-major.
 #[derive(Clone, Copy)]
@@ -136,12 +136,56 @@ impl Packer {
         source: Address,
         packed: Address,
     ) {
+        let all = 0..self.panels.count() * self.matrices.len();
+        // SAFETY: the caller's promise.
+        unsafe { self.pack_some(pool, workspace, [source, packed], all) }
+    }
+
+    /// As [`Packer::pack`], but frees the source along the way, so that the two never both exist whole.
+    ///
+    /// # Safety
+    /// As there.
+    pub unsafe fn consume(&self, pool: &Pool, mut source: Tensor, packed: Address) {
+        const ROUNDS: usize = 16;
+        let (workspace, panels) = (&mut Workspace::default(), self.panels);
+        let bytes = |element: isize| element.max(0) as usize * self.dtype.size();
+        let least = |offsets: &[isize]| offsets.iter().copied().min().unwrap_or(isize::MAX / 16);
+        let is_row_major = self.matrices.len() == 1
+            && is_contiguous(&self.columns)
+            && self.rows.windows(2).all(|pair| pair[1] - pair[0] >= self.columns.len() as isize);
+        for round in 0..ROUNDS {
+            let some = part(panels.count() * self.matrices.len(), 1, round, ROUNDS);
+            let addresses = [Address(source.bytes().as_ptr().cast_mut()), packed];
+            // SAFETY: the caller's promise.
+            unsafe { self.pack_some(pool, workspace, addresses, some.clone()) };
+            let (matrix, column) =
+                (some.end / panels.count(), some.end % panels.count() * panels.width);
+            let Some(&start) = self.matrices.get(matrix) else { return };
+            let next = start + least(&self.columns[column..]);
+            let later = least(&self.matrices[matrix + 1..]) + least(&self.columns);
+            source.discard(0..bytes(next.min(later) + least(&self.rows)));
+            if is_row_major && bytes(column as isize) >= 8 << 10 {
+                for row in &self.rows {
+                    source.discard(bytes(start + self.columns[0] + row)..bytes(next + row));
+                }
+            }
+        }
+    }
+
+    /// `panels` counts through those of all matrices.
+    unsafe fn pack_some(
+        &self,
+        pool: &Pool,
+        workspace: &mut Workspace,
+        [source, packed]: [Address; 2],
+        panels: Range<usize>,
+    ) {
         /// The least number of words worth a task.
         const TASK: usize = 8192;
-        let (count, total) = (self.panels.count(), self.panels.count() * self.matrices.len());
+        let count = self.panels.count();
         let per_task = TASK.div_ceil(self.panels.depth * self.panels.width);
-        pool.run(total.div_ceil(per_task), workspace, &|task, _| {
-            for position in task * per_task..total.min((task + 1) * per_task) {
+        pool.run(panels.len().div_ceil(per_task), workspace, &|task, _| {
+            for position in panels.clone().skip(task * per_task).take(per_task) {
                 let (matrix, panel) = (position / count, position % count);
                 // SAFETY: the caller's promise; each panel belongs to one task.
                 unsafe {
@@ -175,6 +219,13 @@ impl Packer {
                 let size = Size { rows: columns.len(), lanes: order.len() };
                 simd::transpose(self.isa, size, from, to.stride as usize, |at| to.at(order[at], 0));
             } else if is_contiguous(columns) {
+                // Rows lie too far apart for the processor to foresee.
+                let later = self.rows.iter().skip(16).chain(&self.rows);
+                let rows = rows.zip(later).map(|(row, later)| {
+                    let start = source.cast::<f32>().wrapping_offset(later + columns[0]);
+                    Matrix { start, stride: 0 }.prefetch(Size { rows: 1, lanes: columns.len() });
+                    row
+                });
                 gather(
                     source,
                     self.dtype,

@@ -50,6 +50,30 @@ fn batched_products_of_every_kind_of_type() {
 }
 
 #[test]
+fn a_dominant_weight_is_freed_while_it_is_packed() {
+    for (shape, order) in
+        [([1, 9, 20000], [0, 1, 2]), ([1, 3000, 50], [0, 2, 1]), ([3, 50, 1000], [0, 1, 2])]
+    {
+        let build = || {
+            let (b, mut weights) = (Builder::new(), Tensor::for_weights(F32, &shape).unwrap());
+            let values = weights.as_slice_mut().unwrap().iter_mut().enumerate();
+            values.for_each(|(at, value)| *value = (at % 251 + 1) as f32);
+            let left = input(&b, F32, [shape[0], 2, shape[order[1]]]);
+            let product = b.matmul(left, b.permute(b.literal(weights), &order)).unwrap();
+            b.finish(vec![product])
+        };
+        let (module, random) = (build(), &mut fastrand::Rng::with_seed(0));
+        let inputs = [sample(F32, &[shape[0], 2, shape[order[1]]], random)];
+        let backends: [&dyn Backend; 2] = [&Reference, &cpu(Isa::available()[0], 2)];
+        let [expected, found] = backends.map(|backend| {
+            let mut runner = backend.compile(build()).unwrap().runner().unwrap();
+            run(&mut *runner, &module, &Sizes::new(), &inputs).unwrap()
+        });
+        assert_eq!(expected, found);
+    }
+}
+
+#[test]
 fn convolutions() {
     // Channels, outputs, groups, window, stride, dilation, padding.
     let cases = [

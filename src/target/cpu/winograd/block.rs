@@ -131,7 +131,14 @@ impl Block<'_> {
                     finish.every(scheme.axes[1].dilation)
                 };
                 let products = products.from(tile * scheme.points(), 0);
-                if !by_points!(self.finish_tile(products, first, columns.len(), &finish_line)) {
+                let floor =
+                    by_points!(self.finish_tile(products, first, columns.len(), &finish_line));
+                // Where inputs are silent, a bias is often large enough to hide the rounding.
+                let hides = |bias: Matrix| {
+                    let values = std::slice::from_raw_parts(bias.start, columns.len());
+                    bias.stride == 0 && values.iter().any(|value| value * value > floor)
+                };
+                if floor != 0.0 && !whole.addends[0].is_some_and(hides) {
                     self.frame.doubt();
                 }
             }
@@ -247,7 +254,7 @@ impl Block<'_> {
     }
 
     /// `finish_line` says what to do with the tile's outputs on one line of the image. Gives
-    /// whether they are all finite and accurate.
+    /// zero, or the square of the size that an output falls short of to be accurate, or NaN if one is not finite.
     #[inline(always)]
     unsafe fn finish_tile<S: Simd, const DOWN: usize, const ACROSS: usize>(
         &self,
@@ -256,7 +263,7 @@ impl Block<'_> {
         first: [usize; 2],
         columns: usize,
         finish_line: &impl Fn(usize) -> Finish,
-    ) -> bool {
+    ) -> f32 {
         let (axes, zero) = (&self.kernel.scheme.axes, S::f32s::splat(simd, 0.0));
         let [lines, rows] = [0, 1].map(|axis| {
             let left = self.outputs[axis].end - first[axis];
@@ -279,7 +286,7 @@ impl Block<'_> {
                 }
             }
         }
-        let (mut is_clear, mut floor) = (true, None);
+        let (mut is_clear, mut floor) = (true, 0.0);
         for line in 0..lines {
             let (products, finish) =
                 (products.from(line * ACROSS, 0), finish_line(first[0] + line * axes[0].dilation));
@@ -302,17 +309,19 @@ impl Block<'_> {
                     );
                 }
             }
-            let floor = *floor.get_or_insert_with(
-                #[inline(always)]
-                || noise.reduce_max() / (CONTRAST * (DOWN * ACROSS) as f32),
-            );
+            if line == 0 {
+                floor = noise.reduce_max() / (CONTRAST * (DOWN * ACROSS) as f32);
+            }
             // One lane is enough, since any output may be near zero by chance.
             for signal in &signals[..rows] {
                 is_clear &= signal.simd_gt(floor).any_true();
             }
         }
-        !(noise * zero).is_nan().any_true()
-            && (is_clear || columns < FEW_COLUMNS || noise.simd_eq(zero).all_true())
+        match (noise * zero).is_nan().any_true() {
+            true => f32::NAN,
+            false if is_clear || columns < FEW_COLUMNS => 0.0,
+            false => floor,
+        }
     }
 }
 

@@ -6,7 +6,7 @@ use crate::plan::Role;
 use crate::target::cpu::Cpu;
 use crate::target::cpu::finish::Matrix;
 use crate::target::cpu::gemm::{Operation, Packer, Panels, Problem, multiply};
-use crate::target::cpu::memory::{Address, Pages, Workspace};
+use crate::target::cpu::memory::{Address, CACHED, Pages, Workspace};
 use crate::target::cpu::tile::Size;
 use crate::{DType, Result};
 
@@ -18,6 +18,9 @@ const FEW_TILES: usize = 12;
 
 /// The products that take as long as transforming one value along one axis. Two axes share the overhead.
 const TRANSFORM_COST: usize = 44;
+
+/// In percent of the direct cost. A smaller gain is not worth holding large weights twice.
+const WORTHWHILE: usize = 70;
 
 /// The largest transformed weights of one convolution, in words.
 const LARGEST: usize = 5 << 20;
@@ -110,7 +113,9 @@ impl Scheme {
         let images: usize =
             region.loops[..rows.end - rank].iter().filter_map(|each| count(&each.extent)).product();
         let outputs = images * extents.clone().product::<usize>();
-        let direct = (outputs + FEW_TILES) * axes[0].taps * axes[1].taps * channels * columns;
+        let words = axes[0].taps * axes[1].taps * channels * columns;
+        let direct = (outputs + FEW_TILES) * words;
+        let limit = if words > CACHED { direct / 100 * WORTHWHILE } else { direct };
         let transform_cost = if cpu.is_eager { 0 } else { TRANSFORM_COST };
         let candidates = choices.iter().filter_map(|&(points, outputs)| {
             let mut scheme = Self { axes, channels };
@@ -127,7 +132,7 @@ impl Scheme {
             let transforms = tiles * (scheme.depth() + columns) * transform_cost / rank;
             let cost = scheme.points() * (products + transforms);
             let fits = scheme.points() * scheme.depth() * columns <= LARGEST;
-            (tiles >= FEW_TILES && fits && cost < direct).then_some((cost, scheme))
+            (tiles >= FEW_TILES && fits && cost < limit).then_some((cost, scheme))
         });
         candidates.min_by_key(|(cost, _)| *cost).map(|(_, scheme)| scheme)
     }
