@@ -26,6 +26,7 @@ mod taps;
 #[cfg(test)]
 mod testing;
 mod variance;
+mod widen;
 
 pub use offload::insert_offload_copies;
 
@@ -61,6 +62,8 @@ const PASSES: &[(&str, Pass)] = &[
     ("decompose_packed_dots", quantize::decompose_packed),
     ("fold_constants", fold::run),
     ("narrow_precision", narrow::run),
+    ("fold_constants", fold::run),
+    ("widen_windows", widen::run),
     ("fold_constants", fold::run),
     ("align_channels", align::run),
     ("spread_taps", taps::run),

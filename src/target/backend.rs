@@ -62,6 +62,11 @@ pub trait Backend: Send + Sync {
         false
     }
 
+    /// Whether convolutions and pooling of 16-bit floats should arrive in f32.
+    fn widens_windows(&self) -> bool {
+        false
+    }
+
     /// Whether a convolution with very few outputs should arrive with an output for each tap.
     fn spreads_taps(&self) -> bool {
         false

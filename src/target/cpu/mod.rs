@@ -93,6 +93,10 @@ impl Backend for Cpu {
         Ok(Arc::new(Program { plan, weights, cpu: self.clone() }))
     }
 
+    fn widens_windows(&self) -> bool {
+        true
+    }
+
     fn spreads_taps(&self) -> bool {
         true
     }

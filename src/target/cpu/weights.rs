@@ -70,7 +70,7 @@ pub fn pack(plan: &mut Plan, cpu: &Cpu) -> Result<Vec<Option<Weights>>> {
                         Weights::Winograd(scheme, scheme.transform(cpu, &packer, source)?.into())
                     } else if crosses
                         && !is_consumed
-                        && let Some(crossed) = Balanced::new(cpu, packer.clone(), source)?
+                        && let Some(crossed) = Balanced::new(cpu, &problem, packer.clone(), source)?
                     {
                         Weights::Balanced(crossed.into())
                     } else {

@@ -17,7 +17,7 @@ use crate::target::cpu::simd::{self, dispatch_wide};
 use crate::target::cpu::tile::Size;
 
 /// The words of weights that are laid out at a time.
-const BATCH: usize = 18432;
+const BATCH: usize = 18 << 10;
 
 /// The rows of sums that are finished together in registers.
 const FINISHED: usize = 4;

@@ -34,8 +34,8 @@ const PANEL: usize = 64;
 const TALLEST: usize = 256;
 
 /// The words of staged rows, and the most partial sums, that share the second-level cache.
-const STAGED: usize = 294912;
-const WAITING: usize = 65536;
+const STAGED: usize = 160 << 10;
+const WAITING: usize = 64 << 10;
 
 /// In cycles, on a busy Sapphire Rapids server: a product of two tiles; cutting a step of a row or
 /// a column; the work around 16 finished sums; and starting a task.
@@ -43,6 +43,9 @@ const PRODUCT_COST: usize = 26;
 const CUT_COST: usize = 12;
 const FINISH_COST: usize = 5;
 const TASK_COST: usize = 3000;
+
+/// Each further thread makes it likelier that a step waits for one whose tiles are slow.
+const CROWD_COST: usize = 10_000;
 
 /// Fewer threads choose their kernels as this many would, and so give the same bits.
 const FEW_THREADS: usize = 4;
@@ -82,7 +85,8 @@ impl Amx {
         let vectors = [left.extent(Role::Batch), left.extent(Role::Row), panels.depth]
             .into_iter()
             .fold(panels.columns.div_ceil(SIDE), usize::saturating_mul);
-        if amx.split(threads).cycles >= vectors / 2 / threads && !binder.is_eager {
+        let cycles = amx.split(threads).cycles.saturating_add(CROWD_COST * (threads - FEW_THREADS));
+        if cycles >= vectors / 2 / threads && !binder.is_eager {
             return Err(amx.plain.into());
         }
         amx.split = amx.split(binder.threads);

@@ -9,6 +9,10 @@ use crate::target::cpu::simd::{self, Isa, dispatch_wide};
 /// A balanced term of this size counts as large, and a smaller one counts in proportion.
 const LARGE: f32 = 0.25;
 
+/// The square of a row's offset, for each crossed pair, beyond which it would round the sums that
+/// start from it. It is near 1 unless two outliers are crossed.
+const VAST_OFFSET: f32 = 36.0;
+
 /// A register's worth of steps: for each row, the terms from each third of it.
 pub type Group = [[[f32; LANES]; 3]; HEIGHT];
 
@@ -99,9 +103,9 @@ impl Strip {
                     (*a, *b, *c) = (*a * factor, *b * factor, *c * factor);
                     large += a.abs().min(LARGE) + b.abs().min(LARGE) + c.abs().min(LARGE);
                 }
-                if header.scales[row] != 0.0
-                    && large.reduce_sum() < LARGE * weights.least_large_terms
-                {
+                let is_sparse = large.reduce_sum() < LARGE * weights.least_large_terms;
+                let has_vast_pair = header.offsets[row].powi(2) > VAST_OFFSET * third as f32;
+                if header.scales[row] != 0.0 && (is_sparse || has_vast_pair) {
                     header.unbalanced |= 1 << row;
                 }
             }

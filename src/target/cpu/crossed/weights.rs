@@ -13,8 +13,9 @@ use crate::target::cpu::gemm::{Operation, Packer, Panels, Problem};
 use crate::target::cpu::memory::{Address, Pages, Workspace};
 use crate::target::cpu::simd::{Isa, dispatch_wide};
 
-/// With fewer terms, the work around each sum outweighs the gain. With more, a panel leaves the cache.
-const TERMS: Range<i64> = 32..4097;
+/// With fewer terms, the work around each sum outweighs the gain. With more, rounding builds up
+/// in a sum that the plain kernel would take in slabs.
+const TERMS: Range<i64> = 32..2049;
 /// With fewer columns, staging the rows outweighs the gain; with fewer rows, there is none.
 const FEW_COLUMNS: i64 = 64;
 const FEW_ROWS: i64 = 8;
@@ -23,6 +24,9 @@ const FEW_ROWS: i64 = 8;
 const FAINTEST: f32 = 1e-24;
 /// A balanced weight below this takes too little of its input to outweigh that input's rounding.
 const FAINT: f32 = 1.0 / 64.0;
+
+/// The least percentage of large terms in a row. Zeros add no rounding to a plain sum, but do here.
+const DENSITY: usize = 15;
 
 /// The sizes of the terms are taken from at most this many panels.
 const SAMPLED_PANELS: usize = 64;
@@ -47,7 +51,7 @@ impl Balanced {
     pub fn suits(problem: &Problem, isa: Isa) -> bool {
         let extent = |role| problem.region.extent(role).estimate();
         // A window's rows are gathered before they are staged, which doubles the cost.
-        let passes = if problem.region.loops_of(Role::Reduced).len() > 1 { 2 } else { 1 };
+        let passes = if is_window(problem) { 2 } else { 1 };
         let innermost = problem.loops.len() - 1;
         isa.has_spare_adders()
             && problem.operation == Operation::Floats
@@ -64,10 +68,17 @@ impl Balanced {
     ///
     /// # Safety
     /// `source` is the buffer of the weights that `packer` reads.
-    pub unsafe fn new(cpu: &Cpu, mut packer: Packer, source: Address) -> Result<Option<Self>> {
+    pub unsafe fn new(
+        cpu: &Cpu,
+        problem: &Problem,
+        mut packer: Packer,
+        source: Address,
+    ) -> Result<Option<Self>> {
         packer.panels = Panels { width: WIDTH, lanes: WIDTH, ..packer.panels };
         let terms = packer.panels.depth;
-        let panels = Panels { depth: terms.next_multiple_of(3) + 2, ..packer.panels };
+        // Even thirds of a window would cross each channel with itself, and so an outlier with another.
+        let padded = (terms + usize::from(is_window(problem))).next_multiple_of(3);
+        let panels = Panels { depth: padded + 2, ..packer.panels };
         let mut pages = Pages::new(4 * panels.words())?;
         let packed = Address(pages.as_mut_ptr());
         let for_each_panel = |count, work: &(dyn Fn(usize, &mut [Row]) + Sync)| {
@@ -118,7 +129,7 @@ impl Balanced {
         });
         factors.resize(panels.depth + LANES, 0.0);
         let faint = most_faint.into_inner().saturating_sub(absent);
-        let least_large_terms = 1.25 * faint as f32 + 4.0;
+        let least_large_terms = (faint + faint / 4 + 4).max(terms * DENSITY / 100) as f32;
         Ok((faint <= (terms - absent) / 6).then_some(Self {
             panels,
             terms,
@@ -149,6 +160,10 @@ impl Balanced {
         &bytemuck::cast_slice(self.pages.bytes())
             [start * self.panels.depth..end * self.panels.depth]
     }
+}
+
+fn is_window(problem: &Problem) -> bool {
+    problem.region.loops_of(Role::Reduced).len() > 1
 }
 
 /// Brings each column's greatest weight near 1, and notes its scale in the last row.

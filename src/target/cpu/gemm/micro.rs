@@ -17,6 +17,9 @@ pub const STRIP: usize = 6;
 /// The longest [`Run`] that may meet padding.
 pub const LONGEST_RUN: usize = 1024;
 
+/// A Xeon's core reads memory a third faster in this many places at once than in one.
+const STREAMS: usize = 4;
+
 static ZEROS: [f32; LONGEST_RUN] = [0.0; LONGEST_RUN];
 static LOWEST: [f32; 64] = [f32::NEG_INFINITY; 64];
 
@@ -145,6 +148,8 @@ pub struct Product<'a> {
     pub runs: &'a [Run],
     /// Whether every run is one word long.
     pub is_scattered: bool,
+    /// Whether these are the only rows, and so few that reading the panel is all the work.
+    pub is_alone: bool,
     /// For each run, a bit for each row that reads padding there. Empty if none does.
     pub padding: &'a [u8],
     /// One row for each word of the runs, readable up to a whole register.
@@ -221,6 +226,7 @@ pub unsafe fn multiply(
             channel: 0,
             runs: &[Run { offset: 0, length: depth }],
             is_scattered: false,
+            is_alone: false,
             padding: &[],
             panel,
             upcoming: Upcoming::after(panel, depth, strip, size.rows.div_ceil(STRIP)),
@@ -310,7 +316,19 @@ impl<S: Simd, const OPERATION: u8, const ROWS: usize, const VECTORS: usize>
                     filler,
                 );
             }
-            for step in 0..if Self::OPERATION.is_window() { 1 } else { run.length } {
+            let mut done = 0;
+            if const { ROWS <= 2 } && product.is_alone {
+                let (start, part) = (self.panel, run.length / STREAMS);
+                for step in 0..part {
+                    for term in (0..STREAMS).map(|stream| (stream * part + step) as isize) {
+                        self.panel = start.wrapping_offset(term * product.panel.stride);
+                        // SAFETY: the caller's promise.
+                        unsafe { self.step(product, rows, term, columns) };
+                    }
+                }
+                done = STREAMS * part;
+            }
+            for step in done..if Self::OPERATION.is_window() { 1 } else { run.length } {
                 // SAFETY: the caller's promise.
                 unsafe { self.step(product, rows, step as isize, columns) };
                 if const { !Self::OPERATION.is_window() } {

@@ -268,6 +268,7 @@ impl Gemm {
                         channel: if self.operation.is_window() { corner.column } else { 0 },
                         runs,
                         is_scattered: runs.len() == slab.depth.len(),
+                        is_alone: self.split.rows <= 2,
                         padding,
                         panel,
                         upcoming: Upcoming::after(

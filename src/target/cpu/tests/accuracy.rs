@@ -90,6 +90,33 @@ fn every_product_is_within_a_few_roundings_of_its_own_terms() {
     assert!(failures.is_empty(), "{failures:#?}");
 }
 
+/// Both kinds are from a speech model, whose layers they made 7 to 18 times less accurate.
+#[test]
+fn sparse_rows_and_repeated_outliers_are_nearly_as_accurate_as_in_a_plain_product() {
+    let (rows, terms, columns, random) = (16, 1536, 64, &mut Rng::with_seed(0));
+    let sparse: Pattern = |r, _, _| if r.u8(..25) == 0 { r.f32() } else { 0.0 };
+    let repeated: Pattern = |r, k, _| if k % 512 == 500 { 20.0 } else { signed(r) };
+    let weights = Tensor::from_fn(
+        &[terms, columns],
+        |_| if random.bool() { 0.5 } else { -0.5 } + signed(random) / 4.0,
+    );
+    let (b, weights) = (Builder::new(), weights.unwrap());
+    let product = b.matmul(input(&b, F32, [rows, terms]), b.literal(weights)).unwrap();
+    let module = b.finish(vec![product]);
+    let mut oracle = Reference.compile(module.clone()).unwrap().runner().unwrap();
+    for pattern in [sparse, repeated] {
+        let left = [Tensor::from_fn(&[rows, terms], |at| pattern(random, at % terms, 0)).unwrap()];
+        let exact = run(&mut *oracle, &module, &Sizes::new(), &left).unwrap();
+        let errors = results(&module, &left).into_iter().map(|(isa, found)| {
+            let pairs = found[0].scalars().zip(exact[0].scalars());
+            (isa.name(), pairs.map(|(a, b)| (a.to_f64() - b.to_f64()).powi(2)).sum::<f64>().sqrt())
+        });
+        let errors = Vec::from_iter(errors);
+        let (_, plain) = errors.iter().find(|(name, _)| !["zen", "amx"].contains(name)).unwrap();
+        assert!(errors.iter().all(|(_, error)| *error < 2.5 * plain), "{errors:?}");
+    }
+}
+
 #[test]
 fn nan_infinity_and_the_largest_values_reach_only_their_own_rows() {
     for special in [f32::NAN, f32::INFINITY, f32::MAX] {

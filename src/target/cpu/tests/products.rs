@@ -98,6 +98,30 @@ fn convolutions() {
     }
 }
 
+#[test]
+fn only_small_constant_windows_of_16_bit_floats_are_widened() {
+    let is_widened = |dtype, shape: [usize; 4], varies: bool| {
+        let b = Builder::new();
+        let image = input(&b, dtype, [1, shape[1], 9, 9]);
+        let weights = match varies {
+            true => input(&b, dtype, shape),
+            false => b.literal(Tensor::zeros(dtype, &shape).unwrap()).unwrap(),
+        };
+        let op = Op::Convolution { sliding: sliding(2, 1, 1, 0), groups: 1 };
+        let sums = b.instruction(op, &[image, weights]).unwrap();
+        let (module, backend) = (b.finish(vec![sums]), cpu(Isa::available()[0], 1));
+        let module = crate::passes::apply("widen_windows", &module, &backend).unwrap().unwrap();
+        let result = module.outputs()[0];
+        assert_eq!(module.ty(result).dtype, dtype);
+        matches!(module[result.node].op, Op::Pointwise(ScalarOp::Cast(_)))
+    };
+    assert!(is_widened(F16, [4, 3, 3, 3], false) && is_widened(BF16, [4, 3, 1, 2], false));
+    assert!(!is_widened(F64, [4, 3, 3, 3], false), "it is wide");
+    assert!(!is_widened(F16, [4, 3, 1, 1], false), "it has one tap");
+    assert!(!is_widened(F16, [4, 3, 3, 3], true), "the weights vary");
+    assert!(!is_widened(F16, [1024, 512, 3, 3], false), "the weights are large");
+}
+
 fn uses_winograd(build: impl Fn(&Builder, Dim) -> Result<Value>) -> bool {
     matches!(packing(Isa::available()[0], build), Some(Weights::Winograd(..)))
 }
