@@ -49,10 +49,13 @@ fn main() -> Result<()> {
             checked.push(likeliest(logits.as_slice()?));
         }
 
-        let (mut decoder, mut times) = (Decoder::new(&session, start)?, Vec::new());
+        let mut decoder = Decoder::new(&session, start)?;
+        let (mut times, mut running) = (Vec::new(), Duration::ZERO);
         for (&token, &checked) in rest.iter().zip(&checked) {
             let clock = Instant::now();
-            let picked = likeliest(decoder.feed(&[token])?.to_host()?.as_slice()?);
+            let logits = decoder.feed(&[token])?.to_host()?;
+            running += clock.elapsed();
+            let picked = likeliest(logits.as_slice()?);
             times.push(clock.elapsed());
             ensure!(picked == checked, "two runs picked different tokens");
         }
@@ -60,10 +63,11 @@ fn main() -> Result<()> {
         let bytes = facts.weight_bytes + facts.bytes_per_position * (prompt + facts.steps / 2);
         times.sort();
         println!(
-            "after {prompt} tokens: {:.0} us a token (median {}, most {}), {:.1}% of the bandwidth, error {error:.1e}",
+            "after {prompt} tokens: {:.0} us a token (median {}, most {}, without picking {}), {:.1}% of the bandwidth, error {error:.1e}",
             mean * 1e6,
             times[times.len() / 2].as_micros(),
             times[times.len() - 1].as_micros(),
+            running.as_micros() / times.len() as u128,
             100.0 * bytes as f64 / mean / BANDWIDTH,
         );
         if flags == ["--profile"] {

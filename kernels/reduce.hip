@@ -29,11 +29,11 @@ template <class Body, class Shape> struct Reduction {
   typename Body::Derived derived;
 
   // A block takes the columns of one of `slices` slices.
-  DEVICE Reduction(const Params& p, int slice, int slices) : p(p) {
+  template <class Wait> DEVICE Reduction(const Params& p, index_t block, int slice, int slices, Wait wait) : p(p) {
     slot = ACROSS ? threadIdx.x % SLOTS : threadIdx.x / PARTS;
     part = ACROSS ? threadIdx.x / SLOTS : threadIdx.x % PARTS;
     // Threads past the last row repeat it, as they must reach the barriers, and store nothing.
-    const index_t wanted = (index_t(blockIdx.x) * SLOTS + slot) * ROW_LANES;
+    const index_t wanted = (block * SLOTS + slot) * ROW_LANES;
     is_real = wanted < Body::rows(p);
     row_number = least(wanted, Body::rows(p) - ROW_LANES);
     row = Body::locate(p, row_number);
@@ -44,7 +44,7 @@ template <class Body, class Shape> struct Reduction {
 
     Body::prefetch_row(p, row, 0, row_inputs);
     if constexpr (Shape::HOLDS) prefetch(begin);
-    wait_for_inputs();
+    wait();
     Body::fetch_row(p, row, 0, row_inputs);
     if constexpr (Shape::HOLDS) fetch(begin);
     Body::derive(p, Tag<0>{}, row, 0, row_inputs, totals, derived);
@@ -148,16 +148,19 @@ template <class Body, class Shape> struct Reduction {
   DEVICE void finish(bool stores_row) {
     if (!is_real) return;
     if (stores_row && part == 0) Body::finish_row(p, row, 0, row_inputs, derived, totals);
-    if constexpr (Body::STORES_POINTS)
-      for_columns([&](bool counts, index_t column, const typename Body::Inputs& held) {
-        if (counts) Body::finish(p, row, column, row_inputs, derived, held, totals);
-      });
+    if constexpr (Body::STORES_POINTS) store_points(p);
+  }
+
+  DEVICE void store_points(const Params& to) {
+    for_columns([&](bool counts, index_t column, const typename Body::Inputs& held) {
+      if (counts) Body::finish(to, row, column, row_inputs, derived, held, totals);
+    });
   }
 };
 
 template <class Body, class Shape> DEVICE void reduce(const Params& p) {
   launch_dependents();
-  Reduction<Body, Shape> reduction(p, 0, 1);
+  Reduction<Body, Shape> reduction(p, blockIdx.x, 0, 1, [] { wait_for_inputs(); });
   reduction.template accumulate_through<Body::PASSES - 1>();
   reduction.finish(true);
 }
@@ -167,7 +170,7 @@ template <class Body, class Shape> DEVICE void reduce(const Params& p) {
 template <class Body, class Shape, int PASS, int SLICES> DEVICE void reduce_slices(const Params& p, u8* scratch) {
   launch_dependents();
   auto* found = reinterpret_cast<typename Body::Totals*>(scratch);
-  Reduction<Body, Shape> reduction(p, blockIdx.y, SLICES);
+  Reduction<Body, Shape> reduction(p, blockIdx.x, blockIdx.y, SLICES, [] { wait_for_inputs(); });
   reduction.template gather_through<PASS - 1>(found, SLICES);
   if constexpr (PASS == Body::PASSES) reduction.finish(blockIdx.y == 0);
   else {

@@ -4,20 +4,24 @@
 // lane's 16 bytes of `mma.sync`'s right operand. A tile is `UNITS` times 8 columns, and a step 32 terms of
 // the sum. The warps of a block deal out the depth, and each feeds its own ring of chunks.
 //
-// A block takes under half of the shared memory. The next such kernel then fills its rings, and asks the
-// L2 cache for more, while this one and the small kernels between them run.
+// A block takes under half of the shared memory. The next such kernel then fills its rings while this
+// one and the small kernels between them run.
 
 template <class Knobs, class Left, class Epilogue> struct Stream {
   typedef typename Knobs::Element Element;
   typedef Pack<Element, 8> Piece;
-  static constexpr int WARPS = 8, ROWS = 8, UNITS = Knobs::UNITS, STEPS = Knobs::STEPS, STAGES = Knobs::STAGES;
+  static constexpr int WARPS = 8, ROWS = Knobs::ROWS, UNITS = Knobs::UNITS, STEPS = Knobs::STEPS, STAGES = Knobs::STAGES;
   static constexpr int COLUMNS = 8 * UNITS, CHUNK_DEPTH = WARPS * STEPS * 32, CHUNKS = ceil_div(Knobs::DEPTH, CHUNK_DEPTH);
   static constexpr int CHUNK_BYTES = STEPS * UNITS * WARP * sizeof(Piece);
+  // A warp holds the left operand for `LEAD` chunks. With few rows, its spare lanes hold later steps.
+  static constexpr int LEAD = least(Knobs::LEAD, CHUNKS), ROW_LANES = 4 * ROWS, PIECE_STEPS = WARP / ROW_LANES;
+  static constexpr int PIECES = ceil_div(STEPS, PIECE_STEPS);
 
-  struct Shared {
+  struct alignas(16) Shared {
     Piece rings[WARPS][STAGES][STEPS][UNITS][WARP];
     f32 sums[WARPS][ROWS][COLUMNS];
     u64 filled[WARPS][STAGES];
+    volatile bool is_released;
   };
   static_assert(sizeof(Shared) <= Knobs::SHARED_BYTES, "the rings do not fit");
 
@@ -26,100 +30,118 @@ template <class Knobs, class Left, class Epilogue> struct Stream {
   const int warp = uniform_warp(), lane = threadIdx.x % WARP;
   const index_t first_row = blockIdx.y * ROWS;
   // The block's chunks are counted through all of its tiles.
-  const int chunks = ceil_div<int>(Knobs::TILES - blockIdx.x, gridDim.x) * CHUNKS;
+  const int chunks = blockIdx.x < Knobs::BLOCKS ? ceil_div<int>(Knobs::TILES - blockIdx.x, Knobs::BLOCKS) * CHUNKS : 0;
   const u64 policy = evict_first();
-  f32 sums[UNITS][4] = {};
-  typename Epilogue::ColumnInputs column_inputs;
-  typename Epilogue::PointInputs point_inputs;
+  int requested = STAGES;
+  RingPlace<STAGES> place;
 
-  DEVICE int tile_of(int chunk) const { return blockIdx.x + chunk / CHUNKS * gridDim.x; }
-  DEVICE u32 barrier(int stage) const { return shared_address(&shared.filled[warp][stage]); }
+  DEVICE u32 barrier(int reader, int stage) const { return shared_address(&shared.filled[reader][stage]); }
 
-  DEVICE const u8* address(int chunk) const {
-    const u64 place = (u64(tile_of(chunk)) * CHUNKS + chunk % CHUNKS) * WARPS + warp;
-    return reinterpret_cast<const u8*>(Knobs::weights(p)) + place * CHUNK_BYTES;
+  DEVICE const u8* address(int reader, int chunk) const {
+    const u32 tile = blockIdx.x + u32(chunk) / CHUNKS * Knobs::BLOCKS;
+    const u32 number = (tile * CHUNKS + u32(chunk) % CHUNKS) * WARPS + reader;
+    return reinterpret_cast<const u8*>(Knobs::weights(p)) + u64(number) * CHUNK_BYTES;
   }
 
-  DEVICE void request(int chunk, int stage) const {
-    if (lane != 0 || chunk >= chunks) return;
-    barrier_expect(barrier(stage), CHUNK_BYTES);
-    load_bytes(shared_address(shared.rings[warp][stage]), address(chunk), CHUNK_BYTES, barrier(stage), policy);
+  DEVICE void request(int reader, int chunk, int stage) const {
+    barrier_expect(barrier(reader, stage), CHUNK_BYTES);
+    load_bytes(shared_address(shared.rings[reader][stage]), address(reader, chunk), CHUNK_BYTES, barrier(reader, stage), policy);
   }
 
-  DEVICE void start() const {
-    if (lane == 0) {
-      UNROLL for (int stage = 0; stage < STAGES; ++stage) barrier_init(barrier(stage), 1);
-      barrier_publish();
+  // Until the inputs are there, one thread fills the rings and then the L2 cache. It keeps below the
+  // memory's pace, since a queue of requests would hold up the kernels that are running.
+  DEVICE void fill() const {
+    u64 due = device_clock();
+    KEEP_LOOP for (int number = 0; number < least(chunks, STAGES + Knobs::AHEAD) * WARPS; ++number) {
+      for (int naps = 0; naps < 16 && device_clock() < due && !shared.is_released; ++naps) __nanosleep(20);
+      due += CHUNK_BYTES / Knobs::BYTES_PER_NANOSECOND;
+      const int chunk = number / WARPS, reader = number % WARPS;
+      if (chunk < STAGES) request(reader, chunk, chunk);
+      else if (shared.is_released) return;
+      else prefetch_bytes(address(reader, chunk), CHUNK_BYTES);
+    }
+  }
+
+  // Whether the block has tiles. One without only keeps its multiprocessor from being given two blocks
+  // of the next kernel.
+  DEVICE bool start() const {
+    if (threadIdx.x < WARPS * STAGES) barrier_init(barrier(threadIdx.x / STAGES, threadIdx.x % STAGES), 1);
+    if (threadIdx.x == 0) shared.is_released = false;
+    barrier_publish();
+    __syncthreads();
+    if (chunks == 0) wait_for_inputs();
+    return chunks > 0;
+  }
+
+  // The first warp learns from the second that the wait is over.
+  DEVICE void wait() const {
+    if (threadIdx.x == 0) fill();
+    sync_warp();
+    wait_for_inputs();
+    if (threadIdx.x == WARP) shared.is_released = true;
+  }
+
+  // The lane's share of the left operand for a chunk of any tile.
+  DEVICE void fetch(int chunk, Piece (&pieces)[PIECES]) const {
+    const index_t row = first_row + lane % ROW_LANES / 4;
+    UNROLL for (int piece = 0; piece < PIECES; ++piece) {
+      const int step = piece * PIECE_STEPS + lane / ROW_LANES;
+      const index_t term = chunk * CHUNK_DEPTH + (warp * STEPS + step) * 32 + lane % 4 * 8;
+      const bool is_inside = row < Epilogue::rows(p) && step < STEPS && (Knobs::DEPTH % CHUNK_DEPTH == 0 || term < Knobs::DEPTH);
+      pieces[piece] = is_inside ? Left::fetch(p, Left::locate(p, 0, row), term) : Piece{};
+    }
+  }
+
+  // Multiplies by the next chunk, and gives its stage to a later one.
+  DEVICE void multiply(const Piece (&pieces)[PIECES], f32 (&sums)[UNITS][4]) {
+    barrier_wait(barrier(warp, place.slot), place.lap);
+    UNROLL for (int step = 0; step < STEPS; ++step) {
+      Piece left = pieces[step / PIECE_STEPS];
+      if (step % PIECE_STEPS != 0) left = from_lane(left, step % PIECE_STEPS * ROW_LANES + lane % ROW_LANES);
+      UNROLL for (int unit = 0; unit < UNITS; ++unit) {
+        const Piece right = load<8, 8>(reinterpret_cast<const Element*>(&shared.rings[warp][place.slot][step][unit][lane]));
+        FOR_HALVES multiply_warp<Element>(sums[unit], {left.word[2 * h], 0, left.word[2 * h + 1], 0},
+                                          {right.word[2 * h], right.word[2 * h + 1]});
+      }
     }
     sync_warp();
-    UNROLL for (int stage = 0; stage < STAGES; ++stage) request(stage, stage);
-    UNROLL for (int chunk = STAGES; chunk < STAGES + Knobs::AHEAD; ++chunk)
-      if (lane == 0 && chunk < chunks) prefetch_bytes(address(chunk), CHUNK_BYTES);
+    if (lane == 0 && requested < chunks) request(warp, requested, place.slot);
+    ++requested;
+    place.advance();
   }
 
-  // The lane's share of the left operand for a chunk.
-  DEVICE void fetch(int chunk, Piece (&pieces)[STEPS]) const {
-    const index_t row = first_row + lane / 4;
-    const bool is_wanted = row < Epilogue::rows(p) && chunk < chunks;
-    UNROLL for (int step = 0; step < STEPS; ++step) {
-      const index_t term = chunk % CHUNKS * CHUNK_DEPTH + (warp * STEPS + step) * 32 + lane % 4 * 8;
-      const bool is_inside = is_wanted && (Knobs::DEPTH % CHUNK_DEPTH == 0 || term < Knobs::DEPTH);
-      pieces[step] = is_inside ? Left::fetch(p, Left::locate(p, 0, row), term) : Piece{};
+  // Leaves each warp's sums for a tile in shared memory.
+  DEVICE void accumulate(Piece (&left)[LEAD][PIECES], bool is_first) {
+    f32 sums[UNITS][4] = {};
+    KEEP_LOOP for (int first = 0; first < CHUNKS; first += LEAD) UNROLL for (int held = 0; held < LEAD; ++held) {
+      if (CHUNKS % LEAD != 0 && first + held >= CHUNKS) break;
+      multiply(left[held], sums);
+      if (LEAD < CHUNKS) fetch(first + held + LEAD < CHUNKS ? first + held + LEAD : held, left[held]);
     }
-  }
-
-  DEVICE void multiply(int stage, const Piece (&pieces)[STEPS]) {
-    UNROLL for (int step = 0; step < STEPS; ++step) UNROLL for (int unit = 0; unit < UNITS; ++unit) {
-      const auto* from = reinterpret_cast<const Element*>(&shared.rings[warp][stage][step][unit][lane]);
-      const Piece left = pieces[step], right = load<8, 8>(from);
-      FOR_HALVES multiply_warp<Element>(sums[unit], {left.word[2 * h], 0, left.word[2 * h + 1], 0},
-                                        {right.word[2 * h], right.word[2 * h + 1]});
-    }
-  }
-
-  // Each thread finishes at most one result of a tile.
-  template <class Visit> DEVICE void with_result(int chunk, Visit visit) const {
-    const index_t row = first_row + threadIdx.x / COLUMNS, column = tile_of(chunk) * COLUMNS + threadIdx.x % COLUMNS;
-    if (threadIdx.x < ROWS * COLUMNS && row < Epilogue::rows(p) && column < Epilogue::columns(p))
-      visit(Epilogue::locate(p, 0, row), column);
-  }
-
-  DEVICE void begin_tile(int chunk) {
-    with_result(chunk, [&](const auto& row, index_t column) {
-      column_inputs = Epilogue::load_columns(p, 0, column);
-      point_inputs = Epilogue::load_points(p, row, column);
-    });
-  }
-
-  DEVICE void end_tile(int chunk) {
-    if (chunk >= CHUNKS) __syncthreads();
-    UNROLL for (int unit = 0; unit < UNITS; ++unit) {
+    if (!is_first) __syncthreads();
+    if (lane / 4 < ROWS) UNROLL for (int unit = 0; unit < UNITS; ++unit)
       store<2>(&shared.sums[warp][lane / 4][8 * unit + lane % 4 * 2], pack<f32, 2>({sums[unit][0], sums[unit][1]}));
-      sums[unit][0] = sums[unit][1] = 0.0f;
-    }
     __syncthreads();
-    with_result(chunk, [&](const auto& row, index_t column) {
-      f32 product[1] = {};
-      UNROLL for (int part = 0; part < WARPS; ++part) product[0] += shared.sums[part][threadIdx.x / COLUMNS][threadIdx.x % COLUMNS];
-      Epilogue::finish(p, row, column, product, column_inputs, point_inputs);
-    });
   }
 
   DEVICE void run() {
-    Piece left[STAGES][STEPS];
-    UNROLL for (int stage = 0; stage < STAGES; ++stage) fetch(stage, left[stage]);
-    KEEP_LOOP for (int first = 0, lap = 0; first < chunks; first += STAGES, lap ^= 1) {
-      UNROLL for (int stage = 0; stage < STAGES; ++stage) {
-        const int chunk = first + stage;
-        if (chunk >= chunks) break;
-        if (chunk % CHUNKS == 0) begin_tile(chunk);
-        barrier_wait(barrier(stage), lap);
-        multiply(stage, left[stage]);
-        sync_warp();
-        request(chunk + STAGES, stage);
-        fetch(chunk + STAGES, left[stage]);
-        if (chunk % CHUNKS == CHUNKS - 1) end_tile(chunk);
-      }
+    Piece left[LEAD][PIECES];
+    UNROLL for (int chunk = 0; chunk < LEAD; ++chunk) fetch(chunk, left[chunk]);
+    // Each thread finishes at most one result of a tile.
+    const int own_row = threadIdx.x / COLUMNS, own_column = threadIdx.x % COLUMNS;
+    const bool has_row = own_row < ROWS && first_row + own_row < Epilogue::rows(p);
+    const auto row = Epilogue::locate(p, 0, has_row ? first_row + own_row : 0);
+    KEEP_LOOP for (int tile = blockIdx.x; tile < Knobs::TILES; tile += Knobs::BLOCKS) {
+      const index_t column = index_t(tile) * COLUMNS + own_column;
+      const bool has_result = has_row && column < Epilogue::columns(p);
+      typename Epilogue::ColumnInputs column_inputs;
+      typename Epilogue::PointInputs point_inputs;
+      if (has_result) column_inputs = Epilogue::load_columns(p, 0, column), point_inputs = Epilogue::load_points(p, row, column);
+      accumulate(left, tile == blockIdx.x);
+      if (!has_result) continue;
+      f32 product[1] = {};
+      UNROLL for (int part = 0; part < WARPS; ++part) product[0] += shared.sums[part][own_row][own_column];
+      Epilogue::finish(p, row, column, product, column_inputs, point_inputs);
     }
   }
 };
@@ -127,7 +149,7 @@ template <class Knobs, class Left, class Epilogue> struct Stream {
 template <class Knobs, class Left, class Epilogue> DEVICE void stream(const Params& p) {
   launch_dependents();
   Stream<Knobs, Left, Epilogue> block{p};
-  block.start();
-  wait_for_inputs();
+  if (!block.start()) return;
+  block.wait();
   block.run();
 }

@@ -31,7 +31,8 @@ struct Readme;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/library.md")]
-struct LibraryPage;
+#[doc = include_str!("../docs/decoding.md")]
+struct LibraryPages;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/gemm.md")]

@@ -18,6 +18,30 @@ impl Region {
         }
     }
 
+    /// Its extents and operations, as a step's text has them.
+    fn attributes(&self) -> String {
+        let roles =
+            [("batch", Role::Batch), ("m", Role::Row), ("n", Role::Column), ("k", Role::Reduced)];
+        let present = roles.into_iter().filter(|(_, role)| !self.loops_of(*role).is_empty());
+        let mut attributes: Vec<_> =
+            present.map(|(name, role)| format!("{name}={}", self.extent(role))).collect();
+        let mut ops = Vec::new();
+        for typed in &self.body {
+            let name = match &typed.expr {
+                Expr::Apply(ScalarOp::Cast(_), _) => continue,
+                Expr::Apply(op, _) => op.name(),
+                Expr::Reduce(kind, _) => format!("reduce_{kind:?}").to_lowercase(),
+                Expr::Load(load) if !load.lookups.is_empty() => "gather".into(),
+                _ => continue,
+            };
+            if !ops.contains(&name) {
+                ops.push(name);
+            }
+        }
+        attributes.extend((!ops.is_empty()).then(|| format!("ops={{{}}}", ops.join(", "))));
+        attributes.join(",")
+    }
+
     /// For each access, its buffer and how many elements it may touch.
     fn reaches(&self) -> impl Iterator<Item = (BufferId, Dim)> {
         let all = Dim::product(self.loops.iter().map(|each| &each.extent));
@@ -42,7 +66,7 @@ impl Step {
     pub fn name(&self) -> String {
         match &self.work {
             Work::Region(region) => region.kind().into(),
-            Work::Together(_) => "pointwise".into(),
+            Work::Together(regions) => regions[regions.len() - 1].kind().into(),
             Work::Attention(_) => "attention".into(),
             Work::Primitive(primitive) => primitive.op.name(),
         }
@@ -51,7 +75,9 @@ impl Step {
     /// The arithmetic in matrix products, counting a multiply-add as two.
     pub fn flops(&self) -> Dim {
         match &self.work {
-            Work::Region(region) if region.contraction.is_some() => {
+            _ if let [.., region] = self.work.regions()
+                && region.contraction.is_some() =>
+            {
                 Dim::product(region.loops.iter().map(|each| &each.extent)) * 2
             }
             Work::Attention(attention) => {
@@ -93,36 +119,8 @@ impl Step {
 impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let attributes = match &self.work {
-            Work::Region(region) => {
-                let roles = [
-                    ("batch", Role::Batch),
-                    ("m", Role::Row),
-                    ("n", Role::Column),
-                    ("k", Role::Reduced),
-                ];
-                let present =
-                    roles.into_iter().filter(|(_, role)| !region.loops_of(*role).is_empty());
-                let mut attributes: Vec<_> =
-                    present.map(|(name, role)| format!("{name}={}", region.extent(role))).collect();
-                let mut ops = Vec::new();
-                for typed in &region.body {
-                    let name = match &typed.expr {
-                        Expr::Apply(ScalarOp::Cast(_), _) => continue,
-                        Expr::Apply(op, _) => op.name(),
-                        Expr::Reduce(kind, _) => format!("reduce_{kind:?}").to_lowercase(),
-                        Expr::Load(load) if !load.lookups.is_empty() => "gather".into(),
-                        _ => continue,
-                    };
-                    if !ops.contains(&name) {
-                        ops.push(name);
-                    }
-                }
-                attributes.extend((!ops.is_empty()).then(|| format!("ops={{{}}}", ops.join(", "))));
-                attributes.join(",")
-            }
-            Work::Together(regions) => {
-                let sizes = regions.iter().map(|region| format!("m={}", region.extent(Role::Row)));
-                sizes.collect::<Vec<_>>().join(",")
+            Work::Region(_) | Work::Together(_) => {
+                Vec::from_iter(self.work.regions().iter().map(Region::attributes)).join("; ")
             }
             Work::Attention(attention) => {
                 format!("q={:?},v={:?}", attention.q.shape, attention.v.shape)

@@ -15,8 +15,10 @@ use crate::gpu_case::{BOTH, Case, NVIDIA, compile, everywhere, sample, tolerance
 #[test]
 fn few_rows_stream_through_weights_of_any_shape() {
     everywhere(NVIDIA, || {
-        for (dtype, depth, columns) in [(F16, 2048, 128), (BF16, 328, 1003), (F16, 8, 5)] {
-            let case = Case { lengths: &[1, 3, 19], expected: Some(1), ..Case::new() };
+        for (dtype, depth, columns, likely) in
+            [(F16, 5120, 128, 1), (BF16, 1304, 603, 1), (F16, 1304, 70, 8), (F16, 8, 5, 1)]
+        {
+            let case = Case { lengths: &[1, 11], expected: Some(likely), ..Case::new() };
             let (b, rows) = (&case.b, Dim::symbol("n"));
             let x = case.input(dtype, [rows.clone(), depth.into()]);
             let residual = case.input(dtype, [rows, columns.into()]);
@@ -51,8 +53,8 @@ fn check_shared_heads(dtype: DType, [heads, shared, queries, width]: [usize; 4],
 #[test]
 fn shared_heads_are_read_where_they_lie() {
     everywhere(BOTH, || {
-        check_shared_heads(F16, [8, 2, 1, 64], &["decode heads=4"]);
-        check_shared_heads(BF16, [3, 1, 1, 80], &["decode heads=3 slices"]);
+        check_shared_heads(F16, [8, 2, 1, 64], &["decode heads=2"]);
+        check_shared_heads(BF16, [2, 1, 1, 80], &["decode heads=2"]);
         check_shared_heads(F32, [10, 2, 2, 16], &["decode heads=1 slices=1"]);
         check_shared_heads(F16, [4, 2, 20, 32], &["ma "]);
     });
@@ -214,7 +216,7 @@ fn a_layer_takes_few_launches_and_copies_no_cache() {
         let steps = decoding.contexts[0].executable().steps();
         let profile = decoding.contexts[0].profile(&arguments).unwrap();
         let launched = profile.iter().filter(|it| it.bytes > 0).map(|it| &*steps[it.step].name);
-        assert_eq!(Vec::from_iter(launched), ["reduce", "gemm", "pointwise", "attention", "gemm"]);
+        assert_eq!(Vec::from_iter(launched), ["gemm", "pointwise", "attention", "gemm"]);
     });
 }
 

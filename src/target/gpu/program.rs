@@ -36,7 +36,7 @@ impl Program {
         let mut plan = plan::plan_with(module, Abilities { takes_transposed, grows_caches: true })?;
         let moments = super::moments::gather(&mut plan, &gpu.facts);
         if !plan.caches.is_empty() {
-            super::together::join(&mut plan);
+            super::together::join(&mut plan, &gpu.facts);
         }
         plan.steps.iter().for_each(|step| tracing::trace!("planned {step}"));
         let stand_ins = buckets::for_plan(module, &plan, &gpu.options.expected_sizes, &gpu.facts);

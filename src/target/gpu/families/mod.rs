@@ -17,11 +17,12 @@ pub(super) use attention::has_kernel as has_attention_kernel;
 pub(super) use cores::Core;
 pub use cores::trial::kernel as core_trial;
 pub(super) use packed::has_kernel as has_packed_kernel;
+pub(super) use stream::takes_norm;
 
-use super::codegen::{Candidate, Machine, Printer, Problem, function};
+use super::codegen::{Candidate, Machine, Printer, Problem, Solution, function};
 use super::driver::DeviceFacts;
 use crate::ir::Op;
-use crate::plan::{ExprId, Work};
+use crate::plan::{ExprId, Region, Work};
 use crate::target::kernels::reduction::has_reduced_loops;
 use crate::target::kernels::{cost, slices};
 use crate::{Error, Result};
@@ -36,20 +37,15 @@ pub fn candidates<'a>(problem: &'a Problem) -> Result<Vec<Candidate<'a>>> {
         {
             hopper::candidates(problem, region)
         }
-        Work::Region(region) if region.contraction.is_some() => {
-            let mut all = hopper::candidates(problem, region);
-            extend_as_reserves(&mut all, cores::contraction::candidates(problem, region));
-            all.extend(contraction::candidates(problem, region)?);
-            all.extend(deep::candidates(problem, region)?);
-            let mut streams = stream::candidates(problem, region);
-            match stream::prevails(problem, region) {
-                true => extend_as_reserves(&mut streams, all),
-                false => streams.extend(all),
-            }
-            streams
-        }
+        Work::Region(region) if region.contraction.is_some() => products(problem, region)?,
         Work::Region(region) if has_reduced_loops(region) => reduce::candidates(problem, region)?,
         Work::Region(region) => pointwise::candidates(problem, region),
+        Work::Together(regions)
+            if let [norm, product] = &regions[..]
+                && product.contraction.is_some() =>
+        {
+            normed_products(problem, norm, product)?
+        }
         Work::Together(regions) => vec![pointwise::together(problem, regions)],
         Work::Attention(attention) => attention::candidates(problem, attention),
         Work::Primitive(it) if it.op == Op::PackedDot => packed::candidates(problem, it),
@@ -59,6 +55,36 @@ pub fn candidates<'a>(problem: &'a Problem) -> Result<Vec<Candidate<'a>>> {
     if all.is_empty() {
         return Err(Error::internal("no kernel family takes this step"));
     }
+    Ok(all)
+}
+
+fn products<'a>(problem: &'a Problem, region: &'a Region) -> Result<Vec<Candidate<'a>>> {
+    let mut all = hopper::candidates(problem, region);
+    extend_as_reserves(&mut all, cores::contraction::candidates(problem, region));
+    all.extend(contraction::candidates(problem, region)?);
+    all.extend(deep::candidates(problem, region)?);
+    let mut streams = stream::candidates(problem, region, None);
+    match stream::prevails(problem, region) {
+        true => extend_as_reserves(&mut streams, all),
+        false => streams.extend(all),
+    }
+    Ok(streams)
+}
+
+/// One kernel for both where the rows are few enough, and otherwise one for each.
+fn normed_products<'a>(
+    problem: &'a Problem,
+    norm: &'a Region,
+    product: &'a Region,
+) -> Result<Vec<Candidate<'a>>> {
+    let after_norm = |Candidate { name, microseconds, build, is_relaunch }: Candidate<'a>| {
+        let both = move |solution: &mut Solution| {
+            solution.run(norm.clone()).and_then(|()| build(solution))
+        };
+        Candidate { is_relaunch, ..Candidate::new(name, microseconds, both) }
+    };
+    let mut all = stream::candidates(problem, product, Some(norm));
+    extend_as_reserves(&mut all, products(problem, product)?.into_iter().map(after_norm).collect());
     Ok(all)
 }
 
@@ -88,7 +114,7 @@ impl Machine for DeviceFacts {
         let matrix = hopper::catalogue().chain(cores::contraction::catalogue());
         matrix
             .chain(contraction::catalogue())
-            .chain(stream::catalogue())
+            .chain([stream::NAME.into()])
             .chain(deep::catalogue())
             .collect()
     }

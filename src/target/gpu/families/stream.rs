@@ -2,19 +2,27 @@
 
 use super::contraction::{Fetch, define_operand};
 use super::hopper::{HEADER, is_hopper_type};
+use super::reduce;
 use crate::ir::Dim;
 use crate::plan::{
-    Access, Affine, BufferId, Contraction, Expr, Guard, Load, Loop, Region, Role, Store, Typed,
+    Access, Affine, BufferId, Contraction, Expr, Guard, Home, Load, Loop, Plan, Region, Role,
+    Store, Typed,
 };
 use crate::target::gpu::codegen::{
     Candidate, Entry, Lanes, Problem, Solution, Source, define_epilogue, function, stored_type,
 };
+use crate::target::gpu::driver::DeviceFacts;
 use crate::{DType, Result};
 
+pub const NAME: &str = "stream";
 const SKELETON: &str = include_str!("../../../../kernels/stream.hip");
+const NORMING: &str = include_str!("../../../../kernels/stream_norm.hip");
 const WARPS: usize = 8;
-/// The rows that a block takes.
-const ROWS: usize = 8;
+/// The rows that a block takes: the most, and few enough for it to normalise them too.
+const MOST_ROWS: usize = 8;
+const FEW_ROWS: usize = 2;
+/// Longer ones would take the shared memory of the next kernel.
+const LONGEST_NORM: i64 = 4096;
 /// The columns of a unit, the terms of a step, and those that a lane holds of it.
 const UNIT: usize = 8;
 const STEP: usize = 32;
@@ -22,8 +30,10 @@ const PIECE: usize = 8;
 /// The bytes of one warp's ring, and the most stages in it.
 const RING_BYTES: usize = 12 << 10;
 const MOST_STAGES: usize = 4;
-/// How many chunks beyond its ring a warp may ask the L2 cache for.
-const AHEAD: [usize; 3] = [2, 0, 4];
+/// How many chunks beyond each ring a waiting block asks the L2 cache for, and at what pace: two thirds
+/// of its share of an H100's bandwidth.
+const AHEAD: usize = 3;
+const BYTES_PER_NANOSECOND: usize = 16;
 /// From this many weights on, a product's time is that of reading them.
 const LARGE: usize = 1 << 20;
 
@@ -70,17 +80,9 @@ impl Cut {
         (RING_BYTES / self.chunk_bytes()).min(MOST_STAGES).min(self.share())
     }
 
-    fn shared_bytes(self) -> usize {
-        WARPS * (self.stages() * (self.chunk_bytes() + 8) + ROWS * self.units * UNIT * 4)
+    fn shared_bytes(self, rows: usize) -> usize {
+        WARPS * (self.stages() * (self.chunk_bytes() + 8) + rows * self.units * UNIT * 4) + 16
     }
-}
-
-fn name(ahead: usize) -> String {
-    format!("stream ahead={ahead}")
-}
-
-pub fn catalogue() -> impl Iterator<Item = String> {
-    AHEAD.into_iter().map(name)
 }
 
 /// Whether no other family is worth timing. Alone, a kernel finds its weights in the cache, and so
@@ -89,19 +91,59 @@ pub fn prevails(problem: &Problem, region: &Region) -> bool {
     cut(problem, region).is_some_and(|cut| cut.depth * cut.columns >= LARGE)
 }
 
-pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Vec<Candidate<'a>> {
+/// Whether the kernel for a product can also be that of the step before, which makes its left rows.
+pub fn takes_norm(device: &DeviceFacts, plan: &Plan, norm: &Region, product: &Region) -> bool {
+    let (Some(Contraction { left, right }), [Store { access: made, .. }]) =
+        (&product.contraction, &norm.stores[..])
+    else {
+        return false;
+    };
+    let width = norm.extent(Role::Reduced);
+    let is_row_major = |region: &Region, access: &Access| {
+        let stride = |role, absent| region.even_stride(&access.at, role, absent);
+        access.at.offset == 0
+            && stride(Role::Reduced, Dim::ZERO) == Some(Dim::ONE)
+            && stride(Role::Row, width.clone()).as_ref() == Some(&width)
+    };
+    takes_weights(device, plan.buffers[right.access.buffer].dtype)
+        && matches!(plan.buffers[right.access.buffer].home, Home::Constant(_))
+        && norm.contraction.is_none()
+        && width.constant().is_some_and(|width| (2..=LONGEST_NORM).contains(&width))
+        && [Role::Row, Role::Reduced].iter().all(|&role| {
+            norm.loops_of(role).len() <= 1 && norm.extent(role) == product.extent(role)
+        })
+        && left.access.buffer == made.buffer
+        && product.loads().filter(|load| load.access.buffer == made.buffer).count() == 1
+        && is_row_major(norm, made)
+        && is_row_major(product, &left.access)
+}
+
+fn has_few_rows(problem: &Problem, region: &Region) -> bool {
+    problem.likely(&region.extent(Role::Row)) <= FEW_ROWS as f64
+}
+
+fn takes_weights(device: &DeviceFacts, dtype: DType) -> bool {
+    is_hopper_type(device, dtype) && dtype.size() == 2
+}
+
+/// With `norm`, those that carry it out too.
+pub fn candidates<'a>(
+    problem: &Problem,
+    region: &'a Region,
+    norm: Option<&'a Region>,
+) -> Vec<Candidate<'a>> {
+    if norm.is_some() && !has_few_rows(problem, region) {
+        return Vec::new();
+    }
     let (Some(operands), Some(cut)) = (&region.contraction, cut(problem, region)) else {
         return Vec::new();
     };
     let bytes = (cut.share() * cut.chunk_bytes() * WARPS) as f64;
     let microseconds = 1.5 + bytes / 24e3;
-    let is_distinct = |&ahead: &usize| ahead == 0 || cut.share() > cut.stages();
-    let candidate = |(rank, ahead): (usize, usize)| {
-        Candidate::new(name(ahead), microseconds + 0.01 * rank as f64, move |solution| {
-            build(solution, region, operands, cut, ahead)
-        })
-    };
-    AHEAD.into_iter().filter(is_distinct).enumerate().map(candidate).collect()
+    let name = NAME.to_owned() + if norm.is_some() { " normed" } else { "" };
+    vec![Candidate::new(name, microseconds, move |solution| {
+        build(solution, (region, operands), norm, cut)
+    })]
 }
 
 /// Nothing for a product that the kernel does not take.
@@ -111,11 +153,10 @@ fn cut(problem: &Problem, region: &Region) -> Option<Cut> {
     let size = |role| usize::try_from(region.extent(role).constant()?).ok().filter(|&it| it > 0);
     let (depth, columns) = (size(Role::Reduced)?, size(Role::Column)?);
     let lanes = Lanes::along(region, &Vec::from_iter(region.loops_of(Role::Reduced)), PIECE);
-    let is_taken = is_hopper_type(problem.device, weights.dtype)
-        && weights.dtype.size() == 2
+    let is_taken = takes_weights(problem.device, weights.dtype)
         && weights.is_constant
         && region.loops_of(Role::Batch).is_empty()
-        && problem.likely(&region.extent(Role::Row)) <= ROWS as f64
+        && problem.likely(&region.extent(Role::Row)) <= MOST_ROWS as f64
         && lanes.run(&left.access.at, PIECE) == PIECE
         && left.guards.is_empty()
         && strides(region, right).is_some();
@@ -130,36 +171,61 @@ fn strides(region: &Region, right: &Load) -> Option<[Dim; 2]> {
 
 fn build(
     solution: &mut Solution,
-    region: &Region,
-    Contraction { left, right }: &Contraction,
+    (region, Contraction { left, right }): (&Region, &Contraction),
+    norm: Option<&Region>,
     cut: Cut,
-    ahead: usize,
 ) -> Result<()> {
     let packed = pack(solution, region, right, cut)?;
-    let mut source = Source::new(&solution.problem, &[HEADER, SKELETON]);
+    let files: &[_] = if norm.is_some() {
+        &[HEADER, SKELETON, reduce::SKELETON, NORMING]
+    } else {
+        &[HEADER, SKELETON]
+    };
+    let mut source = Source::new(&solution.problem, files);
     let element = stored_type(solution.problem.buffers[packed].dtype);
     let weights = format!("return {};", source.read(packed));
+    let mut members =
+        format!("typedef {element} Element;\n") + &function("auto", "weights", "", &weights);
+    let (rows, lead) = match has_few_rows(&solution.problem, region) {
+        true => (FEW_ROWS, if norm.is_some() { 1 } else { cut.stages() }),
+        false => (MOST_ROWS, 4 / cut.steps),
+    };
+    let (mut held_bytes, mut call) = (0, "stream<Knobs, Left, Epilogue>(p)");
+    if let Some(norm) = norm {
+        let pointer = source.write(left.access.buffer);
+        members += &format!("static DEVICE auto& normalised(Params& p) {{ return {pointer}; }}\n");
+        reduce::define_for_block(&mut source, norm, WARPS * 32);
+        held_bytes = 2 * rows * cut.depth;
+        call = "stream_normed<Knobs, Body, Shape, Left, Epilogue>(p)";
+    }
     source.define_with_constants(
         "Knobs",
         &[
             ("DEPTH", &cut.depth),
+            ("ROWS", &rows),
             ("TILES", &cut.tiles()),
             ("UNITS", &cut.units),
             ("STEPS", &cut.steps),
             ("STAGES", &cut.stages()),
-            ("AHEAD", &ahead),
-            ("SHARED_BYTES", &cut.shared_bytes()),
+            ("LEAD", &lead),
+            ("BLOCKS", &cut.blocks),
+            ("AHEAD", &AHEAD),
+            ("BYTES_PER_NANOSECOND", &BYTES_PER_NANOSECOND),
+            ("SHARED_BYTES", &cut.shared_bytes(rows)),
         ],
-        &(format!("typedef {element} Element;\n") + &function("auto", "weights", "", &weights)),
+        &members,
     );
     define_operand(&mut source, region, "Left", left, Role::Row, Fetch::AlongDepth);
     define_epilogue(&mut source, region, DType::F32, 1);
-    let call = "stream<Knobs, Left, Epilogue>(p)";
     let kernel = source.finish(Entry {
-        grid: [cut.blocks.into(), region.extent(Role::Row).ceil_div(ROWS), Dim::ONE],
-        shared_bytes: cut.shared_bytes() as u32,
-        // Two of these and a small kernel share a multiprocessor's registers.
-        resident_blocks: Some(3),
+        grid: [
+            solution.problem.device.multiprocessors.into(),
+            region.extent(Role::Row).ceil_div(rows),
+            Dim::ONE,
+        ],
+        shared_bytes: (cut.shared_bytes(rows) + held_bytes) as u32,
+        // Two of these and attention share a multiprocessor's registers.
+        resident_blocks: Some(if rows == FEW_ROWS { 4 } else { 3 }),
         ..Entry::new("stream_kernel", call, Dim::ONE, WARPS * 32)
     });
     solution.kernels.push(kernel);

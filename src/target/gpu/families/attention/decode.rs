@@ -17,7 +17,7 @@ const MOST_QUERIES: usize = 2;
 /// The keys that a thread loads at a time.
 const KEYS: usize = 4;
 /// A thread's registers hold the sums of this many heads, and one of each slice.
-const MOST_HEADS: usize = 4;
+const MOST_HEADS: usize = 2;
 const MOST_SLICES: usize = 32;
 /// What a block asks the L2 cache for while it waits.
 const PREFETCHED_BYTES: usize = 128 << 10;

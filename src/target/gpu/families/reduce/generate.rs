@@ -11,7 +11,7 @@ use crate::target::gpu::codegen::{
 };
 use crate::target::gpu::families::{POINT, cost, define_inputs};
 
-const SKELETON: &str = include_str!("../../../../../kernels/reduce.hip");
+pub const SKELETON: &str = include_str!("../../../../../kernels/reduce.hip");
 
 pub fn build(solution: &mut Solution, region: &Region, shape: &Shape) {
     let rows = cost::extent(region, &shape.loops.rows);
@@ -38,6 +38,12 @@ pub fn build(solution: &mut Solution, region: &Region, shape: &Shape) {
 
 fn generate<'a>(problem: &'a Problem, region: &Region, shape: &Shape) -> Source<'a> {
     let mut source = Source::new(problem, &[SKELETON]);
+    define(&mut source, region, shape);
+    source
+}
+
+/// Defines `Shape` and `Body`.
+pub(super) fn define(source: &mut Source, region: &Region, shape: &Shape) {
     let columns = region.extent(Role::Reduced).constant().filter(|&columns| columns > 0);
     let is_exact = shape.slices == 1
         && columns.is_some_and(|columns| columns % (shape.step() * shape.items) as i64 == 0);
@@ -51,7 +57,7 @@ fn generate<'a>(problem: &'a Problem, region: &Region, shape: &Shape) -> Source<
             ("IS_EXACT", &is_exact),
         ],
     );
-    let mut printer = Printer::new(&mut source, region, shape.loops.clone(), shape.lanes);
+    let mut printer = Printer::new(source, region, shape.loops.clone(), shape.lanes);
     let varies = region.varies_along(region.loops_of(Role::Reduced));
     let (by_point, by_row): (Vec<_>, Vec<_>) =
         printer.early_loads().into_iter().partition(|&id| varies[id]);
@@ -84,7 +90,6 @@ fn generate<'a>(problem: &'a Problem, region: &Region, shape: &Shape) -> Source<
         ),
     ];
     printer.finish("Body", &members.concat());
-    source
 }
 
 const ROW_VALUES: &str = "const RowInputs& row_inputs, const Derived& derived";

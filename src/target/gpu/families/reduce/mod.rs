@@ -4,10 +4,11 @@ mod generate;
 
 use std::sync::Arc;
 
+pub use self::generate::SKELETON;
 use super::cost::{self, Effort, Pattern};
 use crate::Result;
 use crate::plan::{Expr, Region, Role};
-use crate::target::gpu::codegen::{Candidate, Lanes, Loops, Problem, Solution};
+use crate::target::gpu::codegen::{Candidate, Lanes, Loops, Problem, Solution, Source};
 use crate::target::kernels::reduction::{
     Total, is_for_each_point, loop_order, passes, passes_before, sweeps, totals,
 };
@@ -94,6 +95,26 @@ pub fn candidates(problem: &Problem, region: &Region) -> Result<Vec<Candidate<'s
         }
     }
     Ok(all)
+}
+
+/// Defines `Shape` and `Body` for another family's kernel, in which a block holds a row of static length.
+pub fn define_for_block(source: &mut Source, region: &Region, threads: usize) {
+    let loops = loop_order(source.problem, region);
+    let lanes = Lanes::along(region, &loops.columns, 8);
+    let items = (source.problem.likely(&region.extent(Role::Reduced)) as usize)
+        .div_ceil(threads * lanes.count);
+    let shape = Shape {
+        loops,
+        lanes,
+        lanes_are_rows: false,
+        jam: None,
+        threads,
+        parts: threads,
+        items,
+        holds: true,
+        slices: 1,
+    };
+    generate::define(source, region, &shape);
 }
 
 /// The ways to lay a thread's lanes and rows, as shapes with one part and one item.
