@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::limits::{NESTING_LIMIT, too_deep};
 use super::proto::{self, NodeProto, OperatorSetIdProto};
-use crate::Result;
 use crate::ir::{Origins, Value};
+use crate::{Error, Result};
 
 #[derive(Clone, Default)]
 pub struct Frame<'a> {
@@ -29,10 +29,15 @@ impl<'a> Frame<'a> {
         }
     }
 
-    pub fn opset(&self, domain: &str) -> i64 {
+    pub fn opset(&self, domain: &str) -> Result<i64> {
         let matches =
             |set: &&OperatorSetIdProto| proto::domain(&set.domain) == proto::domain(domain);
-        self.opsets.iter().rfind(matches).map_or(1, |set| set.version)
+        let version = self.opsets.iter().rfind(matches).map(|set| set.version);
+        // No operator that we have from another domain differs by version.
+        version.or((!proto::domain(domain).is_empty()).then_some(1)).ok_or_else(|| {
+            Error::invalid_model("the model names no version of ONNX's own operator set")
+                .help("download or export it again")
+        })
     }
 
     pub fn origins(&self, node: &NodeProto) -> Origins {

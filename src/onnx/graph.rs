@@ -54,8 +54,8 @@ fn lower_nodes(
     let item = |names: &Names, name: &str| names.get(name).cloned().unwrap_or(Item::Absent);
     for proto in nodes {
         let inputs = proto.input.iter().map(|name| item(&names, name)).collect();
-        let node =
-            Node { proto, scope, frame, names: &names, inputs, opset: frame.opset(&proto.domain) };
+        let opset = frame.opset(&proto.domain).map_err(|error| error.at(proto.place()))?;
+        let node = Node { proto, scope, frame, names: &names, inputs, opset };
         let results = lower_node(&node).map_err(|error| error.at(proto.place()))?;
         let named = proto.output.iter().cloned().zip(results);
         names.extend(named.filter(|(name, _)| !name.is_empty()));

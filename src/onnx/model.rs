@@ -25,13 +25,19 @@ pub struct Model {
 
 impl Model {
     pub fn decode(bytes: Bytes, data: Option<Arc<DataFiles>>) -> Result<Self> {
-        let proto = file::decode_model(bytes)?;
+        let mut proto = file::decode_model(bytes)?;
         if proto.opset_import.is_empty() && proto.ir_version >= 3 {
             return Err(Error::invalid_model(
                 "the model names no operator set, so it may be cut off",
             )
             .help("download or export it again"));
         }
+        if proto.ir_version < 3 {
+            proto.opset_import.push(OperatorSetIdProto { domain: String::new(), version: 1 });
+        }
+        // Of a domain's entries the last counts, and ONNX wants that to be the highest.
+        let lists = proto.functions.iter_mut().map(|function| &mut function.opset_import);
+        lists.chain([&mut proto.opset_import]).for_each(|list| list.sort_by_key(|set| set.version));
         let is_newer = |set: &&OperatorSetIdProto| {
             domain(&set.domain).is_empty() && set.version > LATEST_OPSET
         };

@@ -53,12 +53,18 @@ impl Manifest {
         }
     }
 
-    pub fn import_options(&self) -> ImportOptions {
-        ImportOptions {
-            input_dims: map_values(&self.input_dims, |dims| dims.iter().map(extent).collect()),
-            dim_params: map_values(&self.dim_params, extent),
-            default_dim: self.default_dim.as_ref().map(extent),
+    pub fn import_options(&self) -> Result<ImportOptions> {
+        let mut options = ImportOptions {
+            default_dim: self.default_dim.as_ref().map(extent).transpose()?,
+            ..ImportOptions::default()
+        };
+        for (name, dims) in &self.input_dims {
+            options.input_dims.insert(name.clone(), dims.iter().map(extent).collect::<Result<_>>()?);
         }
+        for (name, size) in &self.dim_params {
+            options.dim_params.insert(name.clone(), extent(size)?);
+        }
+        Ok(options)
     }
 
     pub fn target(&self) -> Result<Option<Target>> {
@@ -103,11 +109,9 @@ fn size(extent: &Extent) -> Size {
     }
 }
 
-fn extent(size: &Size) -> Extent {
+fn extent(size: &Size) -> Result<Extent> {
     match *size {
-        Size::Fixed(size) => Extent::Fixed(size),
-        Size::Range { min, max, ref optimals } => {
-            Extent::Range(SizeRange { min, max, optimals: optimals.clone() })
-        }
+        Size::Fixed(size) => Ok(Extent::Fixed(size)),
+        Size::Range { min, max, ref optimals } => Extent::between(min, max, optimals.clone()),
     }
 }

@@ -70,7 +70,7 @@ impl SavedProgram {
             let (key, value) = section.split_first_chunk().ok_or_else(container::damaged)?;
             options.artifacts.entries().insert(u128::from_le_bytes(*key), value.to_vec());
         }
-        let (import, target) = (manifest.import_options(), manifest.target()?);
+        let (import, target) = (manifest.import_options()?, manifest.target()?);
         let model = file.contents.clone().part(&bytes, model).into();
         Ok(Some(Self { model, import, target, options }))
     }

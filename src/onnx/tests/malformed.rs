@@ -178,3 +178,21 @@ fn options_must_name_what_the_model_has() {
     let options = ImportOptions { dim_params, ..ImportOptions::default() };
     assert_refused(parse(bytes, &options), &["\"m\"", "[\"n\"]"]);
 }
+
+#[test]
+fn nodes_bind_to_the_highest_operator_set_and_need_one() {
+    let import = |sets: &[(&str, i64)]| {
+        let graph = graph(vec![declared("x", FLOAT, &["1", "2", "2"])], &["y = Softmax x"]);
+        let set = |&(domain, version): &(&str, i64)| OperatorSetIdProto {
+            domain: domain.into(),
+            version,
+        };
+        let model = ModelProto { opset_import: sets.iter().map(set).collect(), ..model(graph) };
+        parse(model.encode_to_vec(), &Default::default())
+    };
+    let (program, zeros) =
+        (import(&[("ai.onnx", 13), ("", 11)]).unwrap(), Tensor::from_fn(&[1, 2, 2], |_| 0f32));
+    let y = crate::exec::run_once(&program, crate::target::Target::Ref, &[zeros.unwrap()]).unwrap();
+    assert_eq!(y[0].get(0).to_f64(), 0.5, "opset 11 takes both of the last axes");
+    assert!(import(&[("com.microsoft", 1)]).unwrap_err().to_string().contains("no version"));
+}
