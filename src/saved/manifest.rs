@@ -59,7 +59,9 @@ impl Manifest {
             ..ImportOptions::default()
         };
         for (name, dims) in &self.input_dims {
-            options.input_dims.insert(name.clone(), dims.iter().map(extent).collect::<Result<_>>()?);
+            options
+                .input_dims
+                .insert(name.clone(), dims.iter().map(extent).collect::<Result<_>>()?);
         }
         for (name, size) in &self.dim_params {
             options.dim_params.insert(name.clone(), extent(size)?);

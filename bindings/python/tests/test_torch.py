@@ -66,3 +66,13 @@ def test_other_types_and_empty_tensors_pass_both_ways() -> None:
             x = torch.ones(shape, device="cuda").to(dtype)
             y = torch.from_dlpack(hipwright.DeviceArray(x))
             assert y.dtype == dtype and torch.equal(y.float(), x.float())
+
+
+def test_a_symbolic_size_may_pass_32_bit_indices() -> None:
+    import torch
+
+    model = graphs.model("g (uint8[n] x) => (uint8[n] y) { y = Add(x, x) }")
+    session = hipwright.InferenceSession(model)
+    for length in 5, (1 << 31) + 1000, 7:
+        x = torch.randint(100, (length,), dtype=torch.uint8, device="cuda")
+        assert torch.equal(torch.from_dlpack(session.run(None, {"x": x})[0]), x + x)

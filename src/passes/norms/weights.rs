@@ -12,12 +12,15 @@ use crate::{DType, Tensor};
 const LEAST_WEIGHT: f32 = 2e-3;
 /// Columns are prepared in blocks, so that rows are read and written in whole cache lines.
 const BLOCK: usize = 64;
+const HUGE_PAGE: usize = 2 << 20;
 
 impl Norm {
     /// `W'` and `beta W`, for weights `[.., width, columns]`.
     pub fn fold_into(&self, weights: &Tensor, columns: usize) -> Outcome<(Tensor, Vec<f64>)> {
         let (source, depth) = (weights.as_slice::<f16>()?, self.gamma.len());
         let mut folded = Tensor::zeros(DType::F16, weights.shape())?;
+        // Threads that first touch one huge page together each clear a copy of it.
+        folded.bytes_mut().par_chunks_mut(HUGE_PAGE).for_each(|pages| pages.fill(0));
         let mut blocks =
             Vec::from_iter((0..columns).step_by(BLOCK).map(|_| Vec::with_capacity(depth)));
         for row in folded.as_slice_mut::<f16>()?.chunks_mut(columns) {
