@@ -110,7 +110,7 @@ fn zero_extreme_and_non_finite_rows_are_right_and_leave_the_others_alone() {
         let found = multiply(isa, 2, &matrix(6, 48, element), &weights);
         let (rows, alone) = (
             found.as_chunks::<64>().0,
-            multiply(isa, 1, &matrix(1, 48, |_, k| element(5, k)), &weights),
+            multiply(isa, 1, &matrix(3, 48, |_, k| element(5, k)), &weights)[..64].to_vec(),
         );
         // On AMX, the other rows are then multiplied plainly too.
         assert!(rows[5][..] == alone || isa.name() == "amx");
