@@ -124,11 +124,11 @@ def test_dlpack_goes_both_ways_in_stream_order(stream: Stream) -> None:
 
 
 def test_dlpack_with_and_without_versions() -> None:
-    x = migraphx.DeviceArray(X)
+    x: Any = migraphx.DeviceArray(X)
     assert '"dltensor"' in repr(x.__dlpack__())
     assert '"dltensor_versioned"' in repr(x.__dlpack__(max_version=(1, 0)))
-    old = Foreign(x)
-    old.__dlpack__ = lambda stream: x.__dlpack__(stream=stream)  # type: ignore[assignment, misc]
+    old: Any = Foreign(x)
+    old.__dlpack__ = lambda stream: x.__dlpack__(stream=stream)
     assert migraphx.DeviceArray(old).data_ptr() == x.data_ptr()
     assert_array_equal(np.from_dlpack(x, device="cpu"), X)
     small = migraphx.DeviceArray(X.astype(ml_dtypes.float8_e5m2))
