@@ -73,28 +73,26 @@ struct Fault {
   u64 code;
 };
 
-constexpr u32 NO_FAULT = ~0u;
-
 // The first fault stays, as later ones may only follow from it.
-DEVICE void report(u32* status, u32 code) {
-  if (code != NO_FAULT && *status == 0) *status = code;
+DEVICE void report(const Fault& fault, bool is_valid) {
+  if (!is_valid && *fault.status == 0) *fault.status = u32(fault.code);
 }
 
-// Turns an index from data, which may count from the end, into a place on its axis. A fault is only
-// noted in `failed`, since later loads could not pass a store to memory.
-template <class Index> DEVICE bool resolve(Index index, index_t bound, index_t& place, const Fault& fault, u32& failed) {
+// Turns an index from data, which may count from the end, into a place on its axis. This form leaves
+// reporting to the caller, since later loads could not pass a store to memory.
+template <class Index> DEVICE bool resolve(Index index, index_t bound, index_t& place, bool& all_valid) {
   const auto wrapped = index + (index < 0 ? bound : 0);
-  const bool is_inside = (wrapped >= 0) & (wrapped < bound);
+  const bool is_valid = (wrapped >= 0) & (wrapped < bound);
   place = index_t(wrapped);
-  failed = is_inside ? failed : least(failed, u32(fault.code));
-  return is_inside;
+  all_valid &= is_valid;
+  return is_valid;
 }
 
 template <class Index> DEVICE bool resolve(Index index, index_t bound, index_t& place, const Fault& fault) {
-  u32 failed = NO_FAULT;
-  const bool is_inside = resolve(index, bound, place, fault, failed);
-  report(fault.status, failed);
-  return is_inside;
+  bool is_valid = true;
+  resolve(index, bound, place, is_valid);
+  report(fault, is_valid);
+  return is_valid;
 }
 
 // The driver's opaque description of a tensor for the bulk copy engine.

@@ -89,8 +89,13 @@ pub fn position_of(
     if b.dtype(x).is_float() {
         wins = b.or(wins, b.is_nan(x))?;
     }
-    let (pick, never) = if last { (Max, 0) } else { (Min, i64::MAX) };
-    b.reduce(pick, b.select(wins, b.iota(&b.shape(x), axis), never), &[axis])
+    // Narrow positions take half the registers.
+    let is_short = b.length(x, axis)?.bounds().1 <= i32::MAX.into();
+    let (dtype, end) =
+        if is_short { (DType::I32, i32::MAX.into()) } else { (DType::I64, i64::MAX) };
+    let (pick, never) = if last { (Max, 0) } else { (Min, end) };
+    let positions = b.cast(b.positions(&b.length(x, axis)?, axis, b.rank(x)), dtype);
+    b.cast(b.reduce(pick, b.select(wins, positions, never), &[axis]), DType::I64)
 }
 
 fn cumulative(b: &Builder, node: &Node, kind: ReduceKind) -> Result<Value> {

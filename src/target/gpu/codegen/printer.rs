@@ -22,8 +22,8 @@ pub struct Printer<'s, 'a> {
     points: Points<'s>,
     /// Values that are not computed here: the array that holds each, and whether it has all lanes.
     held: BTreeMap<ExprId, (String, bool)>,
-    /// Whether lookups note their faults in `failed`, to be reported together.
-    defers_faults: bool,
+    /// During a fetch, the faults that it reports at its end, each from `valid` and its position here.
+    deferred: Option<Vec<String>>,
 }
 
 impl<'s, 'a> Printer<'s, 'a> {
@@ -32,7 +32,7 @@ impl<'s, 'a> Printer<'s, 'a> {
             source,
             points: Points::new(region, loops, lanes),
             held: BTreeMap::new(),
-            defers_faults: false,
+            deferred: None,
         }
     }
 
@@ -83,8 +83,7 @@ impl<'s, 'a> Printer<'s, 'a> {
     pub fn fetch(&mut self, loads: &[ExprId]) -> String {
         // A lookup's index is loaded again, as its own holder may not be filled yet.
         let held = std::mem::take(&mut self.held);
-        let lookup = loads.iter().find_map(|&id| self.load_of(id).lookups.first());
-        self.defers_faults = true;
+        self.deferred = Some(Vec::new());
         let (mut indices, mut together, mut by_lane) = (Vec::new(), String::new(), String::new());
         for id in loads {
             let load = self.load_of(*id);
@@ -97,9 +96,13 @@ impl<'s, 'a> Printer<'s, 'a> {
         }
         // All indices are read before the first is checked, so that they are in flight together.
         let text = self.after_values(&indices, together) + &by_lane;
-        (self.held, self.defers_faults) = (held, false);
-        let Some(fault) = lookup.map(|it| self.source.fault(&it.origins)) else { return text };
-        format!("{{\nu32 failed = NO_FAULT;\n{text}report({fault}.status, failed);\n}}\n")
+        self.held = held;
+        let faults = self.deferred.take().unwrap_or_default().into_iter().enumerate();
+        let around = |(at, fault)| {
+            (format!("bool valid{at} = true;\n"), format!("report({fault}, valid{at});\n"))
+        };
+        let (flags, reports): (String, String) = faults.map(around).unzip();
+        if flags.is_empty() { text } else { format!("{{\n{flags}{text}{reports}}}\n") }
     }
 
     /// How many lanes a load's pack has: one if all would be equal.
@@ -305,10 +308,16 @@ impl<'s, 'a> Printer<'s, 'a> {
 
     /// A condition that sets `place` if a lookup's index is in range, and what that adds to an index.
     fn resolve(&mut self, lookup: &Lookup, place: &str) -> (String, String) {
-        let (bound, fault) = (self.source.size(&lookup.bound), self.source.fault(&lookup.origins));
+        let (bound, mut fault) =
+            (self.source.size(&lookup.bound), self.source.fault(&lookup.origins));
         let step = format!(" + {place} * {}", self.source.size(&lookup.stride));
-        let failed = if self.defers_faults { ", failed" } else { "" };
-        (format!("resolve(v{}, {bound}, {place}, {fault}{failed})", lookup.index), step)
+        if let Some(deferred) = &mut self.deferred {
+            let known = deferred.iter().position(|other| *other == fault);
+            let at = known.unwrap_or(deferred.len());
+            deferred.extend(known.is_none().then_some(fault));
+            fault = format!("valid{at}");
+        }
+        (format!("resolve(v{}, {bound}, {place}, {fault})", lookup.index), step)
     }
 
     fn lane_index(&mut self, affine: &Affine) -> String {
