@@ -181,9 +181,10 @@ pub fn log_softmax(b: &Builder, input: Value, axes: &[usize]) -> Result<Value> {
 
 /// `log(sum(exp(x)))` where the greatest `x` is 0. Summing its 1 apart keeps tiny terms from vanishing.
 fn log_sum_exp_of_shifted(b: &Builder, x: Value, axes: &[usize]) -> Result<Value> {
-    let is_greatest = b.equal(x, 0)?;
-    let ones = b.reduce(ReduceKind::Sum, b.cast(is_greatest, b.dtype(x)), axes);
-    let rest = b.reduce(ReduceKind::Sum, b.select(is_greatest, 0, b.exp(x)), axes);
+    // As a float, unlike a comparison, this stays in the CPU's registers.
+    let is_greatest = b.max(b.add(b.floor(x), 1), 0)?;
+    let ones = b.reduce(ReduceKind::Sum, is_greatest, axes);
+    let rest = b.reduce(ReduceKind::Sum, b.mul(b.exp(x), b.sub(1, is_greatest)), axes);
     b.log1p(b.add(b.sub(ones, 1), rest))
 }
 

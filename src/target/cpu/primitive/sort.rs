@@ -65,19 +65,46 @@ impl Sort<'_> {
             {
                 continue;
             }
-            for at in group.filter(|at| !is_beyond(true, &line[at * stride])) {
-                records[count] = u128::from(key(line[at * stride]) ^ flip) << 64 | at as u128;
-                count += usize::from(records[count] < limit);
-            }
-            // Whenever the records pile up, those that cannot be among the first are dropped.
-            if count > 2 * wanted {
-                limit = *records[..count].select_nth_unstable(wanted - 1).1;
-                (count, rough_limit) = (wanted, roughly(line[position(limit) * stride]));
+            for at in group {
+                if roughly(line[at * stride]) > rough_limit {
+                    continue;
+                }
+                let record = u128::from(key(line[at * stride]) ^ flip) << 64 | at as u128;
+                if record > limit {
+                    continue;
+                }
+                // The last of the wanted records becomes the limit: at once if they are few, and
+                // otherwise whenever they pile up.
+                if wanted <= GROUP {
+                    count = wanted.min(count + 1);
+                    insert(&mut records[..count], record);
+                } else {
+                    (records[count], count) = (record, count + 1);
+                    if count <= 2 * wanted {
+                        continue;
+                    }
+                    records[..count].select_nth_unstable(wanted - 1);
+                    count = wanted;
+                }
+                if count == wanted {
+                    limit = records[wanted - 1];
+                    rough_limit = roughly(line[position(limit) * stride]);
+                }
             }
         }
         records[..count].sort_unstable();
         &records[..wanted]
     }
+}
+
+/// Puts a record in its place among sorted ones, of which the last is dropped.
+fn insert(records: &mut [u128], record: u128) {
+    let mut at = records.len() - 1;
+    while at > 0 && records[at - 1] > record {
+        records[at] = records[at - 1];
+        at -= 1;
+    }
+    records[at] = record;
 }
 
 pub fn position(record: u128) -> usize {
