@@ -84,10 +84,11 @@ impl GpuRunner {
             outputs: addresses(outputs)?,
             stamps,
         };
-        let known = self.bindings.iter().rposition(|binding| binding.setting == setting);
-        self.has_followed = self.follow(&setting, known.is_some())?;
-        let binding = match known {
-            _ if self.has_followed => return Ok(()),
+        self.has_followed = self.follow(&setting)?;
+        if self.has_followed {
+            return Ok(());
+        }
+        let binding = match self.bindings.iter().rposition(|binding| binding.setting == setting) {
             Some(position) => {
                 let known = self.bindings.remove(position);
                 self.launch_again(known)?
@@ -103,15 +104,12 @@ impl GpuRunner {
 
     /// Replays the follower, if this run of a program with caches launches the kernels that it has, or
     /// those that the run before launched at other sizes.
-    fn follow(&mut self, setting: &Setting, is_known: bool) -> Result<bool> {
+    fn follow(&mut self, setting: &Setting) -> Result<bool> {
         if !self.may_follow || setting.stamps.is_some() {
             return Ok(false);
         }
         let program = self.program.clone();
         if !self.follower.as_ref().is_some_and(|follower| follower.expects(setting)) {
-            if is_known {
-                return Ok(false);
-            }
             let schedule = self.schedule_for(setting)?;
             match self.move_follower(schedule, setting) {
                 Ok(true) => {}
@@ -131,8 +129,11 @@ impl GpuRunner {
 
     fn move_follower(&mut self, schedule: Arc<Schedule>, setting: &Setting) -> Result<bool> {
         if self.follower.as_ref().is_none_or(|follower| follower.schedule.picks != schedule.picks) {
-            let is_alike =
-                |last: &mut Binding| !self.has_followed && last.schedule.picks == schedule.picks;
+            let is_alike = |last: &mut Binding| {
+                !self.has_followed
+                    && last.setting.sizes != setting.sizes
+                    && last.schedule.picks == schedule.picks
+            };
             let Some(last) = self.bindings.pop_if(is_alike) else { return Ok(false) };
             self.follower = Some(Follower::new(last, &self.stream)?);
         }
