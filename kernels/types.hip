@@ -78,12 +78,12 @@ DEVICE void report(const Fault& fault, bool is_valid) {
   if (!is_valid && *fault.status == 0) *fault.status = u32(fault.code);
 }
 
-// Turns an index from data, which may count from the end, into a place on its axis. This form leaves
-// reporting to the caller, since later loads could not pass a store to memory.
+// Turns an index from data, which may count from the end, into a place on its axis, or else zero. This
+// form leaves reporting to the caller, since later loads could not pass a store to memory.
 template <class Index> DEVICE bool resolve(Index index, index_t bound, index_t& place, bool& all_valid) {
   const auto wrapped = index + (index < 0 ? bound : 0);
   const bool is_valid = (wrapped >= 0) & (wrapped < bound);
-  place = index_t(wrapped);
+  place = is_valid ? index_t(wrapped) : 0;
   all_valid &= is_valid;
   return is_valid;
 }

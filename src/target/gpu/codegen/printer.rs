@@ -97,7 +97,8 @@ impl<'s, 'a> Printer<'s, 'a> {
         // All indices are read before the first is checked, so that they are in flight together.
         let text = self.after_values(&indices, together) + &by_lane;
         self.held = held;
-        let faults = self.deferred.take().unwrap_or_default().into_iter().enumerate();
+        // A lookup within another's index is met later, and may be why that one fails.
+        let faults = self.deferred.take().unwrap_or_default().into_iter().enumerate().rev();
         let around = |(at, fault)| {
             (format!("bool valid{at} = true;\n"), format!("report({fault}, valid{at});\n"))
         };
@@ -271,7 +272,7 @@ impl<'s, 'a> Printer<'s, 'a> {
         let index_of = if from_lane { Self::lane_index } else { Self::index };
         let dtype = self.dtype_of(&load.access);
         let run = self.points.loaded_run(load, dtype).min(count);
-        let mut index = index_of(self, &load.access.at);
+        let index = index_of(self, &load.access.at);
         let mut conditions = Vec::new();
         for Guard { index, bound } in &load.guards {
             conditions.push(format!(
@@ -280,15 +281,17 @@ impl<'s, 'a> Printer<'s, 'a> {
                 self.source.size(bound)
             ));
         }
-        let mut places = Vec::new();
+        let (mut places, mut steps) = (Vec::new(), String::new());
         for (number, lookup) in load.lookups.iter().enumerate() {
             places.push(format!("place{number}"));
             let (resolves, step) = self.resolve(lookup, &places[number]);
             conditions.push(resolves);
-            index += &step;
+            steps += &step;
         }
         let (pointer, stride) =
             (self.source.read(load.access.buffer), self.stride_argument(&load.access.at, count));
+        // Loads that share their lookups then share a pointer, and differ by a constant.
+        let pointer = if steps.is_empty() { pointer } else { format!("{pointer} + (0{steps})") };
         let read = format!("{target} = load<{count}, {run}>({pointer} + ({index}){stride});\n");
         if conditions.is_empty() {
             return read;
@@ -298,6 +301,10 @@ impl<'s, 'a> Printer<'s, 'a> {
         } else {
             format!("index_t {}; ", places.join(", "))
         };
+        // A bad index fails the run, so reading the first element instead needs no predicate.
+        if load.guards.is_empty() && load.lookups.iter().all(|it| it.bound.bounds().0 > 0) {
+            return format!("{{\n{places}{};\n{read}}}\n", conditions.join("; "));
+        }
         format!(
             "{target} = splat<{}, {count}>({:#x}ull);\nif ({places}{}) {read}",
             stored_type(dtype),
