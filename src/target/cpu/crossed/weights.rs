@@ -129,7 +129,7 @@ impl Balanced {
         });
         factors.resize(panels.depth + LANES, 0.0);
         let faint = most_faint.into_inner().saturating_sub(absent);
-        let least_large_terms = (faint + faint / 4 + 4).max(terms * DENSITY / 100) as f32;
+        let least_large_terms = (1.25 * faint as f32 + 4.0).max((terms * DENSITY / 100) as f32);
         Ok((faint <= (terms - absent) / 6).then_some(Self {
             panels,
             terms,
