@@ -28,8 +28,8 @@ class Data:
     def __post_init__(self) -> None:
         self.random = np.random.default_rng(0)
         # Drawing every element afresh would take longer than all the timing.
-        self.normal = self.random.standard_normal(POOL, np.float32).astype(self.dtype)
-        self.uniform = (self.random.random(POOL, np.float32) + 1e-3).astype(self.dtype)
+        self.normal: np.ndarray = self.random.standard_normal(POOL, np.float32).astype(self.dtype)
+        self.uniform: np.ndarray = (self.random.random(POOL, np.float32) + 1e-3).astype(self.dtype)
         self.image = self.floats(self.batch, 64, self.side, self.side)
         self.quarter = self.floats(self.batch, 64, self.side // 2, self.side // 2)
         self.height = self.batch * self.side**2 // 12

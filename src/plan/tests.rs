@@ -1,6 +1,6 @@
 //! Data movement that must not cost kernels of its own. The targets' tests check the values.
 
-use super::{Plan, plan};
+use super::{Plan, Work, plan};
 use crate::ir::{Builder, Op, Sliding, Type, Value, shape};
 use crate::{DType, Result, Tensor};
 
@@ -52,4 +52,25 @@ fn windows_are_cut_by_the_kernel_before() {
         b.matmul(windows, b.literal(Tensor::from_fn(&[8, 4], |at| at as f32)?))
     });
     assert_eq!(plan.steps.len(), 2);
+}
+
+#[test]
+fn positions_need_no_lookup_unless_they_may_pass_the_end() {
+    for (length, lookups) in [(5, 0), (6, 1)] {
+        let plan = planned(&[5, 4], |b, x| b.gather(x, 0, &[b.positions(&length.into(), 0, 1)?]));
+        let Work::Region(region) = &plan.steps[0].work else { panic!("a gather is a region") };
+        assert_eq!(region.loads().flat_map(|load| &load.lookups).count(), lookups);
+    }
+}
+
+#[test]
+fn long_rows_are_one_kernel_only_if_they_are_many() {
+    let steps = |rows| planned(&[rows, 50_000], |b, x| b.softmax(x, &[1])).steps.len();
+    assert_eq!(steps(128), 1);
+    assert!(steps(4) > 1);
+}
+
+#[test]
+fn a_primitive_writes_its_output_itself() {
+    assert_eq!(planned(&[3, 9], |b, x| Ok(b.sort(x, 1, true)?[0])).steps.len(), 1);
 }

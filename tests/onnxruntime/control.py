@@ -19,6 +19,13 @@ def counted(*counts: int) -> list[Inputs]:
     return [{"x": normal(count + 2), "n": np.array(count)} for count in counts]
 
 
+def messages(count: int) -> Inputs:
+    x = np.arange(12, dtype=np.float32).reshape(4, 3)
+    edges = np.arange(count)[:, None] ** 2 % 7 - 3
+    news = np.sin(np.arange(count * 3, dtype=np.float32)).reshape(-1, 3) * 9
+    return {"x": x, "edges": edges, "news": news}
+
+
 CASES = {
     "branches_of_different_rank": parsed(
         """g (float[a, b] x) => (float[] y) <int64[1] one = {1}> {
@@ -40,6 +47,22 @@ CASES = {
             y = Softmax (r)
         }""",
         *vectors(3, 4, 5, 6, 7, 8),
+    ),
+    "scatters_by_a_list_by_lines_and_by_elements": parsed(
+        """g (float[4, 3] x, int64[n, 1] edges, float[n, 3] news)
+        => (float[] p, float[] q, float[] r) <int64[2] origin = {0, 0}, int64[2] corner = {99, 2}> {
+            shape = Shape (news)
+            list = Expand (edges, shape)
+            p = ScatterElements <reduction = "add"> (x, list, news)
+            lines = Transpose (x)
+            places = Transpose (list)
+            items = Transpose (news)
+            q = ScatterElements <axis = 1> (lines, places, items)
+            some = Slice (list, origin, corner)
+            few = Slice (news, origin, corner)
+            r = ScatterElements <reduction = "max"> (x, some, few)
+        }""",
+        *map(messages, (1, 9)),
     ),
     "loop_grows_its_state": parsed(
         """g (float[a] x, int64 n) => (float[] y, float[] sums) <bool yes = {1}> {
