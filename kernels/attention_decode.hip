@@ -1,7 +1,7 @@
 // Attention for a query or two over many keys, as in decoding, on any device.
 //
 // A block takes one query of `HEADS` heads that share their keys, and one of `SLICES` slices of those.
-// A few lanes share each key, and a thread loads `KEYS` keys and values before it uses the first.
+// A few lanes share each key, and a thread loads its next `KEYS` keys and values while it uses the last.
 // With several slices, `merge_slices` joins what the blocks have found.
 
 // A softmax over some keys, for one column of values.
@@ -51,36 +51,42 @@ template <class Problem> struct DecodeAttention {
     return is_inside && (COLUMNS == LANES * RUN || column < COLUMNS) ? load<RUN, RUN>(row + column) : Piece{};
   }
 
-  // Takes the thread's keys from `first` on.
-  DEVICE void absorb(const Piece (&queries)[HEADS], const Input& k, const Input& v, index_t first, index_t end) {
+  // A thread's keys from `first` on, with their values and biases.
+  struct Round {
     Piece keys[KEYS], values[KEYS];
-    f32 scores[HEADS][KEYS];
+    Pack<Element, 1> biases[HEADS][KEYS];
+  };
+
+  DEVICE Round fetch_round(const Input& k, const Input& v, index_t first, index_t end) const {
+    Round round = {};
     FOR_HELD(KEYS) {
       const index_t key = first + i * AT_ONCE;
-      keys[i] = fetch<Config::KEY_WIDTH>(row_at(k, item, key), key < end);
-      values[i] = fetch<WIDTH>(row_at(v, item, key), key < end);
-      UNROLL for (int h = 0; h < HEADS; ++h) {
-        scores[h][i] = key < end ? 0.0f : minus_infinity();
-        if (Config::HAS_BIAS && key < end) scores[h][i] = load_one(row_at(a.bias, head(h), item.first_query) + key * a.bias.column);
-      }
+      round.keys[i] = fetch<Config::KEY_WIDTH>(row_at(k, item, key), key < end);
+      round.values[i] = fetch<WIDTH>(row_at(v, item, key), key < end);
+      if (Config::HAS_BIAS && key < end) UNROLL for (int h = 0; h < HEADS; ++h)
+        round.biases[h][i] = load<1, 1>(row_at(a.bias, head(h), item.first_query) + key * a.bias.column);
     }
+    return round;
+  }
+
+  DEVICE void absorb(const Piece (&queries)[HEADS], const Round& round, index_t first, index_t end) {
     UNROLL for (int h = 0; h < HEADS; ++h) {
-      f32 top = tops[h];
+      f32 top = tops[h], scores[KEYS];
       FOR_HELD(KEYS) {
         f32 product = 0.0f;
-        FOR_LANES(RUN) product = fmaf(queries[h][lane], keys[i][lane], product);
+        FOR_LANES(RUN) product = fmaf(queries[h][lane], round.keys[i][lane], product);
         UNROLL for (int apart = 1; apart < LANES; apart *= 2) product += shuffle(product, apart);
-        if (first + i * AT_ONCE < end) scores[h][i] = fmaf(product, a.scale, scores[h][i]);
-        top = fmaxf(top, scores[h][i]);
+        scores[i] = first + i * AT_ONCE < end ? fmaf(product, a.scale, round.biases[h][i][0]) : minus_infinity();
+        top = fmaxf(top, scores[i]);
       }
       UNROLL for (int apart = LANES; apart < WARP; apart *= 2) top = fmaxf(top, shuffle(top, apart));
       const f32 factor = fast_exp(tops[h] - base_of(top));
       tops[h] = top, totals[h] *= factor;
       FOR_LANES(RUN) sums[h][lane] *= factor;
       FOR_HELD(KEYS) {
-        const f32 weight = fast_exp(scores[h][i] - base_of(top));
+        const f32 weight = fast_exp(scores[i] - base_of(top));
         totals[h] += weight;
-        FOR_LANES(RUN) sums[h][lane] = fmaf(weight, values[i][lane], sums[h][lane]);
+        FOR_LANES(RUN) sums[h][lane] = fmaf(weight, round.values[i][lane], sums[h][lane]);
       }
     }
   }
@@ -128,7 +134,13 @@ DEVICE void decode_attention(const Problem& a, const Input& q, const Input& k, c
     queries[i] = block.template fetch<Config::KEY_WIDTH>(row_at(q, block.head(i), item.first_query), true);
     block.tops[i] = minus_infinity();
   }
-  KEEP_LOOP for (index_t first = begin; first < end; first += ROUND) block.absorb(queries, k, v, first + threadIdx.x / Block::LANES, end);
+  const int own = threadIdx.x / Block::LANES;
+  auto next = block.fetch_round(k, v, begin + own, end);
+  KEEP_LOOP for (index_t first = begin; first < end; first += ROUND) {
+    const auto round = next;
+    next = block.fetch_round(k, v, first + ROUND + own, end);
+    block.absorb(queries, round, first + own, end);
+  }
   block.join([&](const Item& head, int column, const Partial& part) {
     if constexpr (Config::SLICES == 1) return store_mean(a, head, column, part);
     f32* const to = found_at(a, found, head, slice);

@@ -53,7 +53,7 @@ template <class Knobs, class Left, class Epilogue> struct Stream {
   DEVICE void fill() const {
     u64 due = device_clock();
     KEEP_LOOP for (int number = 0; number < least(chunks, STAGES + Knobs::AHEAD) * WARPS; ++number) {
-      for (int naps = 0; naps < 16 && device_clock() < due && !shared.is_released; ++naps) __nanosleep(20);
+      KEEP_LOOP for (int naps = 0; naps < 16 && device_clock() < due && !shared.is_released; ++naps) __nanosleep(20);
       due += CHUNK_BYTES / Knobs::BYTES_PER_NANOSECOND;
       const int chunk = number / WARPS, reader = number % WARPS;
       if (chunk < STAGES) request(reader, chunk, chunk);

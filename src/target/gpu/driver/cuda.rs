@@ -195,16 +195,12 @@ impl Runtime for Cuda {
     fn editable_nodes(&self, template: Handle) -> Result<Vec<Handle>> {
         let mut count = 0;
         // SAFETY: writes one count.
-        self.check(
-            unsafe { (self.calls.graph_nodes)(template, ptr::null_mut(), &mut count) },
-            EDITING,
-        )?;
+        let status = unsafe { (self.calls.graph_nodes)(template, ptr::null_mut(), &mut count) };
+        self.check(status, EDITING)?;
         let mut nodes = vec![Handle::default(); count];
         // SAFETY: writes at most `count` handles.
-        self.check(
-            unsafe { (self.calls.graph_nodes)(template, nodes.as_mut_ptr(), &mut count) },
-            EDITING,
-        )?;
+        let status = unsafe { (self.calls.graph_nodes)(template, nodes.as_mut_ptr(), &mut count) };
+        self.check(status, EDITING)?;
         Ok(nodes)
     }
 

@@ -131,6 +131,13 @@ impl Stream {
         unsafe { NativeStream::new(self.handle.0.expose_provenance()) }
     }
 
+    /// Whether all that was queued has run. A stream that is capturing must not be asked.
+    pub fn is_idle(&self) -> Result<bool> {
+        let runtime = self.device.runtime()?;
+        // SAFETY: the stream is alive.
+        Ok(unsafe { (runtime.shared().stream_query)(self.handle) } == SUCCESS)
+    }
+
     /// Waits for everything queued so far. A kernel's fault surfaces here.
     pub fn synchronize(&self) -> Result<()> {
         self.synchronize_unless(|| Ok(()))
@@ -284,8 +291,8 @@ impl Stream {
         let template = Template { device: device.clone(), handle: template };
         queued.and(ended)?;
         // SAFETY: writes one handle.
-        device
-            .call(DOING, |c| unsafe { (c.graph_instantiate)(&mut handle, template.handle, 0) })?;
+        let status = unsafe { (calls.graph_instantiate)(&mut handle, template.handle, 0) };
+        runtime.check(status, DOING)?;
         Ok((Graph { device: device.clone(), handle }, template))
     }
 
