@@ -36,7 +36,10 @@ class Graph:
         return name
 
     def several(self, op: str, inputs: list[str], outputs: list[str], **attributes: object) -> None:
-        self.nodes.append(helper.make_node(op, inputs, outputs, outputs[0], **attributes))
+        domain, _, name = op.rpartition(".")
+        node = helper.make_node(name, inputs, outputs, outputs[0], domain=domain)
+        node.attribute.extend(helper.make_attribute(*it) for it in attributes.items())
+        self.nodes.append(node)
 
     def one(self, op: str, *inputs: str, **attributes: object) -> str:
         name = f"{op}{len(self.nodes)}"
@@ -53,10 +56,9 @@ class Graph:
         """The normalised sum, and the sum."""
         normal, total = f"normal{len(self.nodes)}", f"sum{len(self.nodes)}"
         self.several(
-            "SkipSimplifiedLayerNormalization",
+            f"{MICROSOFT}.SkipSimplifiedLayerNormalization",
             [x, added, self.weight(norm.weight)],
             [normal, "", "", total],
-            domain=MICROSOFT,
             epsilon=norm.variance_epsilon,
         )
         return normal, total
@@ -83,10 +85,9 @@ def add_layers(g: Graph, model: transformers.LlamaForCausalLM) -> None:
             for prefix in ("past_key_values", "present")
         )
         g.several(
-            "GroupQueryAttention",
+            f"{MICROSOFT}.GroupQueryAttention",
             [packed, "", "", *past, *lengths, *tables],
             [f"mixed{number}", *present],
-            domain=MICROSOFT,
             num_heads=config.num_attention_heads,
             kv_num_heads=config.num_key_value_heads,
             do_rotary=1,

@@ -38,7 +38,7 @@ def test_caches_grow_or_are_updated_on_the_gpu(shared_length: int) -> None:
     binding.bind_output("y")
     for new in 3, 1, 1, 1, 1, 1:
         total = keys.shape[2] + new
-        feed = {
+        feed: dict[str, np.ndarray] = {
             "qkv": random.standard_normal((1, new, 128), np.float32),
             "mask": np.ones((1, total), np.int64),
         }
