@@ -50,7 +50,7 @@ const CROWD_COST: usize = 10_000;
 /// Fewer threads choose their kernels as this many would, and so give the same bits.
 const FEW_THREADS: usize = 4;
 
-/// Tiles run a third as fast while the core's other thread is busy, so a thread's columns are
+/// On a shared server some cores' tiles run at under half speed, so a thread's columns are
 /// several tasks, which others can take over.
 const SWEEPS: usize = 4;
 
