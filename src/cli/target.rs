@@ -120,7 +120,8 @@ impl TargetFlags {
         thread::scope(|scope| {
             if matches!(self.requested(), None | Some(Target::Gpu)) {
                 // A failure shows again when the target is opened.
-                let start = || Device::open(self.device.unwrap_or(0)).and_then(|it| it.stream());
+                let start =
+                    || Device::open(self.device.unwrap_or(0)).and_then(|it| it.stream().map(drop));
                 let _ = thread::Builder::new().spawn_scoped(scope, start);
             }
             work()
