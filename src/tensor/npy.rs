@@ -33,6 +33,7 @@ pub fn read(path: &Path) -> Result<Tensor> {
 
 /// As [`read`], of a file's bytes.
 pub fn parse(mut bytes: &[u8]) -> Result<Tensor> {
+    check_header(bytes)?;
     let header = NpyHeader::from_reader(&mut bytes)
         .map_err(|cause| Error::invalid_input(format!("not a valid .npy file: {cause}")))?;
     let description = header.dtype().descr();
@@ -59,6 +60,29 @@ pub fn parse(mut bytes: &[u8]) -> Result<Tensor> {
         tensor.bytes_mut().iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
     }
     Ok(tensor)
+}
+
+/// The parser allocates whatever length is stated, and takes exponential time on nested brackets.
+fn check_header(bytes: &[u8]) -> Result<()> {
+    /// NumPy's own limit.
+    const MOST_BYTES: usize = 10_000;
+    let (length, rest) = match bytes.strip_prefix(b"\x93NUMPY") {
+        Some([1, _, a, b, rest @ ..]) => (u32::from_le_bytes([*a, *b, 0, 0]) as usize, rest),
+        Some([_, _, a, b, c, d, rest @ ..]) => {
+            (u32::from_le_bytes([*a, *b, *c, *d]) as usize, rest)
+        }
+        _ => return Ok(()),
+    };
+    if length > MOST_BYTES {
+        let message = format!("its header has {length} bytes, and the limit is {MOST_BYTES}");
+        return Err(Error::invalid_input(message));
+    }
+    // A plain array has one dictionary, with one tuple.
+    match rest.iter().take(length).filter(|byte| b"{[(".contains(byte)).count() {
+        ..=2 => Ok(()),
+        _ => Err(Error::unsupported("arrays of records cannot be read")
+            .help("save one field, as a plain array")),
+    }
 }
 
 /// Writes a tensor. bf16, which NumPy lacks, is widened to f32 without loss.
@@ -104,6 +128,14 @@ mod tests {
         let header = "{'descr': '>i2', 'fortran_order': True, 'shape': (2, 3), }\n";
         let tensor = parse(&file_with(header, &[0, 1, 0, 4, 0, 2, 0, 5, 0, 3, 0, 6])).unwrap();
         assert_eq!(tensor, Tensor::from_slice(&[2, 3], &[1i16, 2, 3, 4, 5, 6]).unwrap());
+    }
+
+    #[test]
+    fn a_nested_or_vast_header_is_refused_before_it_is_parsed() {
+        let nested = format!("{{'descr': {}", "[".repeat(60));
+        assert!(parse(&file_with(&nested, &[])).unwrap_err().to_string().contains("records"));
+        let vast = parse(b"\x93NUMPY\x02\x00\xff\xff\xff\xff{}").unwrap_err();
+        assert!(vast.to_string().contains("the limit is 10000"));
     }
 
     #[test]

@@ -58,11 +58,16 @@ fn delimiter(lines: &[&str]) -> u8 {
 /// A line's cells, less the empty ones at its end. Each line stands alone, so that a stray quote
 /// cannot swallow the next.
 fn split(line: &str, delimiter: u8) -> Result<Vec<String>> {
-    let mut builder = csv::ReaderBuilder::new();
-    builder.has_headers(false).delimiter(delimiter).buffer_capacity(256);
-    let record = builder.from_reader(line.as_bytes()).into_records().next().transpose();
-    let record =
-        record.map_err(|cause| Error::invalid_input(cause.to_string()))?.unwrap_or_default();
+    let record = match line.contains(['"', '\u{feff}']) {
+        // Making a reader takes far longer than a line does.
+        false => line.split(char::from(delimiter)).collect(),
+        true => {
+            let mut builder = csv::ReaderBuilder::new();
+            builder.has_headers(false).delimiter(delimiter).buffer_capacity(256);
+            let record = builder.from_reader(line.as_bytes()).into_records().next().transpose();
+            record.map_err(|cause| Error::invalid_input(cause.to_string()))?.unwrap_or_default()
+        }
+    };
     let bare = |cell: &str| {
         cell.trim().trim_matches(['"', '\'', '\u{201c}', '\u{201d}']).trim().to_owned()
     };
