@@ -2,8 +2,9 @@
 //!
 //! `cargo bench --bench decode -- FOLDER FORM [--profile]`, after `benches/decode/export.py FOLDER`
 //!
-//! A token's time is the host's, from making its inputs to having picked the likeliest next token
-//! from the downloaded logits. The tokens fed are the seeded ones, so that PyTorch's logits apply.
+//! A run's time is the host's, from making its inputs to having its logits in host memory. Picking is
+//! the host's search of those for the likeliest token. The tokens fed are the seeded ones, so that
+//! PyTorch's logits apply. Percentages are of the bandwidth, for the weights and caches read.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -50,26 +51,21 @@ fn main() -> Result<()> {
         }
 
         let mut decoder = Decoder::new(&session, start)?;
-        let (mut times, mut running) = (Vec::new(), Duration::ZERO);
+        let [mut running, mut whole] = [Duration::ZERO; 2];
         for (&token, &checked) in rest.iter().zip(&checked) {
             let clock = Instant::now();
             let logits = decoder.feed(&[token])?.to_host()?;
             running += clock.elapsed();
             let picked = likeliest(logits.as_slice()?);
-            times.push(clock.elapsed());
+            whole += clock.elapsed();
             ensure!(picked == checked, "two runs picked different tokens");
         }
-        let mean = times.iter().sum::<Duration>().as_secs_f64() / times.len() as f64;
         let bytes = facts.weight_bytes + facts.bytes_per_position * (prompt + facts.steps / 2);
-        times.sort();
-        println!(
-            "after {prompt} tokens: {:.0} us a token (median {}, most {}, without picking {}), {:.1}% of the bandwidth, error {error:.1e}",
-            mean * 1e6,
-            times[times.len() / 2].as_micros(),
-            times[times.len() - 1].as_micros(),
-            running.as_micros() / times.len() as u128,
-            100.0 * bytes as f64 / mean / BANDWIDTH,
-        );
+        let [run, whole] = [running, whole].map(|time| {
+            let mean = time.as_secs_f64() / facts.steps as f64;
+            format!("{:.0} us ({:.1}%)", mean * 1e6, 100.0 * bytes as f64 / mean / BANDWIDTH)
+        });
+        println!("after {prompt} tokens: {run} a run, {whole} with picking, error {error:.1e}");
         if flags == ["--profile"] {
             decoder.profile(rest[0])?;
         }

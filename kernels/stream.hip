@@ -7,7 +7,8 @@
 // A block takes under half of the shared memory. The next such kernel then fills its rings while this
 // one and the small kernels between them run.
 
-template <class Knobs, class Left, class Epilogue> struct Stream {
+// Each of `More` is the epilogue of a further product of the same rows and shape, as in a gated layer.
+template <class Knobs, class Left, class Epilogue, class... More> struct Stream {
   typedef typename Knobs::Element Element;
   typedef Pack<Element, 8> Piece;
   static constexpr int WARPS = 8, ROWS = Knobs::ROWS, UNITS = Knobs::UNITS, STEPS = Knobs::STEPS, STAGES = Knobs::STAGES;
@@ -15,7 +16,7 @@ template <class Knobs, class Left, class Epilogue> struct Stream {
   static constexpr int CHUNK_BYTES = STEPS * UNITS * WARP * sizeof(Piece);
   // A warp holds the left operand for `LEAD` chunks. With few rows, its spare lanes hold later steps.
   static constexpr int LEAD = least(Knobs::LEAD, CHUNKS), ROW_LANES = 4 * ROWS, PIECE_STEPS = WARP / ROW_LANES;
-  static constexpr int PIECES = ceil_div(STEPS, PIECE_STEPS);
+  static constexpr int PIECES = ceil_div(STEPS, PIECE_STEPS), PRODUCTS = 1 + sizeof...(More);
 
   struct alignas(16) Shared {
     Piece rings[WARPS][STAGES][STEPS][UNITS][WARP];
@@ -29,8 +30,8 @@ template <class Knobs, class Left, class Epilogue> struct Stream {
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
   const int warp = uniform_warp(), lane = threadIdx.x % WARP;
   const index_t first_row = blockIdx.y * ROWS;
-  // The block's chunks are counted through all of its tiles.
-  const int chunks = blockIdx.x < Knobs::BLOCKS ? ceil_div<int>(Knobs::TILES - blockIdx.x, Knobs::BLOCKS) * CHUNKS : 0;
+  // The block's chunks are counted through all of its tiles, and each tile's products.
+  const int chunks = blockIdx.x < Knobs::BLOCKS ? ceil_div<int>(Knobs::TILES - blockIdx.x, Knobs::BLOCKS) * PRODUCTS * CHUNKS : 0;
   const u64 policy = evict_first();
   int requested = STAGES;
   RingPlace<STAGES> place;
@@ -38,9 +39,9 @@ template <class Knobs, class Left, class Epilogue> struct Stream {
   DEVICE u32 barrier(int reader, int stage) const { return shared_address(&shared.filled[reader][stage]); }
 
   DEVICE const u8* address(int reader, int chunk) const {
-    const u32 tile = blockIdx.x + u32(chunk) / CHUNKS * Knobs::BLOCKS;
+    const u32 tile = blockIdx.x + u32(chunk) / (PRODUCTS * CHUNKS) * Knobs::BLOCKS;
     const u32 number = (tile * CHUNKS + u32(chunk) % CHUNKS) * WARPS + reader;
-    return reinterpret_cast<const u8*>(Knobs::weights(p)) + u64(number) * CHUNK_BYTES;
+    return reinterpret_cast<const u8*>(Knobs::weights(p, u32(chunk) / CHUNKS % PRODUCTS)) + u64(number) * CHUNK_BYTES;
   }
 
   DEVICE void request(int reader, int chunk, int stage) const {
@@ -124,24 +125,28 @@ template <class Knobs, class Left, class Epilogue> struct Stream {
     __syncthreads();
   }
 
+  // Each thread finishes at most one result of a tile, the same in every product.
+  template <class Own> DEVICE void finish_tile(int tile, Piece (&left)[LEAD][PIECES], bool is_first) {
+    const int own_row = threadIdx.x / COLUMNS, own_column = threadIdx.x % COLUMNS;
+    const index_t column = index_t(tile) * COLUMNS + own_column;
+    const bool has_result = own_row < ROWS && first_row + own_row < Own::rows(p) && column < Own::columns(p);
+    const auto row = Own::locate(p, 0, has_result ? first_row + own_row : 0);
+    typename Own::ColumnInputs column_inputs;
+    typename Own::PointInputs point_inputs;
+    if (has_result) column_inputs = Own::load_columns(p, 0, column), point_inputs = Own::load_points(p, row, column);
+    accumulate(left, is_first);
+    if (!has_result) return;
+    f32 product[1] = {};
+    UNROLL for (int part = 0; part < WARPS; ++part) product[0] += shared.sums[part][own_row][own_column];
+    Own::finish(p, row, column, product, column_inputs, point_inputs);
+  }
+
   DEVICE void run() {
     Piece left[LEAD][PIECES];
     UNROLL for (int chunk = 0; chunk < LEAD; ++chunk) fetch(chunk, left[chunk]);
-    // Each thread finishes at most one result of a tile.
-    const int own_row = threadIdx.x / COLUMNS, own_column = threadIdx.x % COLUMNS;
-    const bool has_row = own_row < ROWS && first_row + own_row < Epilogue::rows(p);
-    const auto row = Epilogue::locate(p, 0, has_row ? first_row + own_row : 0);
     KEEP_LOOP for (int tile = blockIdx.x; tile < Knobs::TILES; tile += Knobs::BLOCKS) {
-      const index_t column = index_t(tile) * COLUMNS + own_column;
-      const bool has_result = has_row && column < Epilogue::columns(p);
-      typename Epilogue::ColumnInputs column_inputs;
-      typename Epilogue::PointInputs point_inputs;
-      if (has_result) column_inputs = Epilogue::load_columns(p, 0, column), point_inputs = Epilogue::load_points(p, row, column);
-      accumulate(left, tile == blockIdx.x);
-      if (!has_result) continue;
-      f32 product[1] = {};
-      UNROLL for (int part = 0; part < WARPS; ++part) product[0] += shared.sums[part][own_row][own_column];
-      Epilogue::finish(p, row, column, product, column_inputs, point_inputs);
+      finish_tile<Epilogue>(tile, left, tile == blockIdx.x);
+      (finish_tile<More>(tile, left, false), ...);
     }
   }
 };

@@ -1,8 +1,9 @@
 // The stream kernel for rows that have yet to be normalised. Each block does that for itself, into
 // shared memory, which is quicker than waiting for another kernel to.
 
-template <class Knobs, class Body, class Shape, class Left, class Epilogue> DEVICE void stream_normed(const Params& p) {
-  typedef Stream<Knobs, Left, Epilogue> Block;
+template <class Knobs, class Body, class Shape, class Left, class... Epilogues>
+DEVICE void stream_normed(const Params& p) {
+  typedef Stream<Knobs, Left, Epilogues...> Block;
   launch_dependents();
   Params own = p;
   Block block{own};

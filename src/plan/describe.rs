@@ -75,10 +75,10 @@ impl Step {
     /// The arithmetic in matrix products, counting a multiply-add as two.
     pub fn flops(&self) -> Dim {
         match &self.work {
-            _ if let [.., region] = self.work.regions()
-                && region.contraction.is_some() =>
-            {
-                Dim::product(region.loops.iter().map(|each| &each.extent)) * 2
+            Work::Region(_) | Work::Together(_) => {
+                let products = self.work.regions().iter().filter(|it| it.contraction.is_some());
+                let points = |it: &Region| Dim::product(it.loops.iter().map(|each| &each.extent));
+                products.fold(Dim::ZERO, |sum, product| sum + points(product) * 2)
             }
             Work::Attention(attention) => {
                 let (q, v) = (&attention.q.shape, &attention.v.shape);

@@ -97,7 +97,7 @@ pub enum Work {
     Region(Region),
     Attention(Attention),
     Primitive(Primitive),
-    /// Pointwise regions that do not depend on each other, or a norm and the product of its rows. Only
+    /// Pointwise regions that do not depend on each other, or a norm and products of its rows. Only
     /// a target makes this, for itself.
     Together(Vec<Region>),
 }

@@ -1,5 +1,7 @@
 //! A run on the caller's device buffers, in order with the caller's streams.
 
+use std::borrow::Cow;
+
 use super::RunOptions;
 use crate::exec::{Call, Context, ParameterMap};
 use crate::target::gpu::interop::{ALIGNMENT, Exchange};
@@ -18,14 +20,14 @@ pub(super) fn run(
     }
     let source = options.stream.unwrap_or(exchange.stream());
     exchange.order(exchange.stream(), source)?;
-    let mut aligned = arguments.clone();
-    for argument in aligned.values_mut() {
+    let mut aligned = Cow::Borrowed(arguments);
+    for (name, argument) in arguments {
         if let Argument::Device(tensor) = argument
             && !is_aligned(tensor)
         {
             let copy = exchange.allocate(tensor.dtype(), tensor.shape())?;
             exchange.copy(source, tensor, &copy)?;
-            *tensor = copy;
+            aligned.to_mut().insert(name.clone(), copy.into());
         }
     }
     let gate = |own: Option<NativeStream>| match own {

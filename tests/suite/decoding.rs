@@ -3,9 +3,9 @@
 use hipwright::DType::{self, *};
 use hipwright::check::require_close;
 use hipwright::exec::{Context, Executable, ParameterMap};
-use hipwright::ir::{Builder, Dim, Op, Program, ReduceKind, Type, Value};
+use hipwright::ir::{Builder, Dim, Op, Program, ReduceKind, Symbol, Type, Value};
 use hipwright::session::{RunOptions, Session};
-use hipwright::target::{Argument, DeviceTensor, Target};
+use hipwright::target::{Argument, CompileOptions, DeviceTensor, Target};
 use hipwright::tensor::Scalar;
 use hipwright::{Result, Tensor};
 
@@ -65,17 +65,21 @@ const SHARED: usize = 2;
 const WIDTH: usize = 16;
 const HIDDEN: usize = HEADS * WIDTH;
 
-/// A layer of a Llama, with its rotation and its caches written as exporters write them.
-fn decoder() -> Result<Program> {
+/// A layer of a Llama, with its rotation and its caches written as exporters write them. With
+/// `crosses`, each column of its gate meets another column of the other product.
+fn decoder(crosses: bool) -> Result<Program> {
     let case = Case::new();
     let (b, [batch, new, past]) = (&case.b, ["batch", "new", "past"].map(Dim::symbol));
     let x = b.parameter("x", Type::new(F16, [batch.clone(), new, HIDDEN.into()]))?;
     let cache = Type::new(F16, [batch, SHARED.into(), past, WIDTH.into()]);
     let pasts = [b.parameter("keys", cache.clone())?, b.parameter("values", cache)?];
     let linear = |x, columns| b.matmul(x, b.mul(case.weight(F16, &[HIDDEN, columns]), 0.125));
-    let wide = b.widen(x)?;
-    let spread = b.sqrt(b.add(b.mean(b.mul(wide, wide), &[2]), 1e-5));
-    let normal = b.mul(b.cast(b.div(wide, spread), F16), case.weight(F16, &[HIDDEN]))?;
+    let norm = |x: Value| {
+        let wide = b.widen(x)?;
+        let spread = b.sqrt(b.add(b.mean(b.mul(wide, wide), &[2]), 1e-5));
+        b.mul(b.cast(b.div(wide, spread), F16), case.weight(F16, &[HIDDEN]))
+    };
+    let normal = norm(x)?;
     let project = |heads| b.move_axis(b.split_axis(linear(normal, heads * WIDTH), 2, heads), 2, 1);
     let turn = |x: Value| {
         let [low, high] = b.chunks(x, 3)?;
@@ -85,6 +89,10 @@ fn decoder() -> Result<Program> {
     let values = b.concat(&[pasts[1], project(SHARED)?], 2)?;
     let mixed = attend(b, turn(project(HEADS)?)?, [keys, values], None)?;
     let y = b.add(x, linear(b.merge(b.move_axis(mixed, 1, 2), 2..4)?, HIDDEN))?;
+    let normal = norm(y)?;
+    let gate = linear(normal, 6 * HIDDEN)?;
+    let gate = if crosses { b.reverse(gate, 2)? } else { gate };
+    let y = b.mul(b.mul(gate, b.sigmoid(gate)), b.mul(linear(normal, 6 * HIDDEN), 0.25))?;
     Ok(case.b.finish(vec![y, keys, values]).into())
 }
 
@@ -114,7 +122,7 @@ struct Decoding {
 
 impl Decoding {
     fn new() -> Self {
-        let program = decoder().unwrap();
+        let program = decoder(false).unwrap();
         let compile =
             |target| Executable::compile(&program, target, &Default::default())?.context();
         let contexts = [Target::Gpu, Target::Ref].map(|target| compile(target).unwrap());
@@ -216,7 +224,7 @@ fn a_layer_takes_few_launches_and_copies_no_cache() {
         let steps = decoding.contexts[0].executable().steps();
         let profile = decoding.contexts[0].profile(&arguments).unwrap();
         let launched = profile.iter().filter(|it| it.bytes > 0).map(|it| &*steps[it.step].name);
-        assert_eq!(Vec::from_iter(launched), ["gemm", "pointwise", "attention", "gemm"]);
+        assert_eq!(Vec::from_iter(launched), ["gemm", "pointwise", "attention", "gemm", "gemm"]);
     });
 }
 
@@ -296,5 +304,18 @@ fn slots_from_data_are_written_in_a_growing_or_a_shared_buffer() {
 fn slots_that_may_repeat_stay_a_scatter() {
     on_each(NVIDIA, || {
         assert!(compile(&insertion(0).unwrap(), Target::Gpu, "").to_string().contains("scatter"));
+    });
+}
+
+#[test]
+fn a_product_that_needs_other_columns_of_its_sibling_has_its_own_launch() {
+    on_each(NVIDIA, || {
+        let (batch, new) = (Symbol::new("batch"), Symbol::new("new"));
+        let expected_sizes = [(batch, 1), (new, 1)].into();
+        let options = CompileOptions { expected_sizes, ..Default::default() };
+        let steps =
+            Executable::compile(&decoder(true).unwrap(), Target::Gpu, &options).unwrap().steps();
+        assert!(steps.iter().all(|step| step.text.matches("n=384").count() < 2), "{steps:?}");
+        assert_eq!(steps.iter().filter(|step| step.text.contains("n=384")).count(), 2);
     });
 }

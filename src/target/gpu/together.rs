@@ -14,6 +14,12 @@ pub fn join(plan: &mut Plan, device: &DeviceFacts) {
             (Work::Region(norm), Work::Region(product)) if product.contraction.is_some() => {
                 families::takes_norm(device, plan, norm, product)
             }
+            (Work::Together(regions), Work::Region(second))
+                if let [_, first] = &regions[..]
+                    && first.contraction.is_some() =>
+            {
+                families::takes_second(first, second)
+            }
             _ => run_side_by_side(plan, last, &step),
         };
         match joined.last_mut().filter(fits) {

@@ -32,6 +32,16 @@ pub fn epilogue_lanes(region: &Region, limit: usize) -> usize {
 /// `merged(Row)` and `written(Row)` then give a row's parts, `finish` takes the row's
 /// `statistics(sum, deviations)` as well, and it returns the values whose moments are wanted.
 pub fn define_epilogue(source: &mut Source, region: &Region, acc: DType, lane_limit: usize) {
+    define_named_epilogue(source, "Epilogue", region, acc, lane_limit);
+}
+
+pub fn define_named_epilogue(
+    source: &mut Source,
+    name: &str,
+    region: &Region,
+    acc: DType,
+    lane_limit: usize,
+) {
     let [batch, rows, columns] = [Role::Batch, Role::Row, Role::Column]
         .map(|role| region.loops_of(role).collect::<Vec<_>>());
     let lanes = Lanes::along(region, &columns, lane_limit);
@@ -88,7 +98,7 @@ pub fn define_epilogue(source: &mut Source, region: &Region, acc: DType, lane_li
             &moments.stores(&mut printer, region),
         ),
     ];
-    printer.finish("Epilogue", &members.concat());
+    printer.finish(name, &members.concat());
 }
 
 fn visits(printer: &mut Printer, region: &Region, loads: &[ExprId]) -> String {

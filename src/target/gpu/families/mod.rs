@@ -17,7 +17,7 @@ pub(super) use attention::has_kernel as has_attention_kernel;
 pub(super) use cores::Core;
 pub use cores::trial::kernel as core_trial;
 pub(super) use packed::has_kernel as has_packed_kernel;
-pub(super) use stream::takes_norm;
+pub(super) use stream::{takes_norm, takes_second};
 
 use super::codegen::{Candidate, Machine, Printer, Problem, Solution, function};
 use super::driver::DeviceFacts;
@@ -40,11 +40,8 @@ pub fn candidates<'a>(problem: &'a Problem) -> Result<Vec<Candidate<'a>>> {
         Work::Region(region) if region.contraction.is_some() => products(problem, region)?,
         Work::Region(region) if has_reduced_loops(region) => reduce::candidates(problem, region)?,
         Work::Region(region) => pointwise::candidates(problem, region),
-        Work::Together(regions)
-            if let [norm, product] = &regions[..]
-                && product.contraction.is_some() =>
-        {
-            normed_products(problem, norm, product)?
+        Work::Together(regions) if regions[1].contraction.is_some() => {
+            normed_products(problem, &regions[0], &regions[1..])?
         }
         Work::Together(regions) => vec![pointwise::together(problem, regions)],
         Work::Attention(attention) => attention::candidates(problem, attention),
@@ -63,7 +60,8 @@ fn products<'a>(problem: &'a Problem, region: &'a Region) -> Result<Vec<Candidat
     extend_as_reserves(&mut all, cores::contraction::candidates(problem, region));
     all.extend(contraction::candidates(problem, region)?);
     all.extend(deep::candidates(problem, region)?);
-    let mut streams = stream::candidates(problem, region, None);
+    let mut streams =
+        Vec::from_iter(stream::candidate(problem, None, std::slice::from_ref(region)));
     match stream::prevails(problem, region) {
         true => extend_as_reserves(&mut streams, all),
         false => streams.extend(all),
@@ -71,20 +69,33 @@ fn products<'a>(problem: &'a Problem, region: &'a Region) -> Result<Vec<Candidat
     Ok(streams)
 }
 
-/// One kernel for both where the rows are few enough, and otherwise one for each.
+/// One kernel for all where the rows are few enough, and otherwise one for each.
 fn normed_products<'a>(
     problem: &'a Problem,
     norm: &'a Region,
-    product: &'a Region,
+    regions: &'a [Region],
 ) -> Result<Vec<Candidate<'a>>> {
-    let after_norm = |Candidate { name, microseconds, build, is_relaunch }: Candidate<'a>| {
-        let both = move |solution: &mut Solution| {
-            solution.run(norm.clone()).and_then(|()| build(solution))
+    let mut seconds = regions.get(1).map_or(Ok(Vec::new()), |second| products(problem, second))?;
+    let apart = |first: Candidate<'a>| {
+        // The products have one shape, and so take the same kernel where they can.
+        let alike =
+            seconds.iter().position(|it| it.name == first.name).map(|at| seconds.swap_remove(at));
+        let build = move |solution: &mut Solution| {
+            solution.run(norm.clone())?;
+            (first.build)(solution)?;
+            match &alike {
+                Some(second) => (second.build)(solution),
+                None => regions[1..].iter().try_for_each(|second| solution.run(second.clone())),
+            }
         };
-        Candidate { is_relaunch, ..Candidate::new(name, microseconds, both) }
+        let microseconds = first.microseconds * regions.len() as f64;
+        Candidate {
+            is_relaunch: first.is_relaunch,
+            ..Candidate::new(first.name, microseconds, build)
+        }
     };
-    let mut all = stream::candidates(problem, product, Some(norm));
-    extend_as_reserves(&mut all, products(problem, product)?.into_iter().map(after_norm).collect());
+    let mut all = Vec::from_iter(stream::candidate(problem, Some(norm), regions));
+    extend_as_reserves(&mut all, products(problem, &regions[0])?.into_iter().map(apart).collect());
     Ok(all)
 }
 

@@ -9,7 +9,8 @@ use crate::plan::{
     Store, Typed,
 };
 use crate::target::gpu::codegen::{
-    Candidate, Entry, Lanes, Problem, Solution, Source, define_epilogue, function, stored_type,
+    Candidate, Entry, Lanes, Problem, Solution, Source, define_named_epilogue, function,
+    stored_type,
 };
 use crate::target::gpu::driver::DeviceFacts;
 use crate::{DType, Result};
@@ -30,10 +31,11 @@ const PIECE: usize = 8;
 /// The bytes of one warp's ring, and the most stages in it.
 const RING_BYTES: usize = 12 << 10;
 const MOST_STAGES: usize = 4;
-/// How many chunks beyond each ring a waiting block asks the L2 cache for, and at what pace: two thirds
-/// of its share of an H100's bandwidth.
-const AHEAD: usize = 3;
-const BYTES_PER_NANOSECOND: usize = 16;
+/// How many chunks beyond each ring a block that normalises asks the L2 cache for. It has small kernels
+/// before it, which leave the memory idle; if others asked too, they would evict one another's.
+const AHEAD: usize = 6;
+/// The pace of a waiting block: three quarters of its share of an H100's bandwidth.
+const BYTES_PER_NANOSECOND: usize = 18;
 /// From this many weights on, a product's time is that of reading them.
 const LARGE: usize = 1 << 20;
 
@@ -118,6 +120,21 @@ pub fn takes_norm(device: &DeviceFacts, plan: &Plan, norm: &Region, product: &Re
         && is_row_major(product, &left.access)
 }
 
+/// Whether the kernel for a product can go on to another of the same rows. That may use the first one's
+/// results only where it has its own, since one thread then makes both.
+pub fn takes_second(first: &Region, second: &Region) -> bool {
+    let (Some(own), Some(other)) = (&first.contraction, &second.contraction) else { return false };
+    let is_ready = |load: &Load| {
+        let mut made =
+            first.stores.iter().filter(|store| store.access.buffer == load.access.buffer);
+        made.all(|store| store.access == load.access && load.lookups.is_empty())
+    };
+    first.loops == second.loops
+        && own.left == other.left
+        && second.loads().filter(|load| load.access.buffer == own.left.access.buffer).count() == 1
+        && second.loads().all(is_ready)
+}
+
 fn has_few_rows(problem: &Problem, region: &Region) -> bool {
     problem.likely(&region.extent(Role::Row)) <= FEW_ROWS as f64
 }
@@ -126,24 +143,20 @@ fn takes_weights(device: &DeviceFacts, dtype: DType) -> bool {
     is_hopper_type(device, dtype) && dtype.size() == 2
 }
 
-/// With `norm`, those that carry it out too.
-pub fn candidates<'a>(
+/// For products that [`takes_second`] joins, if there are two. With `norm`, it carries that out too.
+pub fn candidate<'a>(
     problem: &Problem,
-    region: &'a Region,
     norm: Option<&'a Region>,
-) -> Vec<Candidate<'a>> {
-    if norm.is_some() && !has_few_rows(problem, region) {
-        return Vec::new();
-    }
-    let (Some(operands), Some(cut)) = (&region.contraction, cut(problem, region)) else {
-        return Vec::new();
-    };
-    let bytes = (cut.share() * cut.chunk_bytes() * WARPS) as f64;
-    let microseconds = 1.5 + bytes / 24e3;
+    products: &'a [Region],
+) -> Option<Candidate<'a>> {
+    let cuts: Vec<_> =
+        products.iter().map(|product| cut(problem, product)).collect::<Option<_>>()?;
+    let cut = *cuts.first().filter(|_| norm.is_none() || has_few_rows(problem, &products[0]))?;
+    let bytes = (products.len() * cut.share() * cut.chunk_bytes() * WARPS) as f64;
     let name = NAME.to_owned() + if norm.is_some() { " normed" } else { "" };
-    vec![Candidate::new(name, microseconds, move |solution| {
-        build(solution, (region, operands), norm, cut)
-    })]
+    Some(Candidate::new(name, 1.5 + bytes / 24e3, move |solution| {
+        build(solution, norm, products, cut)
+    }))
 }
 
 /// Nothing for a product that the kernel does not take.
@@ -169,34 +182,41 @@ fn strides(region: &Region, right: &Load) -> Option<[Dim; 2]> {
     Some([stride(Role::Reduced)?, stride(Role::Column)?])
 }
 
+fn operands(product: &Region) -> &Contraction {
+    product.contraction.as_ref().expect("only products have a cut")
+}
+
 fn build(
     solution: &mut Solution,
-    (region, Contraction { left, right }): (&Region, &Contraction),
     norm: Option<&Region>,
+    products: &[Region],
     cut: Cut,
 ) -> Result<()> {
-    let packed = pack(solution, region, right, cut)?;
+    let (region, left) = (&products[0], &operands(&products[0]).left);
+    let packed = products.iter().map(|product| pack(solution, product, cut));
+    let packed: Vec<_> = packed.collect::<Result<_>>()?;
     let files: &[_] = if norm.is_some() {
         &[HEADER, SKELETON, reduce::SKELETON, NORMING]
     } else {
         &[HEADER, SKELETON]
     };
     let mut source = Source::new(&solution.problem, files);
-    let element = stored_type(solution.problem.buffers[packed].dtype);
-    let weights = format!("return {};", source.read(packed));
-    let mut members =
-        format!("typedef {element} Element;\n") + &function("auto", "weights", "", &weights);
+    let element = stored_type(solution.problem.buffers[packed[0]].dtype);
+    let weights = [0, packed.len() - 1].map(|at| source.read(packed[at]));
+    let weights = format!("return product == 0 ? {} : {};", weights[0], weights[1]);
+    let mut members = format!("typedef {element} Element;\n")
+        + &function("auto", "weights", "u32 product", &weights);
     let (rows, lead) = match has_few_rows(&solution.problem, region) {
         true => (FEW_ROWS, if norm.is_some() { 1 } else { cut.stages() }),
         false => (MOST_ROWS, 4 / cut.steps),
     };
-    let (mut held_bytes, mut call) = (0, "stream<Knobs, Left, Epilogue>(p)");
+    let (mut held_bytes, mut call) = (0, "stream<Knobs");
     if let Some(norm) = norm {
         let pointer = source.write(left.access.buffer);
         members += &format!("static DEVICE auto& normalised(Params& p) {{ return {pointer}; }}\n");
         reduce::define_for_block(&mut source, norm, WARPS * 32);
         held_bytes = 2 * rows * cut.depth;
-        call = "stream_normed<Knobs, Body, Shape, Left, Epilogue>(p)";
+        call = "stream_normed<Knobs, Body, Shape";
     }
     source.define_with_constants(
         "Knobs",
@@ -209,14 +229,18 @@ fn build(
             ("STAGES", &cut.stages()),
             ("LEAD", &lead),
             ("BLOCKS", &cut.blocks),
-            ("AHEAD", &AHEAD),
+            ("AHEAD", &norm.map_or(0, |_| AHEAD)),
             ("BYTES_PER_NANOSECOND", &BYTES_PER_NANOSECOND),
             ("SHARED_BYTES", &cut.shared_bytes(rows)),
         ],
         &members,
     );
     define_operand(&mut source, region, "Left", left, Role::Row, Fetch::AlongDepth);
-    define_epilogue(&mut source, region, DType::F32, 1);
+    let epilogues = &["Epilogue", "SecondEpilogue"][..products.len()];
+    for (name, product) in epilogues.iter().zip(products) {
+        define_named_epilogue(&mut source, name, product, DType::F32, 1);
+    }
+    let call = format!("{call}, Left, {}>(p)", epilogues.join(", "));
     let kernel = source.finish(Entry {
         grid: [
             solution.problem.device.multiprocessors.into(),
@@ -233,7 +257,8 @@ fn build(
 }
 
 /// Copies the weights into the kernel's order, with zeros past their ends.
-fn pack(solution: &mut Solution, region: &Region, right: &Load, cut: Cut) -> Result<BufferId> {
+fn pack(solution: &mut Solution, region: &Region, cut: Cut) -> Result<BufferId> {
+    let right = &operands(region).right;
     // Each loop's extent, and how far it moves along the depth and along the columns.
     let nest = [
         (cut.tiles(), [0, cut.units * UNIT]),
