@@ -32,3 +32,15 @@ template <class Operand, class Packing> DEVICE void hopper_pack(const Params& p)
   if constexpr (Packing::PLANES == 2) store_planes<Packing::FINELY>(to, to + lines * (CHUNKS * CHUNK), values);
   else store<CHUNK>(to, pack<Element>(values));
 }
+
+// Gives weights that were packed with one plane both of theirs.
+template <class Splitting> DEVICE void hopper_split(const Params& p) {
+  constexpr i64 PLANE = Splitting::PLANE;
+  launch_dependents();
+  const i64 first = (i64(blockIdx.x) * blockDim.x + threadIdx.x) * 4;
+  const auto packed = load<4, 4>(Splitting::source(p) + least<i64>(first, Splitting::ELEMENTS - 4));
+  const f32 values[4] = {packed[0], packed[1], packed[2], packed[3]};
+  wait_for_inputs();
+  f32* const to = Splitting::destination(p) + first + first / PLANE * PLANE;
+  if (first < Splitting::ELEMENTS) store_planes<Splitting::FINELY>(to, to + PLANE, values);
+}

@@ -80,7 +80,7 @@ fn f32_is_split_in_the_kernel_however_it_lies() {
 
         let c = Case { lengths: &[3, 70], ..Case::new() };
         let y = linear(&c, c.input(F32, [Dim::symbol("n"), 776.into()]), [776, 344]);
-        c.check(&["splitting"], vec![y]);
+        c.check(&["splitting", "128x128"], vec![y]);
     });
 }
 

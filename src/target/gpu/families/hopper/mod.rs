@@ -71,7 +71,9 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Vec<Candidate<'a
     };
 
     let is_split = dtype == DType::F32 && !is_truncated(problem, &contraction.right);
-    let left = Operand { region, load: &contraction.left, lines: Role::Row, dtype, is_split };
+    let is_fine = is_split && operands::deserves_fine_split(problem, region, &contraction.right);
+    let left =
+        Operand { region, load: &contraction.left, lines: Role::Row, dtype, is_split, is_fine };
     let right = Operand { load: &contraction.right, lines: Role::Column, ..left };
     let gathers = left.as_matrices().is_none() && left.can_gather();
     let by_route = |route| {
@@ -111,7 +113,7 @@ fn workload(
         epilogue_bytes: (cost::accesses(region).map(bytes).sum::<f64>() - operand_bytes)
             / (batches * rows * columns) as f64,
         operand_bytes: operand_bytes + second_plane,
-        is_split_finely: left.is_split_finely(),
+        is_split_finely: left.is_fine,
         has_panels: route == Route::AsItLies && right.lies_as_panels(),
         has_left_panels: !gathers && left.lies_as_panels(),
         shares_weights: region.extent(Role::Row).constant().is_none(),

@@ -5,7 +5,8 @@ use super::{HEADER, LEAST_RUN, ROW_BYTES};
 use crate::ir::Dim;
 use crate::plan::{BufferId, Load, Region, Role};
 use crate::target::gpu::codegen::{
-    Entry, Lanes, Loops, Printer, Solution, Source, function, power_of_two_factor, stored_type,
+    Entry, Lanes, Loops, Printer, Problem, Solution, Source, function, power_of_two_factor,
+    stored_type,
 };
 use crate::target::gpu::driver::{Swizzle, TensorMapLayout};
 use crate::target::gpu::families::{POINT, chunks};
@@ -14,6 +15,7 @@ use crate::{DType, Result};
 const PACK: &str = include_str!("../../../../../kernels/hopper_contraction/pack.hip");
 /// From 768 terms on, summing in f32 errs as much as the quicker split does.
 const LONGEST_FINE_SUM: usize = 767;
+const MOST_THIN_ROWS: usize = 128;
 /// So few rows would load as panels of mostly zeros, which over this depth costs more than a pack.
 const MOST_REPACKED_ROWS: usize = 32;
 const LEAST_REPACKED_DEPTH: i64 = 2048;
@@ -30,6 +32,16 @@ pub struct Operand<'a> {
     pub dtype: DType,
     /// Whether it is f32 that must keep its accuracy.
     pub is_split: bool,
+    /// Whether its corrections are then in tf32, not bf16.
+    pub is_fine: bool,
+}
+
+/// Whether bf16 corrections would be a sum's main error, or nearly so where finer ones cost little.
+pub fn deserves_fine_split(problem: &Problem, region: &Region, right: &Load) -> bool {
+    let is_thin = !problem.buffers[right.access.buffer].is_constant
+        && region.extent(Role::Row).at_most(&MOST_THIN_ROWS.into());
+    let longest = if is_thin { 2 * LONGEST_FINE_SUM } else { LONGEST_FINE_SUM };
+    region.extent(Role::Reduced).at_most(&longest.into())
 }
 
 /// `[batch][line][depth]` with contiguous depth, as the copy engine takes it.
@@ -77,11 +89,6 @@ impl Operand<'_> {
 
     fn depth(&self) -> Dim {
         self.region.extent(Role::Reduced)
-    }
-
-    /// Whether f32 is split for a sum so short that bf16 corrections would be its main error.
-    pub fn is_split_finely(&self) -> bool {
-        self.dtype == DType::F32 && self.depth().at_most(&LONGEST_FINE_SUM.into())
     }
 
     /// Long lines are padded to whole stages, which the copy engine then reads as whole cache lines.
@@ -162,12 +169,17 @@ impl Operand<'_> {
 
     /// Adds the kernel of `pack.hip`, and gives what it writes.
     pub fn pack(&self, solution: &mut Solution, run: usize, route: Route) -> Result<Matrices> {
+        let is_weight = solution.problem.buffers[self.load.access.buffer].is_constant;
+        if route == Route::SplitInEachRun && is_weight {
+            let whole = self.pack(solution, run, Route::Packed)?;
+            return Ok(self.split(solution, whole));
+        }
         let planes = if self.is_split && route.is_split_ahead() { 2 } else { 1 };
         let (depth, batches, lines) =
             (self.padded_depth(), self.region.extent(Role::Batch), self.region.extent(self.lines));
         let lines = if run > LEAST_RUN { lines.ceil_div(4 * run) * (4 * run) } else { lines };
         let buffer = solution.scratch(self.dtype, &batches * planes * &lines * &depth);
-        let add_kernel = |solution: &mut Solution| {
+        solution.prepare_with(|solution| {
             let problem = &solution.problem;
             let step = |role| {
                 self.loops(role)
@@ -217,7 +229,7 @@ impl Operand<'_> {
                     ("PADDED_DEPTH", &depth),
                     ("RUN", &run),
                     ("PLANES", &planes),
-                    ("FINELY", &self.is_split_finely()),
+                    ("FINELY", &self.is_fine),
                     ("LINES_ARE_CLOSER", &lines_are_closer),
                 ],
                 &members,
@@ -231,11 +243,7 @@ impl Operand<'_> {
             ));
             solution.kernels.push(kernel);
             Ok(())
-        };
-        match route {
-            Route::SplitInEachRun => add_kernel(solution)?,
-            _ => solution.prepare_with(add_kernel)?,
-        }
+        })?;
         let strides = [depth.clone(), &lines * &depth];
         Ok(Matrices {
             buffer,
@@ -244,5 +252,32 @@ impl Operand<'_> {
             sizes: [depth, lines, batches * planes],
             strides,
         })
+    }
+
+    /// Adds a kernel that splits packed weights, in each run.
+    fn split(&self, solution: &mut Solution, whole: Matrices) -> Matrices {
+        let ([depth, lines, batches], plane) = (whole.sizes.clone(), &whole.strides[1]);
+        let elements = plane * &batches;
+        let buffer = solution.scratch(self.dtype, &elements * 2);
+        let mut source = Source::new(&solution.problem, &[HEADER, PACK]);
+        let members =
+            function("const f32*", "source", "", &format!("return {};", source.read(whole.buffer)))
+                + &function(
+                    "f32*",
+                    "destination",
+                    "",
+                    &format!("return {};", source.write(buffer)),
+                );
+        source.define_with_constants(
+            "Splitting",
+            &[("PLANE", plane), ("ELEMENTS", &elements), ("FINELY", &self.is_fine)],
+            &members,
+        );
+        let blocks = elements.ceil_div(self.chunk() * PACK_THREADS);
+        let entry =
+            Entry::new("hopper_split_kernel", "hopper_split<Splitting>(p)", blocks, PACK_THREADS);
+        let kernel = source.finish(entry);
+        solution.kernels.push(kernel);
+        Matrices { buffer, sizes: [depth, lines, batches * 2], ..whole }
     }
 }

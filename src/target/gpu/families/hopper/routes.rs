@@ -26,15 +26,16 @@ impl Route {
         let bytes = cost::footprint(problem, right.region, &right.load.access);
         let is_weight = problem.buffers[right.load.access.buffer].is_constant;
         let lies_well = !is_weight && right.as_it_lies().is_some();
-        // Buckets of sizes share one copy of the weights, so they must agree on its form.
-        let has_buckets = right.region.extent(Role::Row).constant().is_none();
+        let is_fixed = [Role::Batch, Role::Column].map(|role| right.region.extent(role).constant());
         match (right.is_split, is_weight) {
             (false, _) => vec![if lies_well { Self::AsItLies } else { Self::Packed }],
             (true, false) if lies_well => vec![Self::AsItLies, Self::SplitInEachRun],
             (true, false) => vec![Self::Packed, Self::SplitInEachRun],
             // Threads that gather leave too few registers for more that split.
             (true, true) if gathers || bytes <= SMALL_WEIGHT_BYTES => vec![Self::SplitAtLoad],
-            (true, true) if has_buckets || bytes > WORKSPACE_WEIGHT_BYTES => vec![Self::Packed],
+            (true, true) if is_fixed.contains(&None) || bytes > WORKSPACE_WEIGHT_BYTES => {
+                vec![Self::Packed]
+            }
             (true, true) => vec![Self::Packed, Self::SplitInEachRun],
         }
     }

@@ -354,7 +354,7 @@ impl Tiling {
             false => rows / 64.0 * (2.0 * columns).max(64.0 + 1.25 * columns),
         };
         // The splitters share schedulers and shared memory with the consumers.
-        let products = products + if work.splits_right { columns } else { 0.0 };
+        let products = products + if work.splits_right { 2.0 * columns } else { 0.0 };
         let splitting = if work.splits_right { (100.0 + 4.0 * columns) / together } else { 0.0 };
         let gathering = if work.gathers { (100.0 + 1.5 * rows) / together } else { 0.0 };
         // In a grid that fits once, the weights that fit are there before the kernel's turn comes.
