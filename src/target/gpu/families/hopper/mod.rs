@@ -1,5 +1,6 @@
 //! Contractions on Hopper's matrix cores: `kernels/hopper_contraction/`.
 
+mod estimate;
 mod operands;
 mod routes;
 mod tiling;
