@@ -107,6 +107,8 @@ def main() -> int:
                 copies[name] = peers.copy_ms(moved_bytes(case, outputs))
             del peer
         flags = [f"--{args.target}", f"--threads={args.threads}", f"--time={peers.RUNS}"]
+        # While a GPU is timed, the host can read and check other cases.
+        flags.append(f"--jobs={4 if on_gpu else 1}")
         done = subprocess.run(
             [args.binary.resolve(), "test", ".", *flags],
             cwd=scratch,

@@ -119,6 +119,10 @@ fn transposes_through_a_tile() {
         let outputs = vec![sum, turned(I8), turned(F64)];
         case.check(&["transpose 64x64"], outputs);
 
+        let case = Case::new();
+        let outputs = vec![case.b.transpose(case.input(F16, [3, 2, 1040]))];
+        case.check(&["transpose 2048x2", "transpose 512x2"], outputs);
+
         let case = Case { integer_limit: 6, ..Case::new() };
         let (b, image) = (&case.b, case.input(F32, [12, 6, 7]));
         let places =
@@ -206,7 +210,7 @@ pub fn depthwise_convolutions_and_pooling() {
                 b.max(b.add(filtered.unwrap(), case.weight(F16, &[16, 1, 1])).unwrap(), 0.0),
                 pooled,
             ];
-            case.check(&["across lanes=8", "jam=3", "along"], outputs);
+            case.check(&["across lanes=8", "jam=3", "along", "turned"], outputs);
         }
     });
 }

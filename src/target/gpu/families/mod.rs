@@ -12,6 +12,7 @@ mod primitive;
 mod reduce;
 mod stream;
 mod transpose;
+mod turned;
 
 pub(super) use attention::has_kernel as has_attention_kernel;
 pub(super) use cores::Core;
@@ -38,7 +39,11 @@ pub fn candidates<'a>(problem: &'a Problem) -> Result<Vec<Candidate<'a>>> {
             hopper::candidates(problem, region)
         }
         Work::Region(region) if region.contraction.is_some() => products(problem, region)?,
-        Work::Region(region) if has_reduced_loops(region) => reduce::candidates(problem, region)?,
+        Work::Region(region) if has_reduced_loops(region) => {
+            let mut all = reduce::candidates(problem, region)?;
+            all.extend(turned::candidate(problem, region));
+            all
+        }
         Work::Region(region) => pointwise::candidates(problem, region),
         Work::Together(regions) if regions[1].contraction.is_some() => {
             normed_products(problem, &regions[0], &regions[1..])?

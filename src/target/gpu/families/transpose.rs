@@ -39,7 +39,7 @@ pub fn candidates<'a>(
     }
     let candidate = |(points, lanes): (usize, [Lanes; 2])| {
         let columns = (likely(&loops.columns) as usize)
-            .clamp(lanes[1].count.max(4), points.isqrt())
+            .clamp(lanes[1].count.max(2), points.isqrt())
             .next_power_of_two();
         let (rows, each) = (points / columns, (points / THREADS) as f64);
         let packed = cost::instructions(problem, region, lanes[1], |id| !staged.contains(&id));
