@@ -120,3 +120,23 @@ fn counted_loops_go_in_batches() {
         case.check(&["pointwise"], outputs);
     });
 }
+
+#[test]
+fn records_of_64_bits() {
+    on_each(NVIDIA, || {
+        let case = Case { lengths: &[9], expected: Some(1 << 31), integer_limit: 3, ..Case::new() };
+        let (b, n) = (&case.b, Dim::symbol("n"));
+        let (x, places) = (case.input(F32, [&n]), case.input(I64, [&n]));
+        let scatter = |combine| b.instruction(Op::Scatter { axis: 0, combine }, &[x, x, places]);
+        let boxes = case.input(F32, [Dim::ONE, n.clone(), 4.into()]);
+        let lists =
+            [Ok(boxes), b.along(x, 2, 3), b.scalar(Scalar::new(0.1_f32))].map(Result::unwrap);
+        let outputs = vec![
+            Ok(b.sort(x, 0, true).unwrap()[1]),
+            scatter(None),
+            scatter(Some(Sum)),
+            b.instruction(Op::Suppress { count: n }, &lists),
+        ];
+        case.check(&["sort"], outputs);
+    });
+}
