@@ -180,7 +180,7 @@ class Upscaler(nn.Module):
         return self.leave(features + self.join(hidden))
 
 
-MODELS = {"unet": UNet, "vae": Decoder, "upscaler": Upscaler}
+MODELS: dict[str, type[nn.Module]] = {"unet": UNet, "vae": Decoder, "upscaler": Upscaler}
 
 
 def inputs(name: str, batch: int, side: int) -> dict[str, Tensor]:
