@@ -187,7 +187,7 @@ impl<'p, 'a, D: Machine> Field<'p, 'a, D> {
         format!("{} {}", self.problem.device.architecture(), self.description)
     }
 
-    /// The candidates to try: by default about `share`.
+    /// The candidates to try: by default `share` at most.
     fn shortlist(&self, tuning: Tuning, share: usize, failed: &[usize]) -> Vec<usize> {
         let mut all: Vec<_> = (0..self.legal).filter(|at| !failed.contains(at)).collect();
         if all.is_empty() {
@@ -204,15 +204,7 @@ impl<'p, 'a, D: Machine> Field<'p, 'a, D> {
             tuning.is_timed() && share > 1 && compiled <= share && candidate.microseconds <= limit
         });
         let count = close.count();
-        // Engines' estimates err in different ways, so the best of each that comes close is tried.
-        for at in all.split_off(count.max(1)) {
-            let Candidate { name, microseconds, .. } = &self.candidates[at];
-            let is_rival =
-                |&tried: &usize| engine_of(&self.candidates[tried].name) != engine_of(name);
-            if count > 1 && *microseconds <= limit && all.iter().all(is_rival) {
-                all.push(at);
-            }
-        }
+        all.truncate(count.max(1));
         all
     }
 
