@@ -52,6 +52,28 @@ template <int STAGES> struct Turn : RingPlace<STAGES> {
   }
 };
 
+// Left alone, warpgroups fall into step, and the matrix cores idle while all take exponentials.
+// So they take them in turns, passing a baton round through hardware barriers.
+template <int GROUPS> struct GroupBaton {
+  static constexpr u32 FIRST_BARRIER = 8, THREADS = 2 * WARPGROUP;
+  u32 group;
+
+  DEVICE void start() const {
+    if (GROUPS > 1 && group == GROUPS - 1) named_arrive(FIRST_BARRIER, THREADS);
+  }
+  DEVICE void take() const {
+    if (GROUPS > 1) named_sync(FIRST_BARRIER + group, THREADS);
+  }
+  // Weights never add up to -1, but asking keeps the assembler from passing before they are known.
+  DEVICE void pass_after(const f32 (&sums)[4]) const {
+    const bool never = reinterpret<u32>(sums[0] + sums[1] + (sums[2] + sums[3])) == reinterpret<u32>(-1.0f);
+    if (GROUPS > 1) named_arrive(FIRST_BARRIER + (group + 1) % GROUPS + never, THREADS);
+  }
+  DEVICE void finish() const {
+    if (group == 0) take();
+  }
+};
+
 // The two products for 16-bit floats, straight from the rings.
 template <class Element, class Config> struct HalfProducts {
   typedef Panels<Element, Config::ROWS, Config::KEY_WIDTH> Queries;

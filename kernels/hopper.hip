@@ -342,27 +342,3 @@ template <bool FINELY> DEVICE void store_planes(f32* head_plane, f32* correction
   store<4>(head_plane, pack<f32>(heads));
   store<4>(correction_plane, pack<f32>(corrections));
 }
-
-// Left alone, warpgroups fall into step, and the matrix cores idle while all do their other work.
-// So they take turns, passing a baton round through hardware barriers.
-template <int GROUPS> struct GroupBaton {
-  static constexpr u32 FIRST_BARRIER = 8, THREADS = 2 * WARPGROUP;
-  u32 group;
-
-  DEVICE void start() const {
-    if (GROUPS > 1 && group == GROUPS - 1) named_arrive(FIRST_BARRIER, THREADS);
-  }
-  DEVICE void take() const {
-    if (GROUPS > 1) named_sync(FIRST_BARRIER + group, THREADS);
-  }
-  DEVICE void pass(bool never = false) const {
-    if (GROUPS > 1) named_arrive(FIRST_BARRIER + (group + 1) % GROUPS + never, THREADS);
-  }
-  // Weights never add up to -1, but asking keeps the assembler from passing before they are known.
-  DEVICE void pass_after(const f32 (&sums)[4]) const {
-    pass(reinterpret<u32>(sums[0] + sums[1] + (sums[2] + sums[3])) == reinterpret<u32>(-1.0f));
-  }
-  DEVICE void finish() const {
-    if (group == 0) take();
-  }
-};

@@ -102,7 +102,6 @@ template <class Knobs, class Issued>
 DEVICE void accumulate_floats(f32 (&sums)[1][Knobs::COLUMNS / 2], Stages<Knobs>& stages, u32 slices, Issued issued) {
   constexpr int N = Knobs::COLUMNS;
   typedef SplitRows<Knobs::FINELY> Rows;
-  const GroupBaton<Knobs::CONSUMERS> baton = {stages.first_row / 64};
   f32 products[N / 2];
   FOR_LANES(N / 2) sums[0][lane] = 0;
   const auto multiply_stage = [&](u32 slice, Rows& rows, Rows& next) {
@@ -110,7 +109,6 @@ DEVICE void accumulate_floats(f32 (&sums)[1][Knobs::COLUMNS / 2], Stages<Knobs>&
     if constexpr (Knobs::SPLITS_RIGHT) barrier_wait(stages.shared.split(stages.at), stages.at.lap);
     rows.hold();
     pin(products);
-    baton.take();
     multiply_begin();
     UNROLL for (int k = 0; k < 4; ++k) {
       if constexpr (Knobs::FINELY) {
@@ -120,7 +118,6 @@ DEVICE void accumulate_floats(f32 (&sums)[1][Knobs::COLUMNS / 2], Stages<Knobs>&
     }
     UNROLL for (int k = 0; k < 4; ++k) multiply<tf32, N>(products, rows.heads[k], heads + 2 * k, true);
     multiply_commit();
-    baton.pass();
     const auto read = stages.at;
     stages.at.advance();
     if (slice + 1 < slices) {
@@ -134,13 +131,11 @@ DEVICE void accumulate_floats(f32 (&sums)[1][Knobs::COLUMNS / 2], Stages<Knobs>&
     FOR_LANES(N / 2) sums[0][lane] += products[lane];
   };
   Rows even, odd;
-  baton.start();
   stages.await();
   even.load(stages.left());
   KEEP_LOOP for (u32 slice = 0; slice < slices; slice += 2) {
     multiply_stage(slice, even, odd);
     if (slice + 1 < slices) multiply_stage(slice + 1, odd, even);
   }
-  baton.finish();
   issued();
 }
