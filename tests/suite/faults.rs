@@ -145,6 +145,7 @@ fn this_gpu_recovers_from_running_out_of_memory() {
 }
 
 #[test]
+#[cfg(unix)]
 fn ctrl_c_during_tuning_loses_no_file_and_no_finished_kernel() {
     if !emulator::is_available() {
         return;
@@ -160,7 +161,16 @@ fn ctrl_c_during_tuning_loses_no_file_and_no_finished_kernel() {
     let kernels = || {
         Vec::from_iter(files(&cache).into_iter().filter(|it| it.file_name().unwrap().len() == 32))
     };
-    let mut child = tune().0.stderr(Stdio::piped()).spawn().unwrap();
+    let mut command = tune().0;
+    // A shell's background job ignores Ctrl-C, and hands that on to its children.
+    let heed_interrupts = || {
+        // SAFETY: the default action needs no handler.
+        unsafe { libc::signal(libc::SIGINT, libc::SIG_DFL) };
+        Ok(())
+    };
+    // SAFETY: `signal` may be called between a fork and an exec.
+    unsafe { std::os::unix::process::CommandExt::pre_exec(&mut command, heed_interrupts) };
+    let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
     while kernels().is_empty() {
         assert_eq!(child.try_wait().unwrap(), None);
         thread::sleep(Duration::from_millis(5));
