@@ -211,6 +211,8 @@ def test_ctrl_c_stops_a_compile(tmp_path: Path, monkeypatch: pytest.MonkeyPatch)
 
     monkeypatch.setenv("HIPWRIGHT_CACHE_DIR", str(tmp_path))
     program = migraphx.parse_onnx_buffer(onnx.parser.parse_model(text).SerializeToString())
+    # A shell's background job starts with Ctrl-C ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Thread(target=interrupt, daemon=True).start()
     with pytest.raises(KeyboardInterrupt):
         program.compile(migraphx.get_target("gpu"))

@@ -47,7 +47,7 @@ impl Exchange {
 
     /// Holds `later`'s coming work back until what is queued on `earlier` has run.
     pub fn order(&self, earlier: NativeStream, later: NativeStream) -> Result<()> {
-        if earlier == later || (earlier == self.stream() && self.stream.is_idle()?) {
+        if earlier == later {
             return Ok(());
         }
         let (device, event) = (self.device(), self.device().event()?);

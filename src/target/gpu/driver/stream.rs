@@ -131,13 +131,6 @@ impl Stream {
         unsafe { NativeStream::new(self.handle.0.expose_provenance()) }
     }
 
-    /// Whether all that was queued has run. A stream that is capturing must not be asked.
-    pub fn is_idle(&self) -> Result<bool> {
-        let runtime = self.device.runtime()?;
-        // SAFETY: the stream is alive.
-        Ok(unsafe { (runtime.shared().stream_query)(self.handle) } == SUCCESS)
-    }
-
     /// Waits for everything queued so far. A kernel's fault surfaces here.
     pub fn synchronize(&self) -> Result<()> {
         self.synchronize_unless(|| Ok(()))
