@@ -21,6 +21,8 @@ pub(super) trait Query {
     fn splat(&self, value: Value) -> Option<Scalar>;
     /// `x` and `c`, if the value is the float `x * c` or `x / (1 / c)` for a number `c`.
     fn scaled(&self, value: Value) -> Option<(Value, f64)>;
+    /// `x`, if the value is the float `x / count` or `x * (1 / count)`.
+    fn divided_by(&self, value: Value, count: f64) -> Option<Value>;
     /// Whether the value is a view of a literal, and no vast broadcast.
     fn is_constant(&self, value: Value) -> bool;
     /// The elements of a value that [`Self::is_constant`].
@@ -57,6 +59,11 @@ impl Query for Module {
         }
         let [a, b] = self.applied(ScalarOp::Mul, value)?;
         [(a, b), (b, a)].into_iter().find_map(|(x, factor)| Some((x, number(factor)?)))
+    }
+
+    fn divided_by(&self, value: Value, count: f64) -> Option<Value> {
+        let (x, scale) = self.scaled(value)?;
+        ((scale * count - 1.0).abs() < 1e-7).then_some(x)
     }
 
     fn is_constant(&self, value: Value) -> bool {

@@ -75,8 +75,7 @@ fn sum_of_squares(module: &Module, sum: NodeId) -> Option<NodeId> {
 
 fn is_quotient(module: &Module, value: Value, sum: Value, count: &Dim) -> bool {
     if let Some(count) = count.constant() {
-        let is_reciprocal = |scale: f64| (scale * count as f64 - 1.0).abs() < 1e-7;
-        return module.scaled(value).is_some_and(|(x, scale)| x == sum && is_reciprocal(scale));
+        return module.divided_by(value, count as f64) == Some(sum);
     }
     module.applied(ScalarOp::Div, value).is_some_and(|[dividend, divisor]| {
         dividend == sum

@@ -67,12 +67,8 @@ fn before_widening(module: &Module, value: Value) -> Value {
 }
 
 fn is_mean_of(module: &Module, mean: Value, x: Value, width: usize) -> bool {
-    let Some((sum, scale)) = module.scaled(before_casts(module, module.before_broadcast(mean)))
-    else {
-        return false;
-    };
+    let quotient = before_casts(module, module.before_broadcast(mean));
+    let Some(sum) = module.divided_by(quotient, width as f64) else { return false };
     let over_rows = Op::Reduce { kind: ReduceKind::Sum, axes: vec![module.ty(x).rank() - 1] };
-    (scale * width as f64 - 1.0).abs() < 1e-7
-        && module[sum.node].op == over_rows
-        && before_widening(module, module[sum.node].inputs[0]) == x
+    module[sum.node].op == over_rows && before_widening(module, module[sum.node].inputs[0]) == x
 }
