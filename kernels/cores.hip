@@ -4,6 +4,7 @@
 typedef ChunkOf<16>::type Chunk;
 
 template <class Element> struct SumType { typedef f32 type; };
+template <> struct SumType<f64> { typedef f64 type; };
 template <> struct SumType<i8> { typedef i32 type; };
 template <class Element> using SumOf = typename SumType<Element>::type;
 

@@ -44,3 +44,39 @@ template <class Element> struct Core {
     } else MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r", sums);
   }
 };
+
+// `ldmatrix` would tear doubles apart, so lane l loads chunk l % 4 of two lines itself.
+template <> struct Core<f64> {
+  static constexpr int WAVE = 32, CHUNKS = 4, LANE_ROWS = 2, LANE_COLUMNS = 4;
+  typedef f64 Sums[LANE_ROWS * LANE_COLUMNS];
+  struct Rows { Pack<f64, 2> lines[2]; };
+  typedef Rows Columns;
+
+  // Gives the two lines that are read together different banks, however long they are.
+  static DEVICE int spread(int line) { return line ^ line % 2 * 4; }
+  static DEVICE int row(int index) { return spread(Core<f16>::row(index)); }
+  static DEVICE int column() { return Core<f16>::column(); }
+  static DEVICE int line_of_column(int column) { return spread(Core<f16>::line_of_column(column)); }
+
+  template <class At> static DEVICE Rows load_rows(At at) {
+    Rows rows;
+    FOR_LANES(2) rows.lines[lane] = reinterpret<Pack<f64, 2>>(Chunk(*at(row(lane), threadIdx.x % 4)));
+    return rows;
+  }
+  template <class At> static DEVICE Columns load_columns(At at) { return load_rows(at); }
+
+  static DEVICE void multiply(Sums& sums, const Rows& rows, const Columns& columns) {
+    UNROLL for (int step = 0; step < 2; ++step) FOR_LANES(2) {
+#if __CUDA_ARCH__ >= 900
+      asm("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+          : "+d"(sums[2 * lane]), "+d"(sums[2 * lane + 1]), "+d"(sums[2 * lane + 4]), "+d"(sums[2 * lane + 5])
+          : "d"(rows.lines[0][step]), "d"(rows.lines[1][step]), "d"(columns.lines[lane][step]));
+#else
+      UNROLL for (int i = 0; i < 2; ++i)
+        asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+            : "+d"(sums[4 * i + 2 * lane]), "+d"(sums[4 * i + 2 * lane + 1])
+            : "d"(rows.lines[i][step]), "d"(columns.lines[lane][step]));
+#endif
+    }
+  }
+};

@@ -147,6 +147,24 @@ Step warp_product_step(const Instruction& in, const Product p) {
   });
 }
 
+// The same for doubles, four deep: a lane holds one of each eight rows of A, and one of B.
+Step double_product_step(const Instruction& in) {
+  return collective_step(in, WARP, [&in](Frame* const* lanes) {
+    const auto number = [&](unsigned argument, unsigned index, unsigned lane) {
+      return std::bit_cast<double>(in[argument].parts[index].get(*lanes[lane]));
+    };
+    for (unsigned lane = 0; lane < WARP; ++lane) {
+      for (unsigned i = 0; i < in[0].parts.size(); ++i) {
+        const unsigned row = lane / 4, column = lane % 4 * 2 + i % 2;
+        double sum = number(3, i, lane);
+        for (unsigned step = 0; step < 4; ++step)
+          sum += number(1, i / 2, 4 * row + step) * number(2, 0, 4 * column + step);
+        in[0].parts[i].set(*lanes[lane], std::bit_cast<Word>(sum));
+      }
+    }
+  });
+}
+
 // An operand of `wgmma` in shared memory: `extent` rows or columns, each with 32 bytes of depth.
 class SharedOperand {
  public:
@@ -264,6 +282,8 @@ Step matrix_step(const Instruction& in) {
       products_in_flight().wait(in[0].get(*threads[0]));
     });
   }
+  if (in.is("mma.sync") && in.has("f64") && (in.has("m8n8k4") || in.has("m16n8k4")))
+    return double_product_step(in);
   const auto product = Product::of(in);
   if (product && in.is("mma.sync")) return warp_product_step(in, *product);
   if (product && in.is("wgmma.mma_async")) return warpgroup_product_step(in, *product);

@@ -73,7 +73,7 @@ impl Core {
     pub const ALL: [Self; 4] = [MFMA, WMMA, DOT, MMA];
 
     pub fn of(device: &DeviceFacts, dtype: DType) -> Option<Self> {
-        use DType::{BF16, F8, F16, F32, I8};
+        use DType::{BF16, F8, F16, F32, F64, I8};
         use Family::{Ampere, Cdna2, Cdna3, Cdna4, Hopper, Rdna3, Rdna4};
         let has_dot_products = matches!(
             device.architecture,
@@ -86,6 +86,7 @@ impl Core {
             (Cdna2 | Cdna3 | Cdna4, F32) => Self { speedup: 2.0, ..MFMA },
             (Rdna3 | Rdna4, F16 | BF16 | I8) | (Rdna4, F8) => WMMA,
             (Ampere | Hopper, F16 | BF16 | I8) => MMA,
+            (Ampere | Hopper, F64) => Self { chunks: 4, most_sums: 32, speedup: 1.0, ..MMA },
             (_, F8) if matches!(device.architecture, Architecture::Sm(89..)) => MMA,
             (_, F16 | I8) if has_dot_products => DOT,
             _ => return None,

@@ -12,7 +12,7 @@ const SKELETON: &str = include_str!("../../../../../kernels/core_trial.hip");
 /// The kernel, unless the device has no cores. Each thread writes to buffer 0 whether it agrees.
 pub fn kernel(device: &DeviceFacts) -> Option<Kernel> {
     let core = Core::of(device, DType::F16)?;
-    let types = [DType::F16, DType::BF16, DType::F32, DType::I8, DType::F8].into_iter();
+    let types = [DType::F16, DType::BF16, DType::F32, DType::F64, DType::I8, DType::F8].into_iter();
     let types: Vec<_> =
         types.filter(|&it| Core::of(device, it).is_some()).map(stored_type).collect();
     let verdicts = Operand {
