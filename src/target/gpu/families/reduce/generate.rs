@@ -7,7 +7,7 @@ use crate::DType;
 use crate::ir::{Dim, ScalarOp};
 use crate::plan::{Expr, ExprId, Region, Role};
 use crate::target::gpu::codegen::{
-    Entry, Printer, Problem, Solution, Source, combiner, function, literal, value_type,
+    Printer, Problem, Solution, Source, combiner, function, literal, value_type,
 };
 use crate::target::gpu::families::{POINT, cost, define_inputs};
 
@@ -17,7 +17,7 @@ pub fn build(solution: &mut Solution, region: &Region, shape: &Shape) {
     let rows = cost::extent(region, &shape.loops.rows);
     let blocks = rows.ceil_div(shape.rows_per_block());
     if shape.slices == 1 {
-        let entry = Entry::new("reduce_kernel", "reduce<Body, Shape>(p)", blocks, shape.threads);
+        let entry = shape.entry("reduce_kernel", "reduce<Body, Shape>(p)".into(), blocks);
         solution.kernels.push(generate(&solution.problem, region, shape).finish(entry));
         return;
     }
@@ -30,7 +30,7 @@ pub fn build(solution: &mut Solution, region: &Region, shape: &Shape) {
         source.read(found);
         let call =
             format!("reduce_slices<Body, Shape, {pass}, {slices}>(p, {})", source.write(found));
-        let mut entry = Entry::new("reduce_slices_kernel", call, blocks.clone(), shape.threads);
+        let mut entry = shape.entry("reduce_slices_kernel", call, blocks.clone());
         entry.grid[1] = if pass < passes || stores_points { slices.into() } else { Dim::ONE };
         solution.kernels.push(source.finish(entry));
     }

@@ -7,8 +7,9 @@ use std::sync::Arc;
 pub use self::generate::SKELETON;
 use super::cost::{self, Effort, Pattern};
 use crate::Result;
-use crate::plan::{Expr, Region, Role};
-use crate::target::gpu::codegen::{Candidate, Lanes, Loops, Problem, Solution, Source};
+use crate::ir::Dim;
+use crate::plan::{Expr, Load, Region, Role};
+use crate::target::gpu::codegen::{Candidate, Entry, Lanes, Loops, Problem, Solution, Source};
 use crate::target::kernels::reduction::{
     Total, is_for_each_point, loop_order, passes, passes_before, sweeps, totals,
 };
@@ -16,6 +17,10 @@ use crate::target::kernels::rewrite::{self, Jam};
 
 /// The registers that a thread may fill with inputs and totals.
 const REGISTERS: usize = 112;
+/// More only pay where they spare a row a second reading.
+const MOST_ITEMS: usize = 16;
+/// Up to this many threads, each can have all its registers.
+const ROOMY_THREADS: usize = 512;
 /// The static shared memory that a block may use to combine its parts.
 const EXCHANGE_BYTES: usize = 32 * 1024;
 
@@ -56,6 +61,16 @@ impl Shape {
             "reduce {direction} lanes={} threads={threads} parts={parts} items={items}{jam}{slices}",
             self.lanes.count
         )
+    }
+
+    fn entry(&self, name: &'static str, call: String, blocks: Dim) -> Entry {
+        // Left to itself, ptxas saves registers by waiting for each item before it loads the next.
+        let is_long = match self.holds {
+            true => self.items > MOST_ITEMS,
+            false => self.items > 1 && self.jam.is_none_or(|jam| jam.window.is_none()),
+        };
+        let resident_blocks = is_long.then_some(1);
+        Entry { resident_blocks, ..Entry::new(name, call, blocks, self.threads) }
     }
 
     /// The region that the kernel computes. With a solution, it also has the weights repacked.
@@ -141,8 +156,15 @@ fn layouts(problem: &Problem, region: &Region) -> Vec<Shape> {
             let mut columns = columns.clone();
             columns.retain(|&position| jam.is_none_or(|jam| jam.window != Some(position)));
             // Fewer lanes make more threads, and leave registers for a jam.
-            let counts = [widest.count, widest.count / 2, widest.count / 4];
-            for count in counts.into_iter().filter(|&count| count == widest.count || count > 1) {
+            let counts = [widest.count, widest.count / 2, widest.count / 4].into_iter();
+            let counts = counts.filter(|&count| count == widest.count || count > 1);
+            // Where windows slide along the lanes, those load one by one, and do best to be threads.
+            let slides = |load: &Load| {
+                widest.stride(&load.access.at) == 1
+                    && columns.iter().any(|&at| load.access.at.strides[at] == 1)
+            };
+            let is_single = lanes_are_rows && jam.is_some() && region.loads().any(slides);
+            for count in counts.chain(is_single.then_some(1)) {
                 all.push(Shape {
                     loops: Loops { batch: None, rows: rows.clone(), columns: columns.clone() },
                     lanes: Lanes { count, ..widest },
@@ -217,7 +239,10 @@ impl<'a> Workload<'a> {
     }
 
     fn shapes(&self, layout: &Shape) -> Vec<Shape> {
-        let fitting = REGISTERS.saturating_sub(self.totals_bytes / 4) / self.item_registers.max(1);
+        let items_in = |registers: usize| {
+            registers.saturating_sub(self.totals_bytes / 4) / self.item_registers.max(1)
+        };
+        let fitting = items_in(REGISTERS);
         if fitting == 0 && layout.jam.is_some() {
             return Vec::new();
         }
@@ -239,10 +264,15 @@ impl<'a> Workload<'a> {
                     continue;
                 }
                 // A thread of the largest blocks has only 64 registers.
-                let most = (if threads > 512 { fitting / 3 } else { fitting }).clamp(1, 16);
-                shape.holds = is_static && needed <= most;
-                shape.items =
-                    needed.div_ceil(needed.div_ceil(if shape.holds { most } else { most.min(8) }));
+                let most = if threads > ROOMY_THREADS { fitting / 3 } else { fitting };
+                let most = most.clamp(1, MOST_ITEMS);
+                let most_held = match threads >= ROOMY_THREADS && self.sweeps > 1 {
+                    true => most.max(items_in(REGISTERS * ROOMY_THREADS / threads)),
+                    false => most,
+                };
+                shape.holds = is_static && needed <= most_held;
+                let rounds = if shape.holds { 1 } else { needed.div_ceil(most.min(8)) };
+                shape.items = needed.div_ceil(rounds);
                 let blocks = (self.rows / shape.rows_per_block() as f64).ceil().max(1.0) as usize;
                 let slices =
                     (4 * self.problem.device.multiprocessors / blocks).min(needed / shape.items);
