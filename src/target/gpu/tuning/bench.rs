@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::ir::{Dim, Sizes};
-use crate::plan::{Attention, BufferId, Region, Work};
+use crate::plan::{Attention, BufferId, Work};
 use crate::target::gpu::call::{ALIGNMENT, Addresses, Call};
 use crate::target::gpu::code::Code;
 use crate::target::gpu::codegen::{Kernel, Operand, Problem, Solution};
@@ -187,12 +187,9 @@ impl<'a> Bench<'a> {
             // Integers are filled with zeros.
             buffers[mask.buffer].0 = DType::U8;
         }
-        if let Work::Region(Region { contraction: Some(factors), .. }) = &problem.work {
-            // Products of zeros would hide a wrong kernel.
-            [&factors.left, &factors.right]
-                .iter()
-                .for_each(|it| buffers[it.access.buffer].0 = DType::F16);
-        }
+        // Small products would hide a wrong kernel behind a bias or a softmax. As any type, the
+        // pattern of f32 has numbers near 1.
+        factors(&problem.work).into_iter().for_each(|buffer| buffers[buffer].0 = DType::F32);
         Ok(self
             .allot(&buffers)?
             .into_iter()
@@ -229,6 +226,15 @@ impl<'a> Bench<'a> {
         }
         Ok(())
     }
+}
+
+/// The buffers that are multiplied as matrices.
+fn factors(work: &Work) -> Vec<BufferId> {
+    if let Work::Attention(Attention { q, k, .. }) = work {
+        return vec![q.buffer, k.buffer];
+    }
+    let contractions = work.regions().iter().flat_map(|region| &region.contraction);
+    contractions.flat_map(|it| [it.left.access.buffer, it.right.access.buffer]).collect()
 }
 
 /// The elements of each buffer that kernels may touch. Stand-in sizes need not be valid for the
