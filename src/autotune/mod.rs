@@ -74,6 +74,7 @@ impl Autotuner {
         (options.exhaustive_tune, options.tuning.search) = (false, None);
         let untimed = CompileOptions {
             skip_tuning: true,
+            skip_vetting: true,
             artifacts: Artifacts::default(),
             ..options.clone()
         };

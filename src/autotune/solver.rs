@@ -4,8 +4,10 @@ use std::time::Duration;
 
 use super::{StepRecord, compile};
 use crate::exec::{Call, Context, ParameterMap};
-use crate::gemm::{Natives, Operands, Problem, ProblemKey, TensorName};
+use crate::gemm::{Natives, Operands, Problem, ProblemKey, TensorName, Validation};
+
 use crate::ir::Program;
+use crate::target::tuning::uses_nvidia_matrix_units;
 use crate::target::{Argument, CompileOptions, MathMode, Target};
 use crate::{DType, Result, Tensor};
 
@@ -14,6 +16,8 @@ pub struct Solver {
     context: Context,
     record: StepRecord,
     c_equals_d: bool,
+    /// Whether it multiplies on NVIDIA's fp8 instructions, which keep 14 bits of a sum.
+    cuts_sums: bool,
     /// Whether kernels may write D over C. The `gpu` target's store each element once, after they have
     /// loaded C's. But a complex one's parts are stored apart, and wgpu cannot bind a buffer twice.
     may_overwrite_c: bool,
@@ -49,9 +53,11 @@ impl Solver {
     /// Chooses the solution as any compile does.
     pub fn new(problem: &Problem, target: Target, options: &CompileOptions) -> Result<Self> {
         let (program, options) = pose(problem, target, options)?;
+        let has_f8_products = options.math.promotes_f8;
         let (executable, mut steps) = compile(&program, target, options, true)?;
         Ok(Self {
             context: executable.context()?,
+            cuts_sums: has_f8_products && uses_nvidia_matrix_units(&steps[0].chosen),
             record: steps.remove(0),
             c_equals_d: problem.c_equals_d,
             may_overwrite_c: target == Target::Gpu && !problem.d.data_type.is_complex(),
@@ -77,6 +83,18 @@ impl Solver {
             operands.insert(TensorName::C.buffer(), result.clone());
         }
         Ok(result)
+    }
+
+    /// As [`Problem::validate`]. Only a solution on NVIDIA's fp8 instructions is allowed more: 2^-13
+    /// of a sum's terms' magnitudes, and 2^-9 of the sum.
+    pub fn validate(
+        &self,
+        problem: &Problem,
+        operands: &Operands,
+        result: &Tensor,
+        count: usize,
+    ) -> Result<Validation> {
+        problem.validate_sums(operands, result, count, self.cuts_sums)
     }
 
     /// Queues a run on [uploaded](Self::upload) operands, and gives D's buffer. Where C equals D, a

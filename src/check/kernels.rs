@@ -122,8 +122,8 @@ impl Sample {
 
     /// Samples for each kind of step, on ragged sizes.
     pub fn of_every_kind() -> Result<Vec<Self>> {
-        use DType::{BF16, F8, F16, F32, I8};
-        let gemms = [F16, BF16, F32, I8, F8]
+        use DType::{BF16, F8, F16, F32, F64, I8};
+        let gemms = [F16, BF16, F32, F64, I8, F8]
             .map(|dtype| Self::new("gemm", dtype, |s| s.gemm([150, 208, 136])));
         let others = [
             Self::new("batched product", F16, |s| s.batched_product([45, 37, 70])),
@@ -157,9 +157,10 @@ impl Sample {
         gemms.into_iter().chain(others).collect()
     }
 
-    /// The sample for `wgpu` in the place of `gpu`, unless it has fp8, which only that target meets.
+    /// The sample for `wgpu` in the place of `gpu`, unless it has fp8 or f64, which an adapter may lack.
     pub fn on_wgpu(self) -> Option<Self> {
-        (self.inputs[0].dtype() != DType::F8).then_some(Self { target: Target::Wgpu, ..self })
+        let is_common = !matches!(self.inputs[0].dtype(), DType::F8 | DType::F64);
+        is_common.then_some(Self { target: Target::Wgpu, ..self })
     }
 
     /// The names of the kernels that could carry out each step, the likeliest to be fastest first.
@@ -196,8 +197,9 @@ impl Sample {
     ) -> Result<Executable> {
         let options = CompileOptions {
             offload_copy: true,
-            // The tuner would replace a wrong kernel.
+            // Either would replace a wrong kernel.
             skip_tuning: true,
+            skip_vetting: true,
             kernel_filter: Some(Arc::new(filter)),
             ..options.clone()
         };
@@ -212,6 +214,7 @@ impl Sample {
             // Hopper sums fp8 products in fewer bits than f32 has.
             DType::F32 if self.inputs[0].dtype() == DType::F8 => 1e-3,
             DType::F32 => 4e-6,
+            DType::F64 => 1e-14,
             _ => 0.0,
         };
         let largest = self.expected.scalars().map(|it| it.to_f64().abs()).fold(0.0, f64::max);

@@ -44,13 +44,23 @@ impl Problem {
     /// Checks `count` elements of D's buffer, spread from its first to its last, or all of them.
     ///
     /// An element may be off by a rounding to D's type, and by `4 + 2 * sqrt(depth)` roundings of
-    /// the sum of its terms' magnitudes. Integers must be exact. A sum of E4M3 products may also
-    /// be off by what matrix cores lose that keep 14 bits through each 128 terms.
+    /// the sum of its terms' magnitudes. Integers must be exact.
     pub fn validate(
         &self,
         operands: &Operands,
         result: &Tensor,
         count: usize,
+    ) -> Result<Validation> {
+        self.validate_sums(operands, result, count, false)
+    }
+
+    /// With `are_cut`, sums may also be off by what is lost in keeping 14 bits through each 128 terms.
+    pub(crate) fn validate_sums(
+        &self,
+        operands: &Operands,
+        result: &Tensor,
+        count: usize,
+        are_cut: bool,
     ) -> Result<Validation> {
         self.check()?;
         let total: usize = self.sizes_of(D).iter().product();
@@ -64,7 +74,7 @@ impl Problem {
         let reader = |name, buffer| Reader::new(self, name, buffer, operands);
         let readers = [A, B, C].map(|name| reader(name, buffers[name as usize]));
         let (reference, d) =
-            (Reference { problem: self, operands, readers }, reader(D, Some(result)));
+            (Reference { problem: self, operands, readers, are_cut }, reader(D, Some(result)));
         let check = |sample: usize| {
             let at = coordinates(sampled(sample, count, total), &self.sizes[..self.rank()]);
             let found = d.element(&d.start(&at), &d.step(&[]));
@@ -214,6 +224,7 @@ struct Reference<'a> {
     problem: &'a Problem,
     operands: &'a Operands,
     readers: [Reader<'a>; 3],
+    are_cut: bool,
 }
 
 impl Reference<'_> {
@@ -256,8 +267,8 @@ impl Reference<'_> {
             sum.re = narrow.round(sum.re);
             allowance = alpha.norm() * narrow.spacing(sum.re);
         }
-        if problem.useful_natives().float8 {
-            // They cut toward zero, so terms of one sign lose the most.
+        if self.are_cut {
+            // They are cut toward zero, so terms of one sign lose the most.
             allowance += alpha.norm() * (magnitude / 8192.0 + sum.norm() / 512.0);
         }
         let addend = match problem.beta.is_zero() {

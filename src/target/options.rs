@@ -72,6 +72,8 @@ pub struct CompileOptions {
     pub exhaustive_tune: bool,
     /// Take the cost model's best GPU kernels without timing any.
     pub skip_tuning: bool,
+    /// Use matrix kernels without holding them against plain ones, as a caller may that checks results.
+    pub skip_vetting: bool,
     pub tuning: tuning::TuningOptions,
     pub kernel_filter: Option<KernelFilter>,
     /// Compile for this GPU architecture, such as `gfx942`, without opening a device.

@@ -1,6 +1,9 @@
 //! Contractions on MFMA, WMMA, `mma.sync` and packed dot products, against `ref` on emulated cards.
 
-use hipwright::DType::{BF16, F8, F16, F32, I8, I32};
+use std::path::Path;
+
+use hipwright::DType::{BF16, F8, F16, F32, F64, I8, I32};
+use hipwright::autotune::solution_index;
 use hipwright::check::Sample;
 use hipwright::target::CompileOptions;
 use hipwright::target::gpu::compiler::{Compiler, Source};
@@ -8,8 +11,8 @@ use hipwright::target::gpu::driver::DeviceFacts;
 use hipwright::target::gpu::families::core_trial;
 use hipwright::{Result, Tensor};
 
-use crate::command::{self, assert_holds};
-use crate::emulator::{hipwright, is_available, on_each};
+use crate::command::{self, Invocation, assert_holds};
+use crate::emulator::{hipwright, hipwright_without_compiler, is_available, on_each};
 use crate::support::{model_folder, or_skip};
 
 /// Checks the `count` best of a sample's solutions on cores, and says how many that were.
@@ -52,6 +55,17 @@ fn every_type_that_a_core_takes() {
             }
         },
     );
+}
+
+#[test]
+fn doubles_on_nvidia_s_cores() {
+    on_each(&["sm_80", "sm_90a"], || {
+        assert!(
+            check_on_cores(Sample::new("gemm", F64, |s| s.gemm([70, 75, 41])), usize::MAX) >= 4
+        );
+        let batched = Sample::new("batched product", F64, |s| s.batched_product([46, 37, 70]));
+        assert_eq!(check_on_cores(batched, 1), 1);
+    });
 }
 
 #[test]
@@ -117,22 +131,56 @@ fn cores_that_fail_their_trial_are_not_used() {
     assert_holds(&verify("verify --gpu models/example.onnx").stderr, &["they give wrong sums"]);
 }
 
+/// A command on a card that passes the trial of its matrix cores, but spoils larger kernels on them.
+fn on_a_subtly_broken_card(words: &str, tuning: &str, cache: &Path) -> Invocation {
+    hipwright("gfx942", words)
+        .env("HIPWRIGHT_EMULATOR_BROKEN_CORES", "2")
+        .env("HIPWRIGHT_TUNING", tuning)
+        .env("HIPWRIGHT_CACHE_DIR", cache)
+}
+
 #[test]
 fn a_matrix_kernel_that_differs_from_the_plain_one_is_not_used() {
     if !is_available() {
         return;
     }
     let cache = tempfile::tempdir().unwrap();
-    let verify = |tuning: &str| {
-        hipwright("gfx942", "verify --gpu models/example.onnx")
-            .env("HIPWRIGHT_EMULATOR_BROKEN_CORES", "2")
-            .env("HIPWRIGHT_TUNING", tuning)
-            .env("HIPWRIGHT_CACHE_DIR", cache.path())
-            // One core's budget leaves few candidates to time.
-            .env("RAYON_NUM_THREADS", "1")
-    };
-    verify("off").refuses(1, &["differs from the reference"]);
-    assert_holds(&verify("quick").exits(0).stderr, &["using a slower kernel"]);
+    let verify =
+        |tuning| on_a_subtly_broken_card("verify --gpu models/example.onnx", tuning, cache.path());
+    verify("unchecked").refuses(1, &["differs from the reference"]);
+    assert_holds(&verify("off").exits(0).stderr, &["using a slower kernel"]);
+}
+
+#[test]
+fn a_saved_program_is_checked_without_a_compiler() {
+    if !is_available() {
+        return;
+    }
+    let scratch = tempfile::tempdir().unwrap();
+    let path = scratch.path().join("model.hwp");
+    let words = "compile tests/cases/attention_with_unusual_scales/model.onnx --arch gfx942 -o";
+    hipwright("gfx942", words).env("HIPWRIGHT_TUNING", "off").arg(&path).stdout();
+    for (broken, is_replaced) in [("2", true), ("0", false)] {
+        let verify = hipwright_without_compiler("gfx942", "verify --gpu").arg(&path);
+        let verify = verify.env("HIPWRIGHT_EMULATOR_BROKEN_CORES", broken);
+        let verify =
+            verify.env("HIPWRIGHT_TUNING", "quick").env("HIPWRIGHT_CACHE_DIR", scratch.path());
+        assert_eq!(verify.exits(0).stderr.contains("using a slower kernel"), is_replaced);
+    }
+}
+
+#[test]
+fn a_pinned_kernel_is_checked_once_for_each_cache() {
+    if !is_available() {
+        return;
+    }
+    let cache = tempfile::tempdir().unwrap();
+    let index = solution_index("mfma 64x64 by 32x32 chunks=8");
+    let words = format!("gemm --gpu -p 64,64,1,64 -i 1 -j 0 -v 1 --solution_index {index}");
+    let gemm = || on_a_subtly_broken_card(&words, "off", cache.path());
+    gemm().refuses(1, &["`mfma 64x64", "gives wrong results on this GPU"]);
+    gemm().env("HIPWRIGHT_EMULATOR_BROKEN_CORES", "0").exits(0);
+    assert_holds(&gemm().exits(1).stdout, &["FAILED"]);
 }
 
 #[test]

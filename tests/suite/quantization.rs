@@ -28,10 +28,11 @@ fn packed_weights_multiply_in_each_tile_and_unpacked() {
         let packed = |dtype: DType, rows, block, has_zeros| {
             Sample::new("packed dot", dtype, |s| s.packed_dot([rows, 2176, 13], block, has_zeros))
         };
-        let is_wanted = |name: &str| name.ends_with("64 threads") || name == "unpacked";
+        let is_wanted = |name: &str| name.ends_with("64 threads") || name.starts_with("unpacked");
         assert_eq!(check_solutions(packed(F16, 11, 32, false), is_wanted), 7);
         for (dtype, rows) in [(F32, 1), (BF16, 3)] {
-            let is_wanted = |name: &str| ["packed 1x4, 32 threads", "unpacked"].contains(&name);
+            let is_wanted =
+                |name: &str| name == "packed 1x4, 32 threads" || name.starts_with("unpacked");
             assert_eq!(check_solutions(packed(dtype, rows, 128, true), is_wanted), 2);
         }
     });

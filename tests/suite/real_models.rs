@@ -87,6 +87,7 @@ fn every_kernel_compiles(arch: &str) {
         hipwright(&format!("compile --gpu --arch {arch} --dump-kernels"))
             .arg(kernels.path())
             .arg(folder.join("model.onnx"))
+            .env("HIPWRIGHT_TUNING", "unchecked")
             .stdout();
         let files = fs::read_dir(kernels.path()).unwrap().map(|entry| entry.unwrap().path());
         let (sources, others): (Vec<_>, Vec<_>) =

@@ -213,6 +213,8 @@ impl Gemm {
         let mut options = trial.options.clone();
         if let Some(name) = solution {
             options.tuning.pin = Some(Pin { index: solution_index(name), origin: name.into() });
+            // The search has judged it already, and a wrong one must get its row.
+            options.skip_vetting = true;
         }
         let mut solver = Solver::new(trial.problem, trial.target, &options)?;
         let verdict = self.check(trial, &mut solver)?;
@@ -237,9 +239,9 @@ impl Gemm {
             _ => return Ok(Verdict::Unchecked),
         };
         let result = solver.run(&mut operands.clone())?;
-        let validation = problem.validate(operands, &result, count)?;
+        let validation = solver.validate(problem, operands, &result, count)?;
         if let Some(convolution) = trial.convolution.as_ref().filter(|_| validation.passed()) {
-            let validation = convolution.validate(operands, &result, count)?;
+            let validation = solver.validate(convolution, operands, &result, count)?;
             if !validation.passed() {
                 tracing::error!("{problem} is not the convolution: {validation}");
                 return Ok(Verdict::OtherConvolution);

@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rustc_hash::{FxHashMap, FxHashSet};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::compiler::{CodeObject, Compiler, Source};
 use super::driver::{Architecture, Device, Function, Vendor};
@@ -91,7 +92,15 @@ impl Code {
         Ok(built.function.insert(function).clone())
     }
 
-    /// Adds a kernel that a program uses to the artifacts, and dumps it if the options ask for that.
+    /// Adds a compiled kernel to the artifacts.
+    pub fn save(&self, kernel: &Kernel) -> Result<()> {
+        let image = self.built().get(&kernel.source).ok_or_else(not_compiled)?.object.image.clone();
+        let architecture = self.compiler.architecture().to_string();
+        self.options.artifacts.insert(&[&architecture, &kernel.source], image);
+        Ok(())
+    }
+
+    /// Saves a kernel that a program uses, and dumps it if the options ask for that.
     pub fn keep(&self, kernel: &Kernel) -> Result<()> {
         let extension = match self.compiler.architecture().vendor() {
             Vendor::Amd => "hsaco",
@@ -101,13 +110,21 @@ impl Code {
             let name = file_stem(kernel);
             return Err(Error::internal(format!("kernel `{name}` takes too much shared memory")));
         }
+        self.save(kernel)?;
         let built = self.built();
         let object = &built.get(&kernel.source).ok_or_else(not_compiled)?.object;
-        let architecture = self.compiler.architecture().to_string();
-        self.options.artifacts.insert(&[&architecture, &kernel.source], object.image.clone());
         dump_file(&self.options, kernel, "hip", kernel.source.as_bytes())?;
         dump_file(&self.options, kernel, "log", object.log.as_bytes())?;
         dump_file(&self.options, kernel, extension, &object.image)
+    }
+
+    /// A hash of compiled kernels' code.
+    pub fn digest(&self, kernels: &[Kernel]) -> Result<u64> {
+        let built = self.built();
+        kernels.iter().try_fold(0, |digest, kernel| {
+            let object = &built.get(&kernel.source).ok_or_else(not_compiled)?.object;
+            Ok(xxh3_64_with_seed(&object.image, digest))
+        })
     }
 
     fn built(&self) -> MutexGuard<'_, FxHashMap<Arc<str>, Built>> {

@@ -21,7 +21,7 @@ pub use knobs::{
     BENCHMARKING, Constraint, Engine, Knob, KnobSettings, KnobValue, Variant, WORKSPACE_LIMIT,
 };
 pub use search::{Footprint, Offer, Outcome, Search, Selection, Trials};
-pub(crate) use solution::{admitted, uses_matrix_units};
+pub(crate) use solution::{admitted, uses_matrix_units, uses_nvidia_matrix_units};
 pub use solution::{engine_of, solution_index};
 
 pub use crate::gemm::Pin;

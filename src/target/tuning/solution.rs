@@ -11,9 +11,9 @@ const FIRST_INDEX: i64 = 1 << 30;
 /// This engine fits its knobs to each problem, so that its solutions cannot be listed. Their indices
 /// are known by their top byte instead.
 const FITTED_ENGINE: (&str, i64) = ("reduce", 0x5a);
-const MATRIX_ENGINES: [&str; 5] = ["wgmma", "mma", "mfma", "wmma", "cooperative"];
+const MATRIX_ENGINES: [&str; 6] = ["wgmma", "mma", "stream", "mfma", "wmma", "cooperative"];
 /// NVIDIA's matrix instructions are reached through inline assembly, and AMD's through builtins.
-const ASSEMBLY_ENGINES: [&str; 2] = ["wgmma", "mma"];
+const ASSEMBLY_ENGINES: [&str; 3] = ["wgmma", "mma", "stream"];
 /// The knobs that count the blocks which share a sum.
 const SPLITTING_KNOBS: [&str; 2] = ["split", "slices"];
 
@@ -31,13 +31,22 @@ pub fn solution_index(solution: &str) -> i64 {
     }
 }
 
+/// A solution that hands its products to another engine has that one's name among its knobs.
+fn involves(solution: &str, engines: &[&str]) -> bool {
+    solution.split(' ').any(|word| engines.contains(&word))
+}
+
 pub fn uses_matrix_units(solution: &str) -> bool {
-    MATRIX_ENGINES.contains(&engine_of(solution))
+    involves(solution, &MATRIX_ENGINES)
+}
+
+pub fn uses_nvidia_matrix_units(solution: &str) -> bool {
+    involves(solution, &ASSEMBLY_ENGINES)
 }
 
 /// The requirement that a solution fails, if any.
 fn unmet(requirements: &Requirements, solution: &str) -> Option<&'static str> {
-    let is_assembly = ASSEMBLY_ENGINES.contains(&engine_of(solution));
+    let is_assembly = uses_nvidia_matrix_units(solution);
     let splits = || {
         knobs_of(solution).iter().any(|knob| {
             SPLITTING_KNOBS.contains(&knob.id) && matches!(knob.value, KnobValue::Int(2..))

@@ -22,11 +22,12 @@ pub fn is_available() -> bool {
     or_skip(runs_here.then_some(()).ok_or("the emulator needs x86-64 Linux and g++ 12")).is_some()
 }
 
-/// Timing emulated kernels tells nothing, so the cost model chooses unless a test says otherwise.
+/// Timing emulated kernels tells nothing, so the cost model chooses unless a test says otherwise,
+/// and no plain kernel stands in for a wrong one.
 fn command(architecture: &str) -> Command {
     let mut command = Command::new(repository("tests/emulator/run"));
     command.arg(architecture).current_dir(repository(""));
-    command.env("HIPWRIGHT_TUNING", env::var_os("HIPWRIGHT_TUNING").unwrap_or("off".into()));
+    command.env("HIPWRIGHT_TUNING", env::var_os("HIPWRIGHT_TUNING").unwrap_or("unchecked".into()));
     command
 }
 
@@ -35,6 +36,12 @@ pub fn hipwright(architecture: &str, words: &str) -> Invocation {
     let mut command = command(architecture);
     command.arg(env!("CARGO_BIN_EXE_hipwright")).args(words.split_whitespace());
     Invocation(command)
+}
+
+/// The same on an AMD card, where hipRTC is not installed.
+pub fn hipwright_without_compiler(architecture: &str, words: &str) -> Invocation {
+    let bare = Invocation(command(architecture)).words("env HIPWRIGHT_HIPRTC_LIBRARY=absent.so");
+    bare.arg(env!("CARGO_BIN_EXE_hipwright")).words(words)
 }
 
 /// The calling test, started again with an emulated GPU.

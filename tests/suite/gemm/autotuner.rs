@@ -132,6 +132,8 @@ fn requirements_narrow_a_gpu_s_solutions() {
         assert_eq!(engines("--kernel-language Assembly"), "mma wgmma");
         assert_eq!(engines("--arithmetic-unit VALU"), "fma reduce");
         assert_eq!(engines("--kernel-language Source"), "fma reduce");
+        let deep = record(&problem("-p 64,64,1,16384 --type Half --arithmetic-unit MFMA")).unwrap();
+        assert!(deep.solutions.iter().any(|it| engine_of(it) == "deep"), "it multiplies by wgmma");
         let conflict = with("--arithmetic-unit MFMA --kernel-language Source").unwrap_err();
         assert_holds(
             conflict.message(),
@@ -145,9 +147,8 @@ fn requirements_narrow_a_gpu_s_solutions() {
         assert!(thrifty.footprint.compute_units < free.footprint.compute_units);
 
         let catalogue: BTreeSet<_> = DeviceFacts::catalogue().into_iter().collect();
-        assert!(
-            free.solutions.iter().all(|it| catalogue.contains(it) || engine_of(it) == "reduce")
-        );
+        let mut solutions = free.solutions.iter().chain(&deep.solutions);
+        assert!(solutions.all(|it| catalogue.contains(it) || engine_of(it) == "reduce"));
     });
 }
 

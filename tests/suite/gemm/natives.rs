@@ -36,6 +36,17 @@ fn xf32_and_fp8_are_one_kernel_on_every_engine() {
                 let result = solver.run(&mut operands).unwrap();
                 let validation = problem.validate(&operands, &result, usize::MAX).unwrap();
                 let name = solver.record().chosen.clone();
+                let cut = Tensor::from_fn(result.shape(), |at| {
+                    result.get(at).to_f64() as f32 * (1.0 - 1.0 / 1024.0)
+                });
+                assert_eq!(
+                    solver
+                        .validate(&problem, &operands, &cut.unwrap(), usize::MAX)
+                        .unwrap()
+                        .passed(),
+                    types.contains("Float8") && ["wgmma", "mma"].contains(&engine_of(&name)),
+                    "only NVIDIA's fp8 instructions may lose so much: {types}, {name}"
+                );
                 assert!(
                     validation.relative_error < 1e-4 && validation.passed(),
                     "{types}, {name}: {validation}"

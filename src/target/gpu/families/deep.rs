@@ -3,10 +3,13 @@
 //! The sum is cut into slices. They are multiplied as a batch, and a second kernel adds them up in
 //! order and runs the epilogue.
 
+use std::collections::BTreeSet;
+
 use super::slices::cut;
 use crate::Result;
 use crate::plan::{Region, Role, Work};
 use crate::target::gpu::codegen::{Candidate, Problem, Solution, accumulator};
+use crate::target::tuning::engine_of;
 
 /// The side of the results that one block takes, at the least.
 const TILE: f64 = 64.0;
@@ -16,12 +19,16 @@ const LEAST_DEPTH: usize = 256;
 const ALIGNMENT: usize = 8;
 const SUMMING_MICROSECONDS: f64 = 1.8;
 
-fn name(slices: usize) -> String {
-    format!("deep slices={slices}")
+/// `engine` multiplies the slices.
+fn name(slices: usize, engine: &str) -> String {
+    format!("deep slices={slices} {engine}")
 }
 
-pub fn catalogue() -> impl Iterator<Item = String> {
-    (2..=MOST_SLICES).map(name)
+/// `others` is the catalogue of the other engines.
+pub fn catalogue(others: &[String]) -> Vec<String> {
+    let engines = BTreeSet::from_iter(others.iter().map(|it| engine_of(it)).chain(["reduce"]));
+    let names = |engine| (2..=MOST_SLICES).map(move |slices| name(slices, engine));
+    engines.into_iter().flat_map(names).collect()
 }
 
 pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Result<Vec<Candidate<'a>>> {
@@ -53,8 +60,9 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Result<Vec<Candi
         let mut trial = Solution::empty(problem);
         let work = Work::Region(cut(&mut trial, region, position, slices, acc).0);
         let batched = Problem { work, ..trial.problem };
-        let microseconds = super::candidates(&batched)?[0].microseconds + SUMMING_MICROSECONDS;
-        Ok(Candidate::new(name(slices), microseconds, move |solution| {
+        let best = super::candidates(&batched)?.remove(0);
+        let microseconds = best.microseconds + SUMMING_MICROSECONDS;
+        Ok(Candidate::new(name(slices, engine_of(&best.name)), microseconds, move |solution| {
             let (products, sum) = cut(solution, region, position, slices, acc);
             solution.run(products)?;
             solution.run(sum)

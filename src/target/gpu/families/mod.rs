@@ -50,7 +50,7 @@ pub fn candidates<'a>(problem: &'a Problem) -> Result<Vec<Candidate<'a>>> {
         }
         Work::Together(regions) => vec![pointwise::together(problem, regions)],
         Work::Attention(attention) => attention::candidates(problem, attention),
-        Work::Primitive(it) if it.op == Op::PackedDot => packed::candidates(problem, it),
+        Work::Primitive(it) if it.op == Op::PackedDot => packed::candidates(problem, it)?,
         Work::Primitive(primitive) => primitive::candidates(primitive),
     };
     all.sort_by(|a, b| a.microseconds.total_cmp(&b.microseconds));
@@ -128,11 +128,10 @@ impl Machine for DeviceFacts {
 
     fn catalogue() -> Vec<String> {
         let matrix = hopper::catalogue().chain(cores::contraction::catalogue());
-        matrix
-            .chain(contraction::catalogue())
-            .chain([stream::NAME.into()])
-            .chain(deep::catalogue())
-            .collect()
+        let mut all: Vec<_> =
+            matrix.chain(contraction::catalogue()).chain([stream::NAME.into()]).collect();
+        all.extend(deep::catalogue(&all));
+        all
     }
 
     fn candidates<'a>(problem: &'a Problem) -> Result<Vec<Candidate<'a>>> {

@@ -2,10 +2,13 @@
 
 use super::cost::Effort;
 use crate::ir::Dim;
-use crate::plan::{Access, Affine, Contraction, Expr, Load, Loop, Primitive, Region, Role, Store};
+use crate::plan::{
+    Access, Affine, Contraction, Expr, Load, Loop, Primitive, Region, Role, Store, Work,
+};
 use crate::target::gpu::codegen::{
     Candidate, Entry, INDEX_LIMIT, Problem, Solution, Source, stored_type,
 };
+use crate::target::tuning::uses_matrix_units;
 use crate::{DType, Result};
 
 const SKELETON: &str = include_str!("../../../../kernels/packed_dot.hip");
@@ -33,7 +36,7 @@ struct Product<'a> {
     block: usize,
 }
 
-pub fn candidates<'a>(problem: &Problem, primitive: &'a Primitive) -> Vec<Candidate<'a>> {
+pub fn candidates<'a>(problem: &Problem, primitive: &'a Primitive) -> Result<Vec<Candidate<'a>>> {
     let [columns, blocks, bytes] =
         [0, 1, 2].map(|axis| problem.likely(&primitive.inputs[1].shape[axis]) as usize);
     let (dtype, depth) = (problem.buffers[primitive.inputs[0].buffer].dtype, 2 * blocks * bytes);
@@ -68,9 +71,13 @@ pub fn candidates<'a>(problem: &Problem, primitive: &'a Primitive) -> Vec<Candid
         requested_bytes: (8 * dtype.size()) as f64,
         bytes: weights * (0.5 + dtype.size() as f64),
     };
-    let estimate = effort.microseconds(problem) + unpacked.estimate(region);
-    all.push(Candidate::new("unpacked", estimate, move |solution| product.unpack(solution)));
-    all
+    let plain = Problem { work: Work::Region(region), ..unpacked.problem };
+    let best = super::candidates(&plain)?.remove(0);
+    let words = best.name.split(' ').filter(|&word| uses_matrix_units(word));
+    let name = Vec::from_iter(["unpacked"].into_iter().chain(words)).join(" ");
+    let estimate = effort.microseconds(problem) + best.microseconds;
+    all.push(Candidate::new(name, estimate, move |solution| product.unpack(solution)));
+    Ok(all)
 }
 
 impl Product<'_> {

@@ -63,7 +63,10 @@ impl Rig<DeviceFacts> for GpuRig<'_> {
         solution: &Solution,
         estimate: f64,
     ) -> Result<Option<(f64, Vec<Tensor>)>> {
-        self.bench()?.measure(solution, estimate)
+        match self.gpu.device {
+            Some(_) => self.bench()?.measure(solution, estimate),
+            None => Ok(None),
+        }
     }
 
     fn refine(&mut self, contests: &mut [Contest]) -> Result<()> {
@@ -72,6 +75,14 @@ impl Rig<DeviceFacts> for GpuRig<'_> {
 
     fn doubts_matrix_units(&self) -> bool {
         !self.gpu.facts.architecture.has_been_run()
+    }
+
+    fn keep(&self, kernels: &[Kernel]) -> Result<()> {
+        kernels.iter().try_for_each(|kernel| self.gpu.code.save(kernel))
+    }
+
+    fn code_digest(&self, kernels: &[Kernel]) -> Result<u64> {
+        self.gpu.code.digest(kernels)
     }
 
     fn was_shared(&mut self) -> Result<bool> {

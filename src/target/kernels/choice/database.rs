@@ -1,4 +1,4 @@
-//! The winners of past timings, in the cache folder.
+//! The winners of past timings and the kernels that have passed their check, in the cache folder.
 
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
@@ -61,6 +61,15 @@ impl Database {
             let entry = Entry { solution: winner.name.clone(), kernels: version(&winner.solution) };
             self.insert(&contest.key, worth, &entry);
         }
+    }
+
+    /// Whether the kernels that `key` names have agreed with plain ones on this device.
+    pub fn has_passed(&self, key: &str) -> bool {
+        self.0.get(key).is_some_and(|value| value == key.as_bytes())
+    }
+
+    pub fn record_pass(&self, key: &str) {
+        self.0.insert(key, key.as_bytes());
     }
 
     fn insert(&self, key: &str, thoroughness: Thoroughness, entry: &Entry) {

@@ -11,7 +11,7 @@ use crate::target::CompileOptions;
 use crate::target::kernels::{Candidate, Machine, Problem, Solution};
 use crate::target::tuning::{
     AutotuneResult, Chooser, Footprint, Offer, Outcome, Search, StepRecord, WRONG_RESULT, admitted,
-    engine_of,
+    engine_of, uses_matrix_units,
 };
 use crate::{Error, ErrorKind, Result};
 
@@ -90,7 +90,7 @@ impl<'p, 'a, D: Machine> Field<'p, 'a, D> {
         self.legal().iter().map(offer).collect()
     }
 
-    fn step(&self) -> Step {
+    pub fn step(&self) -> Step {
         Step { work: self.problem.work.clone(), origins: Default::default() }
     }
 
@@ -181,6 +181,23 @@ impl<'p, 'a, D: Machine> Field<'p, 'a, D> {
     fn saved(&self) -> Option<usize> {
         let saved = self.options.artifacts.get(&[&self.artifact()])?;
         self.names().iter().position(|name| name.as_bytes() == saved)
+    }
+
+    /// The candidate to hold matrix kernels against. Its name is saved with the program, since a
+    /// card of another size may rank the candidates otherwise.
+    pub fn plain(&self) -> Result<usize> {
+        let (artifacts, key) = (&self.options.artifacts, ["plain", &self.artifact()]);
+        let first = |is_meant: &dyn Fn(&str) -> bool| {
+            self.candidates.iter().position(|it| is_meant(&it.name))
+        };
+        let saved = artifacts.get(&key).and_then(|saved| first(&|name| name.as_bytes() == saved));
+        // Cards of all sizes have the same `fma` candidates.
+        let at = saved
+            .or_else(|| first(&|name| engine_of(name) == "fma"))
+            .or_else(|| first(&|name| !uses_matrix_units(name)))
+            .ok_or_else(|| Error::internal("no plain kernel takes this step").at(self.step()))?;
+        artifacts.insert(&key, self.candidates[at].name.clone().into());
+        Ok(at)
     }
 
     fn artifact(&self) -> String {

@@ -4,6 +4,7 @@ mod database;
 mod field;
 mod key;
 pub mod trials;
+mod vetting;
 
 use std::time::Instant;
 
@@ -27,6 +28,8 @@ const MOST_CANDIDATES: usize = 12;
 pub enum Tuning {
     /// Take the cost model's best.
     Off,
+    /// The same, and trust matrix kernels on any hardware: for tests, which must see a wrong one.
+    Unchecked,
     Quick,
     /// Search with the autotuner, whose budget is counted from this time.
     Exhaustive(Instant),
@@ -40,11 +43,10 @@ impl Tuning {
         if options.exhaustive_tune {
             return Ok(Self::Exhaustive(Instant::now()));
         }
-        if options.skip_tuning {
-            return Ok(Self::Off);
-        }
-        let Some(value) = std::env::var_os(VARIABLE) else { return Ok(Self::Quick) };
+        let value = std::env::var_os(VARIABLE).unwrap_or("quick".into());
         match &*value.to_string_lossy() {
+            "unchecked" => Ok(Self::Unchecked),
+            _ if options.skip_tuning => Ok(Self::Off),
             "off" => Ok(Self::Off),
             "quick" => Ok(Self::Quick),
             "exhaustive" => Ok(Self::Exhaustive(Instant::now())),
@@ -54,7 +56,7 @@ impl Tuning {
                 .map(Self::Any)
                 .ok_or_else(|| {
                     Error::invalid_input(format!("{VARIABLE} is `{other}`"))
-                        .help("set it to `off`, `quick`, `exhaustive` or `any:SEED`")
+                        .help("set it to `off`, `quick`, `exhaustive`, `unchecked` or `any:SEED`")
                 }),
         }
     }
@@ -109,9 +111,19 @@ pub trait Rig<D> {
         Ok(())
     }
 
-    /// Whether a matrix kernel must agree with a plain one before it is chosen.
+    /// Whether a matrix kernel must agree with a plain one before its first use.
     fn doubts_matrix_units(&self) -> bool {
         false
+    }
+
+    /// Adds compiled kernels to those that are saved with the program.
+    fn keep(&self, _kernels: &[Kernel]) -> Result<()> {
+        Ok(())
+    }
+
+    /// Tells apart what two compilers made of the same kernels.
+    fn code_digest(&self, _kernels: &[Kernel]) -> Result<u64> {
+        Ok(0)
     }
 
     /// Whether another process loaded the device when the timing began, or does so now.
@@ -146,12 +158,6 @@ pub fn choose_by<'a, D: Machine>(
     let choices = contests.iter().flat_map(|contest| &contest.choices);
     rig.compile(choices.flat_map(|choice| &choice.solution.kernels).collect())?;
 
-    for contest in contests.iter_mut().filter(|_| tuning.is_timed()) {
-        if contest.choices[0].chooser == Chooser::CostModel && trials::is_doubted(contest, rig) {
-            (contest.choices[0].chooser, contest.worth) =
-                (Chooser::Timing, Some(Thoroughness::Quick));
-        }
-    }
     let is_open = |&at: &usize| contests[at].choices[0].chooser == Chooser::Timing;
     let open: Vec<_> = (0..contests.len()).filter(is_open).collect();
     for (done, &at) in open.iter().enumerate() {
@@ -160,6 +166,10 @@ pub fn choose_by<'a, D: Machine>(
     }
     if contests.iter().any(|contest| contest.choices.len() > 1) {
         rig.refine(&mut contests)?;
+    }
+    let trusts = options.skip_vetting || matches!(tuning, Tuning::Unchecked | Tuning::Any(_));
+    if rig.doubts_matrix_units() && !trusts {
+        vetting::vet(&fields, &mut contests, &database, rig)?;
     }
     if contests.iter().any(|contest| contest.worth.is_some()) {
         match rig.was_shared()? {

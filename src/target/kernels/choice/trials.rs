@@ -75,13 +75,7 @@ fn is_close(expected: &Tensor, found: &Tensor, tolerance: f64) -> bool {
     error <= tolerance.powi(2) * norm
 }
 
-/// Whether a contest needs a referee even if its choices agree.
-pub fn is_doubted<D>(contest: &Contest<D>, rig: &dyn Rig<D>) -> bool {
-    rig.doubts_matrix_units() && contest.choices.iter().all(|it| uses_matrix_units(&it.name))
-}
-
-/// Sorts a contest's choices by their time alone. If their results differ, or are in doubt, a referee
-/// decides.
+/// Sorts a contest's choices by their time alone. If their results differ, a referee decides.
 pub fn time_alone<'a, D: Machine>(
     field: &Field<'_, 'a, D>,
     contest: &mut Contest<'a, D>,
@@ -101,8 +95,7 @@ pub fn time_alone<'a, D: Machine>(
         contest.choices.truncate(1);
         contest.worth = None;
     }
-    let differ = !samples.iter().all(|(_, found)| agree(field.work(), &samples[0].1, found));
-    if differ || (is_doubted(contest, rig) && !samples.is_empty()) {
+    if !samples.iter().all(|(_, found)| agree(field.work(), &samples[0].1, found)) {
         let (witness, right) = referee(field, rig)?.unwrap_or_else(|| (0, samples[0].1.clone()));
         samples.retain(|(_, found)| !agree(field.work(), &right, found));
         for (at, _) in samples.into_iter().rev() {

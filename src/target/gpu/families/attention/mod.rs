@@ -44,9 +44,7 @@ pub fn candidates<'a>(problem: &Problem, attention: &'a Attention) -> Vec<Candid
     let mut all = hopper::candidates(problem, attention, work);
     all.extend(thin::candidates(problem, attention, work));
     super::extend_as_reserves(&mut all, cores::candidates(problem, attention, work));
-    if all.is_empty() {
-        all = fma::candidates(problem, attention, work);
-    }
+    super::extend_as_reserves(&mut all, fma::candidates(problem, attention, work));
     let mut decoding = decode::candidates(attention, work);
     // A cache may grow far beyond the length at which kernels are timed.
     match work.has_fixed_keys {
