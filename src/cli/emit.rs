@@ -74,7 +74,7 @@ pub struct Read {
     #[command(flatten)]
     output: OutputFlags,
     /// Show the program as it is after this pass
-    #[arg(long, value_name = "PASS", requires = "optimize")]
+    #[arg(long, value_name = "PASS")]
     stop_after: Option<String>,
     #[command(flatten)]
     model: ModelFlags,
@@ -90,7 +90,7 @@ impl Read {
             return WholeFile::save(model.whole, model.compiled.unwrap_or_default(), path);
         }
         let mut program = model.program;
-        if self.model.optimize {
+        if self.model.optimize || self.stop_after.is_some() {
             program.main = self.optimized(&program)?;
         }
         let contents = match (self.output.draws(), self.output.json) {
