@@ -28,7 +28,8 @@ impl Planner<'_> {
         let right =
             self.strided_or_row_major(inputs[1], |planner, place| usable(planner, place, &[m, n]));
         let has_one_matrix = (0..m).all(|axis| shape[axis] == 1 || right.strides[axis] != 0);
-        let may_turn = has_one_matrix && (self.takes_transposed)(self.module.ty(inputs[0]).dtype);
+        let may_turn =
+            has_one_matrix && (self.abilities.takes_transposed)(self.module.ty(inputs[0]).dtype);
         let axes: &[_] = if may_turn { &[m, n] } else { &[n] };
         let left =
             self.strided_or_row_major(inputs[0], |planner, place| usable(planner, place, axes));
@@ -54,7 +55,8 @@ impl Planner<'_> {
 
     pub fn start_convolution(&mut self, value: Value, sliding: &[Sliding], groups: usize) {
         let (inputs, ty) = (self.narrowest_factors(value), self.module.ty(value));
-        let (image, weights) = (self.channels_last(inputs[0]), self.strided(inputs[1]));
+        let (image, sliding, fill) = self.before_padding(inputs[0], sliding);
+        let (image, weights) = (self.channels_last(image), self.strided(inputs[1]));
         let (outputs, channels) = (weights.shape[0].floor_div(groups), &weights.shape[1]);
         let rows =
             [&ty.shape[0]].into_iter().chain(&ty.shape[2..]).map(|size| (size.clone(), Role::Row));
@@ -79,10 +81,11 @@ impl Planner<'_> {
             &[batch.clone(), channel.plus(part, channels)],
             positions,
             taps,
-            sliding,
+            &sliding,
             loops,
             dtype,
         );
+        let left = Load { fill, ..left };
         let right =
             weights.load(&[&[output.clone(), channel.clone()], taps].concat(), loops, dtype);
         let sum = if depthwise {
@@ -238,6 +241,28 @@ impl Planner<'_> {
         });
         let [left, right] = narrow.map(|factor| self.module.ty(factor).dtype);
         if left == right && matches!(left, DType::F16 | DType::BF16) { narrow } else { factors }
+    }
+
+    /// An image, how a window slides over it and what lies around it. Quantised models pad with
+    /// their zero point, which then takes no kernel if the target allows.
+    fn before_padding(&self, image: Value, sliding: &[Sliding]) -> (Value, Vec<Sliding>, Scalar) {
+        let (instruction, dtype) = (&self.module[image.node], self.module.ty(image).dtype);
+        let is_none = |before: &Dim, after: &Dim| *before == 0 && *after == 0;
+        match &instruction.op {
+            Op::Pad { amounts, fill }
+                if self.abilities.pads_with_any_byte
+                    && matches!(dtype, DType::I8 | DType::U8)
+                    && self.is_pending(image)
+                    && amounts[..2].iter().all(|(before, after)| is_none(before, after))
+                    && sliding.iter().all(|axis| is_none(&axis.before, &axis.after)) =>
+            {
+                let padded = sliding.iter().zip(amounts[2..].iter().cloned());
+                let padded =
+                    padded.map(|(axis, (before, after))| Sliding { before, after, ..*axis });
+                (instruction.inputs[0], padded.collect(), *fill)
+            }
+            _ => (image, sliding.to_vec(), Scalar::from_i128(dtype, 0)),
+        }
     }
 
     fn is_constant(&self, place: &Strided) -> bool {

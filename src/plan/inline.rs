@@ -16,8 +16,7 @@ pub const SELECTED_PARTS: usize = 4;
 /// The longest row that is reduced in the same kernel that goes on to use, or has made, its
 /// elements. One row is one block's work, so longer ones would leave the device idle.
 const FUSED_ROW: i64 = 32768;
-/// This many rows keep it busy, and may be longer, as for a softmax over a vocabulary.
-const MANY_ROWS: i64 = 128;
+/// Rows that keep it busy may be longer, as for a softmax over a vocabulary.
 const FUSED_ROW_AMONG_MANY: i64 = 8 * FUSED_ROW;
 
 pub enum Obstacle {
@@ -91,7 +90,7 @@ impl<'a> Inliner<'a> {
         let loops = self.group.loops();
         let row = Dim::product(reduced.iter().map(|&position| &loops[position].extent));
         let rows = Dim::product(loops.iter().map(|each| &each.extent)).exact_div(&row);
-        let are_many = rows.is_some_and(|rows| rows.bounds().0 >= MANY_ROWS);
+        let are_many = rows.is_some_and(|rows| rows.bounds().0 >= self.planner.abilities.busy_rows);
         row.estimate() <= if are_many { FUSED_ROW_AMONG_MANY } else { FUSED_ROW }
     }
 

@@ -26,15 +26,28 @@ pub struct Abilities<'a> {
     pub takes_transposed: &'a dyn Fn(DType) -> bool,
     /// Whether it takes [`Plan::caches`].
     pub grows_caches: bool,
+    /// Whether the left operand of a contraction of bytes may fill with any number.
+    pub pads_with_any_byte: bool,
+    /// How many rows keep it busy, if each is one block's or thread's work.
+    pub busy_rows: i64,
+}
+
+impl Abilities<'_> {
+    pub const NONE: Self = Self {
+        takes_transposed: &|_| false,
+        grows_caches: false,
+        pads_with_any_byte: false,
+        busy_rows: 128,
+    };
 }
 
 /// Plans a module that has no control flow, no copies between memories, and binds no sizes.
 pub fn plan(module: &Module) -> Result<Plan> {
-    plan_with(module, Abilities { takes_transposed: &|_| false, grows_caches: false })
+    plan_with(module, Abilities::NONE)
 }
 
 pub fn plan_with(module: &Module, abilities: Abilities) -> Result<Plan> {
-    let mut planner = Planner::new(module, abilities.takes_transposed);
+    let mut planner = Planner::new(module, abilities);
     let caches = if abilities.grows_caches { caches::find(module) } else { Vec::new() };
     let ports = || caches.iter().flat_map(|set| set.ports.iter().map(move |ports| (ports, set)));
     let pasts: FxHashMap<_, _> = ports().map(|(ports, set)| (ports.0, set)).collect();
@@ -88,7 +101,7 @@ struct Cost {
 
 pub struct Planner<'a> {
     pub module: &'a Module,
-    pub takes_transposed: &'a dyn Fn(DType) -> bool,
+    pub abilities: Abilities<'a>,
     pub buffers: Vec<Buffer>,
     /// The groups that write each buffer.
     pub writers: Vec<Vec<GroupId>>,
@@ -98,24 +111,27 @@ pub struct Planner<'a> {
     pub growths: FxHashMap<NodeId, Growth>,
     /// The place of each host of growths, and how many of its parts are written.
     pub hosts: FxHashMap<NodeId, (Strided, usize)>,
+    /// For each value and axes that a group of its own reduces, that group and where the value lies in it.
+    swept: FxHashMap<(Value, &'a [usize]), (GroupId, usize)>,
     states: Vec<Vec<State>>,
 }
 
 impl<'a> Planner<'a> {
-    fn new(module: &'a Module, takes_transposed: &'a dyn Fn(DType) -> bool) -> Self {
+    fn new(module: &'a Module, abilities: Abilities<'a>) -> Self {
         let states = module
             .instructions()
             .map(|(_, instruction)| vec![State::default(); instruction.types.len()])
             .collect();
         let mut planner = Self {
             module,
-            takes_transposed,
+            abilities,
             buffers: Vec::new(),
             writers: Vec::new(),
             groups: Vec::new(),
             copies: FxHashMap::default(),
             growths: growths(module),
             hosts: FxHashMap::default(),
+            swept: FxHashMap::default(),
             states,
         };
         module.outputs().iter().for_each(|&output| planner.state_mut(output).readers += 1);
@@ -282,8 +298,26 @@ impl<'a> Planner<'a> {
         candidates.retain(|&id| self.groups[id].region.body.len() <= GROUP_LIMIT);
         let joined =
             candidates.into_iter().take(3).find_map(|id| Some((id, self.extend(id, value)?)));
-        let (id, member) = joined.unwrap_or_else(|| self.compute_apart(value, spanned));
+        let (id, member) = joined
+            .or_else(|| self.sweep_again(value))
+            .unwrap_or_else(|| self.compute_apart(value, spanned));
         self.state_mut(value).member = Some((id, member));
+    }
+
+    /// What a reduction reduces, and along which axes.
+    fn sweep_of(&self, value: Value) -> Option<(Value, &'a [usize])> {
+        let instruction = &self.module[value.node];
+        let Op::Reduce { axes, .. } = &instruction.op else { return None };
+        Some((instruction.inputs[0], axes))
+    }
+
+    /// Joins the group of a reduction over the same rows, which are then read once for both.
+    fn sweep_again(&mut self, value: Value) -> Option<(GroupId, usize)> {
+        let &(id, rows) = self.swept.get(&self.sweep_of(value)?)?;
+        self.groups[id].seed = Some(self.groups[id].members[rows].at.clone());
+        let member = self.extend(id, value);
+        self.groups[id].seed = None;
+        Some((id, member?))
     }
 
     /// The groups whose loops may line up with a value's axes.
@@ -306,7 +340,11 @@ impl<'a> Planner<'a> {
         let member = self
             .extend(id, value)
             .expect("a group with no members and no readers has no conflicts");
-        self.groups[id].seed = None;
+        let seed = self.groups[id].seed.take().expect("the group keeps its seed");
+        if let Some(sweep) = self.sweep_of(value).filter(|_| spanned != value) {
+            let rows = self.add_member(id, seed, 0);
+            self.swept.insert(sweep, (id, rows));
+        }
         self.groups[id].follow_widest_load();
         (id, member)
     }
@@ -354,6 +392,13 @@ impl<'a> Planner<'a> {
 
     /// Records that a group does the work of an instruction.
     pub fn credit(&mut self, id: GroupId, node: NodeId) {
+        // Equal constants are merged, so their views name whichever node used one first.
+        let viewed =
+            |at: &NodeId| self.module[*at].op.is_view().then(|| self.module[*at].inputs[0].node);
+        let source = std::iter::successors(Some(node), viewed).take(PENDING_LIMIT).last();
+        if source.is_some_and(|source| matches!(self.module[source].op, Op::Literal(_))) {
+            return;
+        }
         let origins = &mut self.groups[id].origins;
         for origin in self.module[node].origins.iter() {
             if !origins.contains(origin) {

@@ -145,7 +145,8 @@ pub struct Store {
 ///
 /// A convolution's rows are (image, position..), its columns the output channels, its batch the
 /// groups, and its reduced loops (tap.., input channel); guards on `left` express its padding.
-/// Operands fill with zero and have no lookups, and `right` has no guards.
+/// Operands have no lookups, and `right` has no guards. They fill with zero, unless the target has
+/// [`super::Abilities::pads_with_any_byte`].
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Contraction {
     pub left: Load,

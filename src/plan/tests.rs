@@ -1,7 +1,7 @@
 //! Data movement that must not cost kernels of its own. The targets' tests check the values.
 
 use super::{Plan, Work, plan};
-use crate::ir::{Builder, Op, Sliding, Type, Value, shape};
+use crate::ir::{Builder, Op, ReduceKind, Sliding, Type, Value, shape};
 use crate::{DType, Result, Tensor};
 
 fn planned(input: &[usize], build: impl FnOnce(&Builder, Value) -> Result<Value>) -> Plan {
@@ -73,4 +73,27 @@ fn long_rows_are_one_kernel_only_if_they_are_many() {
 #[test]
 fn a_primitive_writes_its_output_itself() {
     assert_eq!(planned(&[3, 9], |b, x| Ok(b.sort(x, 1, true)?[0])).steps.len(), 1);
+}
+
+#[test]
+fn reductions_share_a_kernel_only_if_they_share_their_rows() {
+    let steps = |axis| {
+        let range = |b: &Builder, x| {
+            b.sub(b.reduce(ReduceKind::Max, x, &[1]), b.reduce(ReduceKind::Min, x, &[axis]))
+        };
+        planned(&[6, 6], range).steps.len()
+    };
+    assert_eq!(steps(1), 1);
+    assert!(steps(0) > 1);
+}
+
+#[test]
+fn a_shared_constant_credits_no_other_node() {
+    let plan = planned(&[1, 8, 2, 2], |b, x| {
+        ["first", "second"].into_iter().try_fold(x, |x, name| {
+            b.set_origins([name.into()].into());
+            b.max(convolution(b, x, 8), 0)
+        })
+    });
+    assert_eq!(*plan.steps.last().unwrap().origins, ["second".into()]);
 }

@@ -33,7 +33,10 @@ impl Program {
     pub fn compile(gpu: &Gpu, module: &Module) -> Result<Self> {
         let takes_transposed =
             &|dtype: DType| dtype.size() == 2 && families::is_hopper_type(&gpu.facts, dtype);
-        let mut plan = plan::plan_with(module, Abilities { takes_transposed, grows_caches: true })?;
+        let mut plan = plan::plan_with(
+            module,
+            Abilities { takes_transposed, grows_caches: true, ..Abilities::NONE },
+        )?;
         let moments = super::moments::gather(&mut plan, &gpu.facts);
         if !plan.caches.is_empty() {
             super::together::join(&mut plan, &gpu.facts);
