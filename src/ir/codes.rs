@@ -8,7 +8,10 @@ use crate::error::require;
 use crate::tensor::Scalar;
 use crate::{DType, Result};
 
-/// Codes as i8, with their i32 zero point.
+/// With more taps, a sum of products of codes less their zero points may not be exact in f32.
+const MOST_EXACT_TAPS: i64 = (1 << f32::MANTISSA_DIGITS) / (255 * 255);
+
+/// Codes of 8 bits, with their i32 zero point.
 #[derive(Clone, Copy)]
 pub struct Codes {
     pub values: Value,
@@ -20,17 +23,30 @@ impl Codes {
     pub fn new(b: &Builder, values: Value, zero: Option<Value>) -> Result<Self> {
         let dtype = b.dtype(values);
         require!(matches!(dtype, DType::I8 | DType::U8), "expected 8-bit integers, found {dtype}");
-        let shift = if dtype == DType::U8 { 128 } else { 0 };
-        let known = zero.map_or(Some(0), |zero| b.known_number(zero).map(Scalar::to_i128));
-        let zero = match known {
-            Some(zero) if zero == shift.into() => None,
-            Some(zero) => Some(b.scalar(Scalar::new(zero as i32 - shift))?),
-            None => zero.map(|zero| b.sub(b.cast(zero, DType::I32), shift)).transpose()?,
+        let zero = match zero.map(|zero| (zero, b.known_number(zero))) {
+            None => None,
+            Some((_, Some(number))) => Self::fixed_zero(b, number.to_i128())?,
+            Some((zero, None)) => Some(b.cast(zero, DType::I32)?),
         };
-        if dtype == DType::I8 {
-            return Ok(Self { values, zero });
+        Ok(Self { values, zero })
+    }
+
+    fn fixed_zero(b: &Builder, zero: i128) -> Result<Option<Value>> {
+        (zero != 0).then(|| b.scalar(Scalar::new(zero as i32))).transpose()
+    }
+
+    /// The same numbers with i8 values, which all matrix instructions take.
+    fn signed(self, b: &Builder) -> Result<Self> {
+        const SHIFT: i32 = 128;
+        if b.dtype(self.values) == DType::I8 {
+            return Ok(self);
         }
-        Ok(Self { values: b.cast(b.sub(b.cast(values, DType::I32), shift), DType::I8)?, zero })
+        let known = self.zero.map_or(Some(0), |zero| b.known_number(zero).map(Scalar::to_i128));
+        let zero = match known {
+            Some(zero) => Self::fixed_zero(b, zero - i128::from(SHIFT))?,
+            None => self.zero.map(|zero| b.sub(zero, SHIFT)).transpose()?,
+        };
+        Ok(Self { values: b.cast(b.sub(self.wide(b), SHIFT), DType::I8)?, zero })
     }
 
     fn wide(self, b: &Builder) -> Result<Value> {
@@ -54,7 +70,7 @@ impl Builder {
 
     /// [`Self::matmul`] of codes less their zero points, in i32.
     pub fn integer_matmul(&self, x: Codes, y: Codes) -> Result<Value> {
-        let b = self;
+        let (b, x, y) = (self, x.signed(self)?, y.signed(self)?);
         let shape = b.shape(b.matmul(x.values, y.values)?);
         let matrix = |codes: Codes, axis| match b.rank(codes.values) {
             1 => b.unsqueeze(codes.values, axis).map(|values| Codes { values, ..codes }),
@@ -82,7 +98,18 @@ impl Builder {
         mut sliding: Vec<Sliding>,
         groups: usize,
     ) -> Result<Value> {
-        let (b, rank, mut input) = (self, self.rank(x.values), x.values);
+        let (b, rank, shape) = (self, self.rank(x.values), self.shape(w.values));
+        let by_output = |w: Codes| {
+            w.zero.map(|zero| b.along(zero, 0, rank)).transpose().map(|zero| Codes { zero, ..w })
+        };
+        // A depthwise convolution has no use for matrix instructions.
+        if groups > 1 && shape[1] == 1 && Dim::product(&shape[2..]).bounds().1 <= MOST_EXACT_TAPS {
+            let [x, w] = [x, by_output(w)?].map(|codes| b.cast(codes.centred(b), DType::F32));
+            return b
+                .cast(b.instruction(Op::Convolution { sliding, groups }, &[x?, w?]), DType::I32);
+        }
+        let (x, w) = (x.signed(b)?, by_output(w.signed(b)?)?);
+        let mut input = x.values;
         if let Some(zero) = x.zero {
             // Padding stands for real zero.
             let take = |axis: &mut Sliding| {
@@ -99,9 +126,8 @@ impl Builder {
             b.instruction(Op::Convolution { sliding: sliding.clone(), groups }, &[input, weights])
         };
         let mut product = convolve(w.values)?;
-        let w = Codes { zero: w.zero.map(|zero| b.along(zero, 0, rank)).transpose()?, ..w };
         if let Some(zero) = w.zero {
-            let mut shape = b.shape(w.values);
+            let mut shape = shape;
             let per_group = std::mem::replace(&mut shape[0], groups.into()).floor_div(groups);
             let sums = b.repeat(convolve(b.full(Scalar::new(1i8), &shape)?), 1, per_group);
             product = b.sub(product, b.mul(sums, b.move_axis(zero, 0, 1)))?;

@@ -178,6 +178,11 @@ impl Operand {
             let instruction = &module[operand.source.node];
             if let Some((input, factor)) = module.scaled(operand.source) {
                 (operand.source, operand.scale) = (input, operand.scale * factor);
+            } else if let Some([input, term]) = module.applied(ScalarOp::Add, operand.source)
+                && module.splat(term).is_some_and(|term| term.to_f64() == 0.0)
+            {
+                // Paddle's scales add a zero, whose only effect, on a zero's sign, no softmax shows.
+                operand.source = input;
             } else if instruction.op.is_view() {
                 operand.views.push(operand.source.node);
                 operand.source = instruction.inputs[0];

@@ -105,7 +105,8 @@ fn on_codes(rewrite: &Rewrite, node: NodeId, backend: &dyn Backend) -> Outcome<P
 fn parameter(rewrite: &Rewrite, spread: Value) -> Result<Value> {
     let (module, b) = (rewrite.old, &rewrite.b);
     let source = module.before_broadcast(spread);
-    let uncast = module.applied(ScalarOp::Cast(module.ty(source).dtype), source);
+    let cast = ScalarOp::Cast(module.ty(source).dtype);
+    let uncast = module.through_views(source).last().and_then(|it| module.applied(cast, it));
     match module.splat(uncast.map_or(source, |[number]| number)) {
         Some(number) => b.scalar(number.cast(module.ty(source).dtype)),
         None if module.ty(source).elements() == 1 => b.reshape(rewrite.value(source), &[]),

@@ -254,3 +254,15 @@ fn dequantised_weights_are_packed_if_they_have_4_bits_and_blocks_along_the_sum()
     assert!(is_packed(I8, -8..8, 0, false) && is_packed(U8, 0..16, 1, true));
     assert!(!is_packed(I8, -9..8, 0, false) && !is_packed(U8, 0..16, 1, false));
 }
+
+#[test]
+fn a_depthwise_convolution_of_codes_is_exact_in_floats_unless_it_is_long() {
+    let types = |taps: usize| {
+        types_after_passes(|g| {
+            let weights = dequantized(g, g.weights(U8, &[4, 1, 1, taps]), &[4, 1, 1, 1])?;
+            padded_convolution(g, dequantized(g, g.input(U8, &[1, 2, 2, 260]), &[])?, weights, 2)
+        })
+    };
+    assert_eq!(types(3), [F32]);
+    assert!(types(259).iter().all(|&dtype| dtype == I8));
+}

@@ -101,6 +101,40 @@ pub(super) fn skip_lossless_cast(s: &Simplifier, op: &Op, inputs: &[Value]) -> O
     Ok(s.add(op.clone(), &[x])?)
 }
 
+/// cast(max(x, c))  =>  cast(x), if the cast of a float to an integer saturates at `c` anyway
+pub(super) fn skip_saturated_bound(s: &Simplifier, op: &Op, inputs: &[Value]) -> Outcome<Value> {
+    let &Op::Pointwise(ScalarOp::Cast(to)) = op else { return Err(Skip::Unrelated) };
+    let bounded = |op| s.b.module().applied::<2>(op, inputs[0]);
+    let ends = [(ScalarOp::Max, Scalar::lowest(to)), (ScalarOp::Min, Scalar::highest(to))];
+    let found = ends.into_iter().find_map(|(op, end)| Some((bounded(op)?, end)));
+    let ([x, bound], end) = found
+        .filter(|_| to.is_integer() && s.b.dtype(inputs[0]).is_float())
+        .ok_or(Skip::Unrelated)?;
+    let bound = s.splat(bound).filter(|bound| !bound.to_f64().is_nan());
+    require(bound.is_some_and(|bound| bound.cast(to) == end), "the bound is within the type")?;
+    Ok(s.add(op.clone(), &[x])?)
+}
+
+/// (x - a) + b  =>  x + (b - a), for integers and constants, with either sign
+pub(super) fn join_integer_offsets(s: &Simplifier, op: &Op, inputs: &[Value]) -> Outcome<Value> {
+    use ScalarOp::{Add, Sub};
+    let (&Op::Pointwise(outer @ (Add | Sub)), &[sum, b]) = (op, inputs) else {
+        return Err(Skip::Unrelated);
+    };
+    let module = s.b.module();
+    let found = [Add, Sub].into_iter().find_map(|inner| Some((inner, module.applied(inner, sum)?)));
+    let (inner, [x, a]) =
+        found.filter(|_| module.ty(sum).dtype.is_integer()).ok_or(Skip::Unrelated)?;
+    let offsets = [a, b].map(|offset| module.before_broadcast(offset));
+    require(offsets.iter().all(|&offset| module.is_constant(offset)), "an offset varies")?;
+    let [first, second] = offsets.map(|offset| module.ty(offset));
+    let are_alike = first.shape == second.shape || first.elements() == 1 || second.elements() == 1;
+    require(are_alike, "the joined offset would be larger than either")?;
+    drop(module);
+    let joined = s.apply(if inner == outer { Add } else { Sub }, &[a, b])?;
+    Ok(s.apply(inner, &[x, joined])?)
+}
+
 /// Whether `wide` represents every value of `narrow`.
 fn holds_all(wide: DType, narrow: DType) -> bool {
     match narrow {

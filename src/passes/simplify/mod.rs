@@ -66,6 +66,8 @@ fn rules_for(op: &Op) -> &'static [Rule] {
             algebra::choose,
             algebra::decide_comparison,
             algebra::skip_lossless_cast,
+            algebra::skip_saturated_bound,
+            algebra::join_integer_offsets,
             algebra::compute_before_broadcast,
         ],
         _ => &[],

@@ -171,3 +171,29 @@ fn rolls_along_two_neighbouring_axes_are_one_gather() {
     assert!(rolled([1, 2]).ends_with("gather") && rolled([2, 1]).ends_with("gather"));
     assert!(rolled([0, 2]).ends_with("concat") && rolled([2, 3]).ends_with("concat"));
 }
+
+#[test]
+fn only_bounds_at_which_a_cast_saturates_are_skipped() {
+    let clamped = |from, [least, greatest]: [i32; 2], to| {
+        optimized(|g| g.cast(g.clamp(g.mul(g.input(from, &[40]), 400), least, greatest), to))
+    };
+    assert_eq!(clamped(F32, [0, 255], DType::U8), "reshape broadcast mul convert");
+    for (from, bounds, to) in
+        [(F32, [0, 127], DType::U8), (F32, [0, 255], F16), (DType::I32, [0, 255], DType::U8)]
+    {
+        assert!(clamped(from, bounds, to).contains("min"), "{from} {bounds:?} {to}");
+    }
+}
+
+#[test]
+fn only_constant_integer_offsets_are_joined() {
+    let sums = |dtype, second: &dyn Fn(&Graph) -> Result<Value>| {
+        let ops =
+            optimized(|g| g.add(g.sub(g.input(dtype, &[3, 4]), g.weights(dtype, &[4])), second(g)));
+        ops.matches("add").count() + ops.matches("sub").count()
+    };
+    assert_eq!(sums(DType::I8, &|g| g.weights(DType::I8, &[4])), 1);
+    assert_eq!(sums(DType::I8, &|g| g.weights(DType::I8, &[3, 1])), 2);
+    assert_eq!(sums(DType::I8, &|g| g.input(DType::I8, &[4])), 2);
+    assert_eq!(sums(F32, &|g| g.weights(F32, &[4])), 2);
+}
