@@ -184,7 +184,7 @@ fn log_sum_exp_of_shifted(b: &Builder, x: Value, axes: &[usize]) -> Result<Value
     // As a float, unlike a comparison, this stays in the CPU's registers.
     let is_greatest = b.max(b.add(b.floor(x), 1), 0)?;
     let ones = b.reduce(ReduceKind::Sum, is_greatest, axes);
-    let rest = b.reduce(ReduceKind::Sum, b.mul(b.exp(x), b.sub(1, is_greatest)), axes);
+    let rest = b.reduce(ReduceKind::Sum, b.sub(b.exp(x), is_greatest), axes);
     b.log1p(b.add(b.sub(ones, 1), rest))
 }
 

@@ -4,7 +4,7 @@ use fearless_simd::prelude::*;
 use half::slice::HalfFloatSliceExt;
 
 use super::binder::Binder;
-use super::finish::Matrix;
+use super::finish::{Finish, Matrix};
 use super::gemm::{self, Operation, Panels, STRIP, gather};
 use super::memory::{Frame, Workspace};
 use super::nest::evaluate;
@@ -320,7 +320,7 @@ unsafe fn multiply(
                 panels.depth,
                 panel,
                 size,
-                out.from(0, columns.start),
+                &Finish::plain(out.from(0, columns.start)),
                 &mut || {},
             )
         };

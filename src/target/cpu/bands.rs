@@ -4,7 +4,8 @@
 //! its band needs, and keeps those that the next band needs too.
 
 use std::ops::Range;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use super::binder::Binder;
 use super::gemm::Problem;
@@ -13,8 +14,8 @@ use super::nest::{Index, Nest};
 use super::step::Kernel;
 use super::tile::lookups_in;
 use super::weights::Weights;
+use crate::Result;
 use crate::plan::{BufferId, Home, Role, Step, Work};
-use crate::{DType, Result};
 
 /// The values that a band passes between its layers, not counting what windows overlap by.
 const BAND: usize = CACHED / 2;
@@ -31,6 +32,7 @@ struct Layer {
     weight_words: usize,
     /// The only result, if nothing but the next step may read it and its rows lie one after another.
     output: Option<BufferId>,
+    row_bytes: usize,
 }
 
 impl Layer {
@@ -52,7 +54,7 @@ impl Layer {
         if looks_up || is_empty || is_thin || nest.extent(Role::Batch) != 1 {
             return Ok(None);
         }
-        let mut output = None;
+        let (mut output, mut row_bytes) = (None, 0);
         if let [store] = &region.stores[..] {
             let (id, at) = (store.access.buffer, &store.access.at);
             let stored = Nest::new(&problem.loops, &[at], binder.sizes)?.without(Role::Reduced);
@@ -61,11 +63,11 @@ impl Layer {
             let is_dense = stored.loops_of(Role::Row).len() == 1
                 && stored.index(at, binder.sizes)?.strides == [columns as isize, 1]
                 && Some(binder.elements[id]) == rows.checked_mul(columns);
-            output = (is_dense && buffer.home == Home::Arena && buffer.dtype == DType::F32)
-                .then_some(id);
+            output = (is_dense && buffer.home == Home::Arena).then_some(id);
+            row_bytes = columns * buffer.dtype.size();
         }
         let index = nest.index(&left.at, binder.sizes)?;
-        Ok(Some(Self { input: left.buffer, nest, index, weight_words, output }))
+        Ok(Some(Self { input: left.buffer, nest, index, weight_words, output, row_bytes }))
     }
 
     fn rows(&self) -> usize {
@@ -182,21 +184,24 @@ struct Part {
 
 impl Part {
     /// Makes room for these rows, and keeps any that it starts with. Gives where row 0 would lie.
-    fn hold(&mut self, rows: Range<usize>, columns: usize) -> Address {
+    fn hold(&mut self, rows: Range<usize>, row_bytes: usize) -> Address {
         let kept = if self.rows.contains(&rows.start) {
             self.rows.end.min(rows.end) - rows.start
         } else {
             0
         };
-        let start = self.memory.reserve::<f32>(rows.len() * columns);
+        let start = self.memory.reserve::<u8>(rows.len() * row_bytes);
         if kept > 0 {
             // SAFETY: both ranges lie within the rows that were held.
             unsafe {
-                start.copy_from(start.add((rows.start - self.rows.start) * columns), kept * columns)
+                start.copy_from(
+                    start.add((rows.start - self.rows.start) * row_bytes),
+                    kept * row_bytes,
+                )
             };
         }
         (self.missing, self.rows) = (rows.start + kept..rows.end, rows);
-        Address(start.wrapping_sub(self.rows.start * columns).cast())
+        Address(start.wrapping_sub(self.rows.start * row_bytes))
     }
 }
 
@@ -204,6 +209,8 @@ pub struct Bands {
     layers: Vec<Layer>,
     kernels: Vec<Kernel>,
     band_rows: usize,
+    /// The nanoseconds that all threads have spent in each layer of a timed run.
+    spent: Vec<AtomicU64>,
 }
 
 impl Bands {
@@ -218,7 +225,13 @@ impl Bands {
         });
         let band_rows =
             wanted.next_multiple_of(line.filter(|&line| line <= 4 * wanted).unwrap_or(ROWS));
-        Self { layers, kernels, band_rows }
+        Self { spent: layers.iter().map(|_| 0.into()).collect(), layers, kernels, band_rows }
+    }
+
+    /// Shares the time of a timed run among the layers, as the threads spent theirs.
+    pub fn shares_of(&self, whole: Duration) -> Vec<Duration> {
+        let spent = Vec::from_iter(self.spent.iter().map(|it| it.swap(0, Relaxed).max(1) as f64));
+        spent.iter().map(|own| whole.mul_f64(own / spent.iter().sum::<f64>())).collect()
     }
 
     /// # Safety
@@ -237,16 +250,20 @@ impl Bands {
             let mut missing = rows.clone();
             for (part, pair) in held.parts[..last].iter_mut().zip(self.layers.windows(2)).rev() {
                 let needed = pair[1].needs(missing, &pair[0], &mut workspace.counters);
-                held.buffers[pair[1].input] = part.hold(needed, pair[0].columns());
+                held.buffers[pair[1].input] = part.hold(needed, pair[0].row_bytes);
                 missing = part.missing.clone();
             }
             let frame =
                 Frame { buffers: &held.buffers, failed_lookup: AtomicUsize::new(0), ..*frame };
             let work = held.parts[..last].iter().map(|part| part.missing.clone()).chain([rows]);
-            for (kernel, rows) in self.kernels.iter().zip(work) {
+            for ((kernel, rows), spent) in self.kernels.iter().zip(work).zip(&self.spent) {
+                let began = frame.is_timed.then(Instant::now);
                 // SAFETY: the caller's promise. The rows that a layer reads and writes are held,
                 // but for the last one's results, each band of which belongs to one task.
                 unsafe { kernel.run_rows(&frame, workspace, rows) };
+                if let Some(began) = began {
+                    spent.fetch_add(began.elapsed().as_nanos() as u64, Relaxed);
+                }
             }
             workspace.held = held;
         });

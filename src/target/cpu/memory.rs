@@ -95,6 +95,7 @@ pub struct Frame<'a> {
     pub has_doubts: &'a AtomicBool,
     /// Whether the step is being done again after a doubt, with nothing but f32 multiply-adds.
     pub is_plain: bool,
+    pub is_timed: bool,
 }
 
 impl Frame<'_> {

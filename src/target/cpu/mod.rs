@@ -10,6 +10,7 @@ mod bands;
 mod binder;
 mod crossed;
 mod depthwise;
+mod doubles;
 mod finish;
 mod gemm;
 mod memory;
@@ -35,7 +36,7 @@ use weights::Weights;
 
 use super::{Backend, CompileOptions, Compiled, Runner, StepInfo};
 use crate::ir::Module;
-use crate::plan::{self, Plan};
+use crate::plan::{self, Abilities, Plan};
 use crate::{DType, Error, Result};
 
 const MOST_THREADS: usize = 1024;
@@ -86,7 +87,8 @@ impl Backend for Cpu {
     }
 
     fn compile(&self, module: Module) -> Result<Arc<dyn Compiled>> {
-        let mut plan = plan::plan(&module)?;
+        let abilities = Abilities { pads_with_any_byte: true, busy_rows: 0, ..Abilities::NONE };
+        let mut plan = plan::plan_with(&module, abilities)?;
         // Packing frees each weight that only the plan holds.
         drop(module);
         let weights = weights::pack(&mut plan, self)?;
@@ -95,6 +97,10 @@ impl Backend for Cpu {
 
     fn widens_windows(&self) -> bool {
         true
+    }
+
+    fn has_packed_dot(&self, dtype: DType, [_, blocks, bytes]: [usize; 3]) -> bool {
+        dtype.arithmetic() == DType::F32 && blocks > 0 && primitive::takes_blocks_of(bytes)
     }
 
     fn spreads_taps(&self) -> bool {

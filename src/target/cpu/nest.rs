@@ -11,7 +11,7 @@ pub struct Loop {
     pub extent: usize,
     pub role: Role,
     /// The region's loop whose strides this one has. A loop added for padding has none.
-    source: Option<usize>,
+    pub source: Option<usize>,
 }
 
 /// As few loops as express a set of index functions. Within a role, points keep their order.

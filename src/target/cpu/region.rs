@@ -1,7 +1,7 @@
 //! Runs a region that has no special kernel: chooses its tiles and shares them among threads.
 
 use super::binder::Binder;
-use super::memory::{Frame, Workspace};
+use super::memory::{Frame, Scratch, Workspace};
 use super::nest::{Index, Nest, affines_of};
 use super::tile::{BLOCK, Program, Size, Tiling, View};
 use crate::Result;
@@ -16,12 +16,16 @@ const LONGEST_ROW: usize = 1 << 16;
 /// The least work worth a task, in elements times instructions: about two microseconds.
 const TASK: usize = 100_000;
 
-pub struct TiledRegion {
-    program: Program,
+/// A program's tiles, shared among tasks.
+pub struct Tiles {
+    pub program: Program,
     /// How many tiles each loop that is not reduced has.
-    tiles: Vec<usize>,
-    tiles_per_task: usize,
+    counts: Vec<usize>,
+    per_task: usize,
 }
+
+/// Gives the sums of the tile at some counters, for which it may use the scratch.
+type Sums<'a> = dyn Fn(&[usize], Size, &mut Scratch) -> View + Sync + 'a;
 
 /// Every index function that the stores need, if the expression `given` is supplied.
 pub fn body_affines(region: &Region, given: Option<ExprId>) -> Vec<&Affine> {
@@ -42,40 +46,45 @@ pub fn body_affines(region: &Region, given: Option<ExprId>) -> Vec<&Affine> {
     affines
 }
 
-impl TiledRegion {
-    pub fn new(region: &Region, binder: &Binder) -> Result<Self> {
+impl Tiles {
+    pub fn of(region: &Region, binder: &Binder) -> Result<Self> {
         let nest = Nest::new(&region.loops, &body_affines(region, None), binder.sizes)?;
         let nest = nest.with_at_least(2, Role::Row);
-        let tiling = choose_tiling(region, &nest, binder)?;
+        let (tiling, work) = (choose_tiling(region, &nest, binder)?, nest.extent(Role::Reduced));
+        Ok(Self::new(Program::new(region, None, nest, tiling, binder)?, work))
+    }
+
+    /// Each result sums `terms` values.
+    pub fn new(program: Program, terms: usize) -> Self {
+        let Program { nest, tiling, .. } = &program;
         let kept = 0..nest.loops_of(Role::Reduced).start;
-        let tiles =
+        let counts =
             kept.clone().map(|at| nest.loops[at].extent.div_ceil(tiling.step(at))).collect();
-        let points = kept.map(|at| tiling.step(at)).product::<usize>();
-        let points = points.saturating_mul(nest.extent(Role::Reduced).max(1));
-        let program = Program::new(region, None, nest, tiling, binder)?;
-        let tiles_per_task = TASK.div_ceil(points.saturating_mul(program.length().max(1)));
-        Ok(Self { program, tiles, tiles_per_task })
+        let points = kept.map(|at| tiling.step(at)).product::<usize>().saturating_mul(terms.max(1));
+        let per_task = TASK.div_ceil(points.saturating_mul(program.length().max(1)));
+        Self { program, counts, per_task }
     }
 
     /// # Safety
-    /// As [`Frame`] says.
-    pub unsafe fn run(&self, frame: &Frame, workspace: &mut Workspace) {
+    /// As [`Frame`] says. `sums` covers each tile, if the program has a product.
+    pub unsafe fn run(&self, frame: &Frame, workspace: &mut Workspace, sums: &Sums) {
         let Program { nest, tiling, .. } = &self.program;
-        let total: usize = self.tiles.iter().product();
-        frame.pool.run(total.div_ceil(self.tiles_per_task), workspace, &|task, workspace| {
-            let Workspace { registers, counters, .. } = workspace;
+        let total: usize = self.counts.iter().product();
+        frame.pool.run(total.div_ceil(self.per_task), workspace, &|task, workspace| {
+            let Workspace { registers, counters, sums: room, .. } = workspace;
             counters.clear();
             counters.resize(nest.loops.len(), 0);
-            let first = task * self.tiles_per_task;
+            let first = task * self.per_task;
             let mut position = first;
-            for (at, tiles) in self.tiles.iter().enumerate().rev() {
-                (position, counters[at]) = (position / tiles, position % tiles * tiling.step(at));
+            for (at, count) in self.counts.iter().enumerate().rev() {
+                (position, counters[at]) = (position / count, position % count * tiling.step(at));
             }
-            for _ in first..total.min(first + self.tiles_per_task) {
+            for _ in first..total.min(first + self.per_task) {
                 let size = tiling.size_at(nest, counters);
+                let sums = sums(counters, size, room);
                 // SAFETY: each tile belongs to one task.
-                unsafe { self.program.run(frame, registers, counters, size, View::NONE) };
-                nest.advance(0..self.tiles.len(), |at| tiling.step(at), counters);
+                unsafe { self.program.run(frame, registers, counters, size, sums) };
+                nest.advance(0..self.counts.len(), |at| tiling.step(at), counters);
             }
         });
     }
@@ -91,6 +100,20 @@ fn choose_tiling(region: &Region, nest: &Nest, binder: &Binder) -> Result<Tiling
     let sweep = nest.extent(Role::Reduced);
     let usable = 0..if sweep == 0 { reduced.start } else { reduced.end };
 
+    let lookups = Vec::from_iter(region.loads().flat_map(|load| &load.lookups));
+    // For each loop, whether each lookup's index changes along it.
+    let changes = Vec::from_iter(nest.loops.iter().map(|each| {
+        let varies =
+            each.source.filter(|_| !lookups.is_empty()).map(|at| region.varies_along(at..at + 1));
+        Vec::from_iter(
+            lookups.iter().map(|it| varies.as_ref().is_some_and(|varies| varies[it.index])),
+        )
+    }));
+    let by_lane = |row_loop: usize, lane_loop: usize| {
+        let both = changes[row_loop].iter().zip(&changes[lane_loop]);
+        both.filter_map(|(&by_row, &by_lane)| by_lane.then_some(by_row))
+    };
+
     let tiling = |row_loop: usize, lane_loop: usize| {
         let (rows, lanes) = (nest.loops[row_loop].extent, nest.loops[lane_loop].extent);
         let transposes = indices
@@ -100,8 +123,10 @@ fn choose_tiling(region: &Region, nest: &Nest, binder: &Binder) -> Result<Tiling
             _ if reduced.contains(&lane_loop) && lanes == sweep && lanes <= LONGEST_ROW => lanes,
             // Leaves room for enough rows to use all of each cache line that is crossed.
             _ if transposes => TILE / rows.min(2 * BLOCK) / BLOCK * BLOCK,
-            // Leaves room for rows to be reduced in registers.
-            _ if reduced.contains(&row_loop) => TILE / rows.min(BLOCK) / BLOCK * BLOCK,
+            // Leaves room for rows to be reduced in registers, or to share the lanes' indices.
+            _ if reduced.contains(&row_loop) || by_lane(row_loop, lane_loop).any(|it| !it) => {
+                TILE / rows.min(BLOCK) / BLOCK * BLOCK
+            }
             _ => TILE,
         };
         let lanes = lanes.div_ceil(lanes.div_ceil(widest)).next_multiple_of(BLOCK).min(lanes);
@@ -124,6 +149,7 @@ fn choose_tiling(region: &Region, nest: &Nest, binder: &Binder) -> Result<Tiling
             };
             share * per_row * if row_stride == 0 { 1.0 } else { rows }
         });
+        let resolving = by_lane(row_loop, lane_loop).map(|by_row| if by_row { rows } else { 1.0 });
         let collapses = if reduced.contains(&lane_loop) { 15.0 * rows } else { 0.0 };
         let blocks = rows * (size.lanes.div_ceil(BLOCK) + 1) as f32;
         let is_one_sweep = reduced.clone().all(|at| {
@@ -137,7 +163,10 @@ fn choose_tiling(region: &Region, nest: &Nest, binder: &Binder) -> Result<Tiling
                 }
         });
         let repetition = if is_one_sweep { 1.0 } else { 1.3 };
-        (moves.sum::<f32>() + collapses + repetition * instructions * (30.0 + blocks))
+        (moves.sum::<f32>()
+            + lanes * resolving.sum::<f32>()
+            + collapses
+            + repetition * instructions * (30.0 + blocks))
             / (rows * lanes)
     };
     let pairs =

@@ -73,13 +73,13 @@ impl CpuRunner {
         Ok(Binding { sizes: sizes.clone(), elements, arena, kernels })
     }
 
-    /// Runs every step, and calls `observe` before the first and after each.
+    /// Runs every step. `marks` gets the time before the first, and after each.
     fn run(
         &mut self,
         sizes: &Sizes,
         inputs: &[Argument],
         outputs: &mut [Argument],
-        mut observe: impl FnMut(),
+        mut marks: Option<&mut Vec<Instant>>,
     ) -> Result<()> {
         let binding = match self.binding.take() {
             Some(binding) if binding.sizes == *sizes => binding,
@@ -116,7 +116,9 @@ impl CpuRunner {
             failed_lookup: AtomicUsize::new(usize::MAX),
             has_doubts: &AtomicBool::new(false),
             is_plain: false,
+            is_timed: marks.is_some(),
         };
+        let mut observe = || marks.iter_mut().for_each(|marks| marks.push(Instant::now()));
         observe();
         for (kernel, step) in kernels.iter().zip(&plan.steps) {
             crate::interrupt::check()?;
@@ -182,7 +184,7 @@ impl Runner for CpuRunner {
         inputs: &[Argument],
         outputs: &mut [Argument],
     ) -> Result<()> {
-        self.run(sizes, inputs, outputs, || {})
+        self.run(sizes, inputs, outputs, None)
     }
 
     fn time_steps(
@@ -192,7 +194,14 @@ impl Runner for CpuRunner {
         outputs: &mut [Argument],
     ) -> Result<Vec<StepTime>> {
         let mut marks = Vec::with_capacity(self.program.plan.steps.len() + 1);
-        self.run(sizes, inputs, outputs, || marks.push(Instant::now()))?;
+        self.run(sizes, inputs, outputs, Some(&mut marks))?;
+        for (position, kernel) in self.binding.iter().flat_map(|it| &it.kernels).enumerate() {
+            let Kernel::Bands(bands) = kernel else { continue };
+            let shares = bands.shares_of(marks[position + 1] - marks[position]);
+            for (end, share) in (0..=position + 1).rev().zip(shares[1..].iter().rev()) {
+                marks[end - 1] = marks[end] - *share;
+            }
+        }
         Ok(marks
             .windows(2)
             .map(|pair| StepTime { start: pair[0] - marks[0], duration: pair[1] - pair[0] })

@@ -9,10 +9,12 @@ use super::bands::Bands;
 use super::binder::Binder;
 use super::crossed::Crossed;
 use super::depthwise::Depthwise;
+use super::doubles::Doubles;
 use super::gemm::{Gemm, Problem};
 use super::memory::{Frame, Workspace};
 use super::primitive::Primitive;
-use super::region::TiledRegion;
+use super::region::Tiles;
+use super::tile::View;
 use super::weights::Weights;
 use super::winograd::Winograd;
 use crate::Result;
@@ -22,7 +24,8 @@ use crate::plan::{Loop, Step, Work};
 pub enum Kernel {
     /// The step has no results at these sizes, or a later step's bands do its work.
     Nothing,
-    Tiled(Box<TiledRegion>),
+    Tiled(Box<Tiles>),
+    Doubles(Box<Doubles>),
     Gemm(Box<Gemm>),
     #[cfg(target_arch = "x86_64")]
     Amx(Box<Amx>),
@@ -56,6 +59,9 @@ impl Kernel {
                 points[*role as usize].saturating_mul(extent.evaluate_extent(binder.sizes)?);
         }
         let [batch, rows, columns, depth] = points;
+        let is_worth_packing = rows > 1 && columns > 1 && depth > 0;
+        let doubles =
+            region.contraction.as_ref().filter(|it| is_worth_packing && Doubles::takes(it));
         Ok(match (problem, weights) {
             _ if [batch, rows, columns].contains(&0) => Self::Nothing,
             (Some(problem), Some(Weights::Winograd(scheme, packed))) => {
@@ -70,11 +76,21 @@ impl Kernel {
                     None => Self::product(Gemm::new(&problem, Some(packed), binder)?, binder),
                 }
             }
-            // Packing an operand pays only if several rows then use it.
-            (Some(problem), None) if rows > 1 && columns > 1 && depth > 0 => {
+            (Some(problem), None) if is_worth_packing => {
                 Self::product(Gemm::new(&problem, None, binder)?, binder)
             }
-            _ => Self::Tiled(TiledRegion::new(&region.as_reduction(), binder)?.into()),
+            (Some(problem), None)
+                if columns > 1
+                    && depth > 0
+                    && let gemm = Gemm::new(&problem, None, binder)?
+                    && gemm.reads_in_place() =>
+            {
+                Self::Gemm(gemm.into())
+            }
+            _ if let Some(factors) = doubles => {
+                Self::Doubles(Doubles::new(region, factors, binder)?.into())
+            }
+            _ => Self::Tiled(Tiles::of(&region.as_reduction(), binder)?.into()),
         })
     }
 
@@ -106,7 +122,8 @@ impl Kernel {
         unsafe {
             match self {
                 Self::Nothing => {}
-                Self::Tiled(region) => region.run(frame, workspace),
+                Self::Tiled(tiles) => tiles.run(frame, workspace, &|_, _, _| View::NONE),
+                Self::Doubles(doubles) => doubles.run(frame, workspace),
                 Self::Gemm(gemm) => gemm.run(frame, workspace),
                 #[cfg(target_arch = "x86_64")]
                 Self::Amx(amx) if frame.is_plain => amx.plain.run(frame, workspace),

@@ -75,7 +75,8 @@ impl Amx {
     /// Puts a product on tiles if that is faster, and otherwise gives it back.
     pub fn if_faster(plain: Box<Gemm>, binder: &Binder) -> Result<Box<Self>, Box<Gemm>> {
         use Operation::*;
-        let (Some(unit), Floats | Halves | Brains | Bytes) = (binder.isa.tiles(), plain.operation)
+        let (Some(unit), Floats | Halves | Brains | Bytes) =
+            (binder.isa.tiles().filter(|_| !plain.reads_in_place()), plain.operation)
         else {
             return Err(plain);
         };

@@ -10,7 +10,7 @@ use crate::ir::Sizes;
 use crate::plan::{BufferId, Role};
 use crate::target::cpu::memory::{Frame, Scratch};
 use crate::target::cpu::nest::{Guard, Index, Nest, affines_of};
-use crate::tensor::{bf16, f16};
+use crate::tensor::{Scalar, bf16, f16};
 use crate::{DType, Result};
 
 /// A guard, with what each run adds to its index, and the least and greatest of those.
@@ -23,9 +23,12 @@ struct RunGuard {
 pub struct Left {
     buffer: BufferId,
     dtype: DType,
+    fill: Scalar,
     operation: Operation,
     /// Whether rows are copied, to be dense or of the type that the operation takes.
     converts: bool,
+    /// Whether the rows of a matrix follow one another, as they will once converted.
+    adjoins: bool,
     nest: Nest,
     index: Index,
     guards: Vec<RunGuard>,
@@ -103,8 +106,25 @@ impl Left {
             }
         };
         let (buffer, operation) = (left.access.buffer, *operation);
-        let converts = dtype != DType::F32;
-        Ok(Self { buffer, dtype, operation, converts, nest, index, guards, stored_runs, runs })
+        let (converts, rows) = (dtype != DType::F32, nest.loops_of(Role::Row));
+        let adjoins = left.guards.is_empty()
+            && taps.is_empty()
+            && rows.len() == 1
+            && index.strides[rows.start] == length as isize
+            && length.is_multiple_of(operation.values_per_word());
+        Ok(Self {
+            buffer,
+            dtype,
+            fill: left.fill,
+            operation,
+            converts,
+            adjoins,
+            nest,
+            index,
+            guards,
+            stored_runs,
+            runs,
+        })
     }
 
     /// For a kernel that takes each row as one run, without padding.
@@ -187,13 +207,29 @@ impl Left {
         let value_bytes = 4 / self.operation.values_per_word();
         let row_bytes = (self.extent(Role::Reduced) * value_bytes).next_multiple_of(4);
         let converted = rows.converted.reserve::<u8>(count * row_bytes);
-        let zero = if self.operation == Operation::Bytes { 128 } else { 0 };
+        let are_single_bytes = self.operation == Operation::Bytes
+            && self.stored_runs.len() == self.extent(Role::Reduced);
+        let first = rows.starts[0][0].cast::<u8>();
+        if self.adjoins {
+            // SAFETY: the rows are one run, for which there is room.
+            unsafe { self.convert_run(first, converted, count * self.extent(Role::Reduced)) };
+        }
         for row in 0..count {
             let (start, mut to) = (
                 &mut rows.starts[row / STRIP][row % STRIP],
                 converted.wrapping_add(row * row_bytes),
             );
             let source = std::mem::replace(start, to.cast()).cast::<u8>();
+            if self.adjoins {
+                continue;
+            }
+            if are_single_bytes && rows.padded[row / STRIP].is_none() {
+                for (position, run) in self.stored_runs.iter().enumerate() {
+                    // SAFETY: no guard fails, and the row has room for all runs.
+                    unsafe { *to.add(position) = *source.wrapping_offset(run.offset) ^ 128 };
+                }
+                continue;
+            }
             for (position, run) in self.stored_runs.iter().enumerate() {
                 let is_padding =
                     |first: usize| rows.padding[first + position] >> (row % STRIP) & 1 != 0;
@@ -201,7 +237,7 @@ impl Left {
                 // SAFETY: the run is read only where its guards hold, and the row has room for all runs.
                 unsafe {
                     match rows.padded[row / STRIP].is_some_and(is_padding) {
-                        true => to.write_bytes(zero, run.length * value_bytes),
+                        true => self.fill_run(to, run.length),
                         false => self.convert_run(from, to, run.length),
                     }
                 }
@@ -209,6 +245,18 @@ impl Left {
             }
         }
         rows.padded.fill(None);
+    }
+
+    unsafe fn fill_run(&self, to: *mut u8, length: usize) {
+        // SAFETY: the caller vouches for `length` values.
+        unsafe {
+            match self.operation {
+                Operation::Bytes => to.write_bytes(self.fill.bits() as u8 ^ 128, length),
+                Operation::Pairs => std::slice::from_raw_parts_mut(to.cast(), length)
+                    .fill(self.fill.to_i128() as i16),
+                _ => to.cast::<f32>().write_bytes(0, length),
+            }
+        }
     }
 
     unsafe fn convert_run(&self, from: *const u8, to: *mut u8, length: usize) {

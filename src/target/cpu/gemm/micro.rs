@@ -206,17 +206,16 @@ impl Product<'_> {
 /// Multiplies rows of `depth` f32 values by a panel, and calls `meanwhile` before each strip.
 ///
 /// # Safety
-/// `left` and `out` cover `size`, and the panel has `depth` rows.
+/// `left` and the finish's matrices cover `size`, and the panel has `depth` rows.
 pub unsafe fn multiply(
     isa: Isa,
     left: Matrix,
     depth: usize,
     panel: Matrix,
     size: Size,
-    out: Matrix,
+    finish: &Finish,
     meanwhile: &mut dyn FnMut(),
 ) {
-    let finish = Finish::plain(out);
     for (strip, first) in (0..size.rows).step_by(STRIP).enumerate() {
         meanwhile();
         let product = Product {
@@ -231,7 +230,7 @@ pub unsafe fn multiply(
             panel,
             upcoming: Upcoming::after(panel, depth, strip, size.rows.div_ceil(STRIP)),
             size: Size { rows: STRIP.min(size.rows - first), ..size },
-            finish: &finish,
+            finish,
             first_row: first,
         };
         // SAFETY: the caller's promise.

@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 pub use left::{Left, Rows};
 use micro::{LONGEST_RUN, Product, Upcoming};
-pub use micro::{Operation, Run, STRIP, multiply};
+pub use micro::{Operation, Run, STRIP, multiply, panel_width};
 pub use pack::{Packer, Panels, gather};
 pub use problem::Problem;
 
@@ -38,6 +38,8 @@ enum Right {
     Weights(Arc<Pages>),
     /// Packed into the frame's shared scratch at each run.
     Varying(BufferId, Packer),
+    /// Read where it lies, with this many words between rows, since too few rows would share a packed copy.
+    Lying(BufferId, Packer, isize),
 }
 
 /// Consecutive runs that are summed in one go, and the rows of a panel that they meet.
@@ -107,10 +109,13 @@ impl Gemm {
         let panels = Panels::new(binder.isa, operation, left.extent(Role::Reduced), columns);
         let right = match (weights, problem.right) {
             (Some(weights), _) => Right::Weights(weights),
-            (None, Some(right)) => Right::Varying(
-                right.access.buffer,
-                Packer::new(binder.isa, problem, right, binder.sizes)?,
-            ),
+            (None, Some(right)) => {
+                let packer = Packer::new(binder.isa, problem, right, binder.sizes)?;
+                match packer.lying_stride().filter(|_| left.extent(Role::Row) <= 2 * STRIP) {
+                    Some(stride) => Right::Lying(right.access.buffer, packer, stride),
+                    None => Right::Varying(right.access.buffer, packer),
+                }
+            }
             (None, None) => Right::Absent,
         };
         // Only sums of floats can be carried from one slab to the next.
@@ -131,9 +136,13 @@ impl Gemm {
         Ok(Self { stream, chunk_rows, operation, left, right, panels, slabs, epilogue, split })
     }
 
+    pub fn reads_in_place(&self) -> bool {
+        matches!(self.right, Right::Lying(..))
+    }
+
     pub fn shared_bytes(&self) -> usize {
         match &self.right {
-            Right::Absent | Right::Weights(_) => 0,
+            Right::Absent | Right::Weights(_) | Right::Lying(..) => 0,
             Right::Varying(_, packer) => packer.bytes(),
         }
     }
@@ -189,6 +198,12 @@ impl Gemm {
         let packed = match &self.right {
             Right::Weights(weights) => weights.as_ptr::<f32>().cast_mut(),
             Right::Absent | Right::Varying(..) => frame.shared.cast(),
+            &Right::Lying(buffer, ref packer, stride) => {
+                return Matrix {
+                    start: frame.element(buffer, packer.start_of(matrix, panel)),
+                    stride,
+                };
+            }
         };
         self.panels.panel(packed, matrix, panel)
     }

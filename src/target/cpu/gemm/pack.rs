@@ -123,6 +123,22 @@ impl Packer {
         Ok(Self { panels, isa, operation, dtype, matrices, rows, columns, transposed_rows })
     }
 
+    /// The words between rows, if the micro-kernel can read panels where they lie.
+    pub fn lying_stride(&self) -> Option<isize> {
+        let stride = self.rows.get(1).map_or(0, |second| second - self.rows[0]);
+        let lies_well = self.operation == Operation::Floats
+            && is_contiguous(&self.columns)
+            && self.columns.len().is_multiple_of(self.panels.lanes)
+            && stride > 0
+            && self.rows.windows(2).all(|pair| pair[1] - pair[0] == stride);
+        lies_well.then_some(stride)
+    }
+
+    /// The position of a panel's first element in the operand's buffer.
+    pub fn start_of(&self, matrix: usize, panel: usize) -> isize {
+        self.matrices[matrix] + self.rows[0] + self.columns[panel * self.panels.width]
+    }
+
     pub fn bytes(&self) -> usize {
         self.panels.words().saturating_mul(self.matrices.len()).saturating_mul(4)
     }

@@ -1,6 +1,7 @@
 //! The primitives that do not fuse.
 
 mod nonzero;
+mod packed;
 mod scan;
 mod scatter;
 mod sort;
@@ -8,6 +9,8 @@ mod suppress;
 
 use std::ops::Range;
 use std::slice;
+
+pub use packed::takes_blocks_of;
 
 use super::binder::Binder;
 use super::memory::{Frame, Workspace};
@@ -65,6 +68,9 @@ impl Primitive {
                     let (axis, indices) = (data.shape.len() - 1, slice::from_ref(indices));
                     let scatter = scatter::Scatter { axis, combine, data, updates, indices, out };
                     with_element!(data.dtype, T => scatter.run_along::<T>(frame, workspace))?;
+                }
+                (Op::PackedDot, [x, codes, scales, zeros @ ..], [out]) => {
+                    packed::run(frame, workspace, [x, codes, scales], zeros.first(), out);
                 }
                 (Op::NonZero { .. }, [flags], [out]) => {
                     nonzero::run(

@@ -290,6 +290,21 @@ pub unsafe fn store_low_bytes<S: Simd>(simd: S, to: *mut u8, count: usize, value
     }
 }
 
+/// The lanes of `table` that the low four bits of `positions` name, if a register has sixteen.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables, reason = "only x86 has it"))]
+pub fn look_up<S: Simd>(simd: S, table: S::f32s, positions: S::u32s) -> Option<S::f32s> {
+    match simd.level() {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: the token proves that the instruction exists and that the vectors are 512 bits.
+        Level::Avx512(_) => Some(unsafe {
+            let (positions, table) = (transmute_copy(&positions), transmute_copy(&table));
+            transmute_copy(&x86::_mm512_permutexvar_ps(positions, table))
+        }),
+        _ => None,
+    }
+}
+
 /// The AVX mask of the first `count` lanes, for a `count` of at most 8.
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]

@@ -1,10 +1,8 @@
 //! GELU from a short polynomial for each of 16 pieces, for registers that hold a table of 16.
 
-use std::arch::x86_64 as x86;
-use std::mem::transmute_copy;
-
-use fearless_simd::Level;
 use fearless_simd::prelude::*;
+
+use super::look_up;
 
 const PIECES_PER_UNIT: f32 = 2.5;
 
@@ -45,22 +43,11 @@ pub fn gelu<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
     let size = x.abs().min(15.0 / PIECES_PER_UNIT);
     let piece = size.mul_add(PIECES_PER_UNIT, shift);
     let distance = size.mul_add(PIECES_PER_UNIT, shift - piece);
-    let mut tail = look_up(simd, BY_POWER[5], piece);
-    for power in (0..5).rev() {
-        tail = tail.mul_add(distance, look_up(simd, BY_POWER[power], piece));
+    let mut tail = S::f32s::splat(simd, 0.0);
+    for power in (0..6).rev() {
+        let table = S::f32s::from_slice(simd, &BY_POWER[power]);
+        let coefficient = look_up(simd, table, piece.bitcast()).expect("the set is AVX-512");
+        tail = if power == 5 { coefficient } else { tail.mul_add(distance, coefficient) };
     }
     x * x.simd_gt(0.0).select(S::f32s::splat(simd, 1.0) - tail, tail)
-}
-
-/// For each lane, the entry of a table that the low four bits of its index name.
-#[inline(always)]
-fn look_up<S: Simd>(simd: S, table: [f32; 16], indices: S::f32s) -> S::f32s {
-    assert!(matches!(simd.level(), Level::Avx512(_)));
-    // SAFETY: the token proves that the instruction exists and that the vectors are 512 bits.
-    unsafe {
-        transmute_copy(&x86::_mm512_permutexvar_ps(
-            transmute_copy(&indices),
-            transmute_copy(&table),
-        ))
-    }
 }

@@ -2,6 +2,7 @@
 
 mod accuracy;
 mod bands;
+mod codes;
 mod crossed;
 mod primitives;
 mod products;

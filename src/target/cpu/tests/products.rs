@@ -253,3 +253,26 @@ fn attention_with_masked_rows() {
         }
     }
 }
+
+#[test]
+fn few_rows_read_the_right_operand_where_it_lies() {
+    for columns in [16, 80, 20] {
+        check(EXACT, &[1, 2, 12, 13], |b, n| {
+            let right = b.narrow(input(b, F32, [3, 1100, columns + 5]), 2, 3, columns);
+            b.matmul(input(b, F32, [3.into(), n, 1100.into()]), right)
+        });
+    }
+}
+
+#[test]
+fn f64_products_of_several_tiles_and_runs() {
+    check(EXACT, &[2, 110], |b, n| {
+        let product = b.matmul(input(b, F64, [n, 9.into()]), weight(b, F64, &[9, 100]));
+        b.transpose(b.add(product, weight(b, F64, &[100])))
+    });
+    check(EXACT, &[7], |b, n| {
+        let operands =
+            [input(b, F64, [2.into(), 3.into(), 5.into(), n]), weight(b, F64, &[4, 3, 2, 3])];
+        b.instruction(Op::Convolution { sliding: sliding(2, 2, 1, 0), groups: 1 }, &operands)
+    });
+}

@@ -143,3 +143,34 @@ fn lookups_are_checked() {
         }
     }
 }
+
+#[test]
+fn rows_share_lookups_that_lie_close_together_or_far_apart() {
+    for (times, over) in [(1, 2), (10, 7), (5, 2), (37, 1)] {
+        check(EXACT, &[1, 7], |b, n| {
+            let places = Tensor::from_fn(&[150], |at| (at * times / over % 400) as i32)?;
+            b.gather(input(b, F32, [n, 400.into()]), 1, &[b.literal(places)?])
+        });
+    }
+}
+
+#[test]
+fn activations_and_their_near_misses() {
+    type Formula = fn(&Builder, Value, Value) -> Result<Value>;
+    let formulas: [Formula; 8] = [
+        |b, x, _| b.gelu(x),
+        |b, x, _| b.mul(b.sigmoid(x), x),
+        |b, x, y| b.mul(b.sigmoid(x), y),
+        |b, x, _| b.mul(x, b.clamp(b.add(b.mul(x, 0.4), 0.5), 0, 1)),
+        |b, x, _| b.add(b.div(b.mul(x, b.clamp(b.add(x, 1), 0, 2)), 6), 2),
+        |b, x, y| b.mul(x, b.clamp(b.add(x, y), 0, 2)),
+        |b, x, _| b.mul(b.add(b.mul(x, b.clamp(x, 1, 0)), 2), 3),
+        |b, x, _| b.mul(x, b.clamp(x, f64::NAN, 1)),
+    ];
+    for formula in formulas {
+        check_with(CLOSE, &[1, 9], add_extremes, |b, n| {
+            let x = b.add(input(b, F32, [n, 37.into()]), input(b, F32, [37]))?;
+            formula(b, x, input(b, F32, [37]))
+        });
+    }
+}

@@ -1,18 +1,19 @@
 //! Moves tiles between buffers and registers.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::ops::Range;
 
-use super::{BLOCK, Chain, Size, Tile, ValueId, View};
+use fearless_simd::prelude::*;
+
+use super::lookup::Lookup;
+use super::{BLOCK, Chain, Size, Tile, View};
 use crate::plan::BufferId;
+use crate::target::cpu::finish::Matrix;
 use crate::target::cpu::nest::{Guard, Index};
-use crate::target::cpu::simd::{dispatch, transpose};
+use crate::target::cpu::simd::{self, dispatch, transpose};
 use crate::tensor::Scalar;
 
 /// Up to this length, a call to copy each row would cost more than the copying.
 const SHORT_ROW: usize = 256;
-
-/// The lanes whose indices are checked together.
-const LOOKED_UP: usize = 128;
 
 /// Calls a method that is generic over the unsigned type of an element's size.
 macro_rules! by_size {
@@ -32,15 +33,6 @@ pub struct Place {
     pub buffer: BufferId,
     pub index: Index,
     pub element_bytes: usize,
-}
-
-/// A [`crate::plan::Lookup`], whose indices are i64.
-pub struct Lookup {
-    pub indices: ValueId,
-    pub bound: isize,
-    pub stride: isize,
-    /// Its position among the region's lookups.
-    pub number: usize,
 }
 
 /// A load, with all that may stand in its way.
@@ -114,34 +106,6 @@ impl Place {
     }
 }
 
-impl Lookup {
-    /// Moves the offsets of the lanes from `start` on, and says whether all their indices are in range.
-    #[inline(always)]
-    unsafe fn advance(
-        &self,
-        views: &[View],
-        row: usize,
-        start: usize,
-        offsets: &mut [isize],
-    ) -> bool {
-        let (view, bound, mut is_valid) = (&views[self.indices], self.bound as i64, true);
-        let first = view.element(row, start, 8).cast::<i64>();
-        let mut advance = |offset: &mut isize, index: i64| {
-            let index = if index < 0 { index + bound } else { index };
-            is_valid &= (index as u64) < bound as u64;
-            *offset = offset.wrapping_add((index as isize).wrapping_mul(self.stride));
-        };
-        // SAFETY: the indices are i64 values that cover the tile.
-        unsafe {
-            match view.block {
-                0 => offsets.iter_mut().for_each(|offset| advance(offset, *first)),
-                _ => (0..offsets.len()).for_each(|at| advance(&mut offsets[at], *first.add(at))),
-            }
-        }
-        is_valid
-    }
-}
-
 impl Gather {
     /// Gives the elements where they lie if that is possible, and otherwise copies them to `own`.
     ///
@@ -203,13 +167,17 @@ impl Gather {
         {
             return;
         }
+        let spans = Spans::new(guards, tile, size);
+        if size_of::<T>() == 4 && matches!(lane_stride, 1 | 2) && self.lookups.is_empty() {
+            let start = tile.frame.element(self.place.buffer, first);
+            let (from, fill) = (Matrix { start, stride: row_stride }, self.fill.bits() as u32);
+            // SAFETY: the caller's promise.
+            return dispatch!(tile.frame.isa, simd => unsafe {
+                copy_words(simd, from, lane_stride == 2, &spans, f32::from_bits(fill), own)
+            });
+        }
         for row in 0..size.rows {
-            let mut span = 0..size.lanes;
-            for guard in guards {
-                let (first, row_stride, lane_stride) = tile.locate(&guard.index);
-                let own = guard.span(first + row as isize * row_stride, lane_stride, size.lanes);
-                span = span.start.max(own.start)..span.end.min(own.end);
-            }
+            let span = spans.of(row);
             let from =
                 tile.frame.element::<T>(self.place.buffer, first + row as isize * row_stride);
             let from =
@@ -238,78 +206,86 @@ impl Gather {
             }
         }
     }
+}
 
-    /// Copies a tile whose lanes have indices of their own, unless one is out of range. Indices that
-    /// all rows share are resolved once.
-    unsafe fn look_up_lanes<T: Copy>(
-        &self,
-        tile: &Tile,
-        size: Size,
-        views: &[View],
-        own: View,
-    ) -> bool {
-        let (first, row_stride, lane_stride) = tile.locate(&self.place.index);
-        let is_by_row = |lookup: &&Lookup| size.rows > 1 && views[lookup.indices].row != 0;
-        let is_by_lane = |lookup: &&Lookup| views[lookup.indices].block != 0;
-        let by_row = || self.lookups.iter().filter(is_by_row);
-        let (mut shared, mut offsets) = ([0; LOOKED_UP], [0; LOOKED_UP]);
-        // SAFETY: the caller's promise; elements are read only once all their indices are known to be good.
-        dispatch!(tile.frame.isa, _simd => unsafe {
-            let mut is_valid = true;
-            for start in (0..size.lanes).step_by(LOOKED_UP) {
-                let count = LOOKED_UP.min(size.lanes - start);
-                let (shared, offsets) = (&mut shared[..count], &mut offsets[..count]);
-                for (lane, offset) in shared.iter_mut().enumerate() {
-                    *offset = (start + lane) as isize * lane_stride;
+/// The lanes of each row of a tile at which all guards hold.
+struct Spans<'a> {
+    size: Size,
+    rows: Range<usize>,
+    lanes: Range<usize>,
+    /// The tile and its guards, if one of them moves along both rows and lanes.
+    slanted: Option<(&'a Tile<'a>, &'a [Guard])>,
+}
+
+impl<'a> Spans<'a> {
+    #[inline]
+    fn new(guards: &'a [Guard], tile: &'a Tile, size: Size) -> Self {
+        let mut spans = Self { size, rows: 0..size.rows, lanes: 0..size.lanes, slanted: None };
+        for guard in guards {
+            match tile.locate(&guard.index) {
+                (first, 0, stride) => {
+                    narrow(&mut spans.lanes, guard.span(first, stride, size.lanes))
                 }
-                for lookup in self.lookups.iter().filter(|it| !is_by_row(it)) {
-                    is_valid &= lookup.advance(views, 0, start, shared);
-                }
-                for row in 0..size.rows {
-                    let mut base = [first + row as isize * row_stride];
-                    for lookup in by_row().filter(|it| !is_by_lane(it)) {
-                        is_valid &= lookup.advance(views, row, 0, &mut base);
-                    }
-                    let mut moved = &*shared;
-                    if by_row().any(|it| is_by_lane(&it)) {
-                        offsets.copy_from_slice(shared);
-                        for lookup in by_row().filter(is_by_lane) {
-                            is_valid &= lookup.advance(views, row, start, offsets);
-                        }
-                        moved = offsets;
-                    }
-                    if is_valid {
-                        let from = tile.frame.element::<T>(self.place.buffer, base[0]);
-                        let to = std::slice::from_raw_parts_mut(own.at::<T>(row, 0).add(start), count);
-                        for (to, &offset) in to.iter_mut().zip(moved) {
-                            *to = *from.wrapping_offset(offset);
-                        }
-                    }
-                }
+                (first, stride, 0) => narrow(&mut spans.rows, guard.span(first, stride, size.rows)),
+                _ => spans.slanted = Some((tile, guards)),
             }
-            is_valid
-        })
+        }
+        spans
     }
 
-    /// How far the lookups move an element. An index out of range is recorded in the frame.
-    #[inline]
-    unsafe fn look_up(
-        &self,
-        tile: &Tile,
-        views: &[View],
-        row: usize,
-        lane: usize,
-    ) -> Option<isize> {
-        self.lookups.iter().try_fold(0, |moved, lookup| {
-            // SAFETY: the indices are i64 values that cover the tile.
-            let index = unsafe { *views[lookup.indices].element(row, lane, 8).cast::<i64>() };
-            let index = if index < 0 { index + lookup.bound as i64 } else { index };
-            if !(0..lookup.bound as i64).contains(&index) {
-                tile.frame.failed_lookup.fetch_min(lookup.number, Relaxed);
-                return None;
+    #[inline(always)]
+    fn of(&self, row: usize) -> Range<usize> {
+        let mut span = if self.rows.contains(&row) { self.lanes.clone() } else { 0..0 };
+        if let Some((tile, guards)) = self.slanted {
+            for guard in guards {
+                let (first, row_stride, lane_stride) = tile.locate(&guard.index);
+                let first = first + row as isize * row_stride;
+                narrow(&mut span, guard.span(first, lane_stride, self.size.lanes));
             }
-            Some(moved + index as isize * lookup.stride)
-        })
+        }
+        span
+    }
+}
+
+#[inline]
+fn narrow(span: &mut Range<usize>, other: Range<usize>) {
+    *span = span.start.max(other.start)..span.end.min(other.end);
+}
+
+/// Copies 32-bit values, or `every_other` one of each row. Rows are too short for calls to pay.
+#[inline(always)]
+unsafe fn copy_words<S: Simd>(
+    simd: S,
+    from: Matrix,
+    every_other: bool,
+    spans: &Spans,
+    fill: f32,
+    to: View,
+) {
+    let (lanes, fill) = (S::f32s::LEN, S::f32s::splat(simd, fill));
+    for row in 0..spans.size.rows {
+        let (span, to) = (spans.of(row), to.at::<f32>(row, 0));
+        // SAFETY: the caller's promise; rows have room for whole blocks, and only the span is read.
+        unsafe {
+            let after = if span.is_empty() { 0 } else { span.end };
+            for margin in [0..span.start.min(after), after..spans.size.lanes] {
+                for lane in margin.clone().step_by(lanes) {
+                    simd::store(simd, to.add(lane), margin.end - lane, fill);
+                }
+            }
+            for lane in span.clone().step_by(lanes) {
+                let count = span.end - lane;
+                let words = if every_other {
+                    let (start, reach) = (from.at(row, 2 * lane), 2 * count - 1);
+                    let second =
+                        simd::load(simd, start.wrapping_add(lanes), reach.saturating_sub(lanes));
+                    simd::load(simd, start, reach).unzip_low(second)
+                } else {
+                    simd::load(simd, from.at(row, lane), count)
+                };
+                simd::store(simd, to.add(lane), count, words);
+            }
+        }
     }
 }
 

@@ -48,6 +48,7 @@ pub enum Link {
     SubIntegers,
     MulIntegers,
     ToFloat,
+    ToI32,
     /// Converts as `as` does, and leaves the byte widened to 32 bits.
     ToI8,
     ToU8,
@@ -224,6 +225,7 @@ impl Chain {
                     Link::SubIntegers => with_a!(|x, a| (integer!(x) - integer!(a)).bitcast()),
                     Link::MulIntegers => with_a!(|x, a| (integer!(x) * integer!(a)).bitcast()),
                     Link::ToFloat => each!(|x| integer!(x).to_float()),
+                    Link::ToI32 => each!(|x| x.to_int_precise::<S::i32s>().bitcast()),
                     Link::ToI8 => each!(|x| saturate(simd, x, -128.0, 127.0)),
                     Link::ToU8 => each!(|x| saturate(simd, x, 0.0, 255.0)),
                     Link::FromI8 => each!(|x| ((integer!(x) << 24) >> 24).bitcast()),

@@ -2,8 +2,9 @@
 
 use rustc_hash::FxHashMap;
 
-use super::access::{Gather, Lookup, Place};
+use super::access::{Gather, Place};
 use super::fold::Fold;
+use super::lookup::Lookup;
 use super::ops::Map;
 use super::{Action, BLOCK, Instruction, Pass, Program, Tiling, ValueId, Varies};
 use crate::ir::{ReduceKind, ScalarOp};
@@ -114,7 +115,9 @@ impl Action {
                 .flat_map(|(_, operands)| *operands)
                 .chain([chain.first])
                 .collect(),
-            Self::Fold(_, operand) | Self::Store(_, operand) => vec![*operand],
+            Self::Activation(_, operand) | Self::Fold(_, operand) | Self::Store(_, operand) => {
+                vec![*operand]
+            }
         }
     }
 }
@@ -204,7 +207,8 @@ impl Emitter<'_> {
         let wide = |value| Forms { stored: None, wide: Some(value) };
         let stored = |value| Forms { stored: Some(value), wide: None };
         if Some(id) == self.product {
-            return Ok(wide(self.push(Action::Product, Varies { by_row: true, by_lane: true }, 4)));
+            let varies = Varies { by_row: true, by_lane: true };
+            return Ok(wide(self.push(Action::Product, varies, dtype.arithmetic().size())));
         }
         Ok(match expr {
             Expr::Constant(value) => wide(self.constant(value.cast(dtype.arithmetic()))),

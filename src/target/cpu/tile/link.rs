@@ -1,7 +1,8 @@
 //! Joins a tile program's operations on 32-bit values into chains.
 
+use super::activation::{self, Activation};
 use super::chain::{Chain, Link};
-use super::{Action, Program, ValueId};
+use super::{Action, Instruction, Program, ValueId};
 use crate::DType::{self, *};
 use crate::ir::ScalarOp::{self, *};
 
@@ -35,6 +36,7 @@ fn links_for(op: ScalarOp, dtype: DType, side: usize) -> Option<&'static [Link]>
         (Sub, I32, 0) => &[Link::SubIntegers],
         (Mul, I32, _) => &[Link::MulIntegers],
         (Cast(F32), I32, _) => &[Link::ToFloat],
+        (Cast(I32), F32, _) => &[Link::ToI32],
         (Cast(I8), F32, _) => &[Link::ToI8],
         (Cast(U8), F32, _) => &[Link::ToU8],
         (Cast(I8 | U8), I32, _) => &[],
@@ -61,6 +63,7 @@ impl Program {
                 self.link_one(value, &|operand| pass.contains(&operand) && readers[operand] == 1);
                 self.instructions[value].is_only_stored = readers[value] == 1;
             }
+            pass.clone().for_each(|value| self.recognize_activation(value));
             let is_live =
                 |&value: &ValueId| !matches!(self.instructions[value].action, Action::Absorbed);
             self.passes[position].live = pass.filter(is_live).collect();
@@ -115,9 +118,34 @@ impl Program {
             self.absorb(a);
         }
         let operands = operands.unwrap_or([chain.first; 3]);
-        chain.links.extend(links.iter().map(|&link| (link, operands)));
+        let is_widened = matches!(
+            (chain.links.last(), links.first()),
+            (Some((Link::ToI8, _)), Some(Link::FromI8))
+                | (Some((Link::ToU8, _)), Some(Link::FromU8))
+        );
+        chain.links.extend(links[usize::from(is_widened)..].iter().map(|&link| (link, operands)));
         chain.narrows = self.instructions[value].element_bytes == 1;
         self.instructions[value].action = Action::Chain(chain);
+    }
+
+    fn recognize_activation(&mut self, value: ValueId) {
+        let Instruction { action: Action::Chain(chain), varies, .. } = &self.instructions[value]
+        else {
+            return;
+        };
+        let constant = |operand: ValueId| match self.instructions[operand] {
+            Instruction { action: Action::Constant(at), element_bytes: 4, .. } => {
+                // SAFETY: the constants have a block of it there.
+                Some(unsafe { *self.constants.as_ptr().add(at).cast::<f32>() })
+                    .filter(|it| it.is_finite())
+            }
+            _ => None,
+        };
+        if varies.within(self.tiling.size).rows >= activation::ROWS
+            && let Some(activation) = Activation::of(chain, constant)
+        {
+            self.instructions[value].action = Action::Activation(activation, chain.first);
+        }
     }
 
     fn absorb(&mut self, value: ValueId) -> Action {

@@ -6,15 +6,18 @@
 //! that does not change along the lanes or the rows is computed only once along them.
 
 mod access;
+mod activation;
 mod chain;
 mod emit;
 mod fold;
 mod link;
+mod lookup;
 mod ops;
 
 use std::ops::Range;
 
 use access::{Gather, Place};
+use activation::Activation;
 use chain::Chain;
 pub use emit::lookups_in;
 use fold::Fold;
@@ -70,9 +73,10 @@ pub struct View {
 impl View {
     pub const NONE: Self = Self { start: std::ptr::null_mut(), row: 0, block: 0 };
 
-    /// Rows of 32-bit sums, `stride` elements apart.
-    pub fn of_sums(start: *mut f32, stride: isize) -> Self {
-        Self { start: start.cast(), row: 4 * stride, block: 4 * BLOCK }
+    /// Rows of sums, `stride` elements apart.
+    pub fn of_sums<T>(start: *mut T, stride: isize) -> Self {
+        let bytes = size_of::<T>();
+        Self { start: start.cast(), row: bytes as isize * stride, block: bytes * BLOCK }
     }
 
     #[inline(always)]
@@ -122,6 +126,7 @@ enum Action {
     Load(Gather),
     Map(Map, [ValueId; 3]),
     Chain(Chain),
+    Activation(Activation, ValueId),
     Fold(Fold, ValueId),
     Store(Place, ValueId),
 }
@@ -227,7 +232,8 @@ impl Program {
                 Action::Load(gather) => gather.load(tile, size, views, own),
                 _ => {
                     let fits = tile.size.lanes.is_multiple_of(BLOCK)
-                        || (*is_only_stored && matches!(action, Action::Chain(_)));
+                        || (*is_only_stored
+                            && matches!(action, Action::Chain(_) | Action::Activation(..)));
                     let place = destination.as_ref().filter(|_| fits);
                     place.and_then(|place| place.contiguous(tile)).unwrap_or(own)
                 }
@@ -237,6 +243,9 @@ impl Program {
             match action {
                 Action::Index(index) => access::count(index, tile, size, out),
                 Action::Chain(chain) => chain.apply(tile.frame.isa, views, out, size),
+                Action::Activation(activation, x) => {
+                    activation.apply(tile.frame.isa, &views[*x], out, size)
+                }
                 Action::Map(map, [a, b, c]) => {
                     map.apply(
                         tile.frame.isa,

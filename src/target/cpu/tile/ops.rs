@@ -225,7 +225,6 @@ fn cast_kernel(from: DType, to: DType) -> Option<Kernel> {
         (F32, BF16) => on_lanes!(|x: f32| bf16::from_f32(x)),
         (F32, F64) => on_lanes!(|x: f32| f64::from(x)),
         (F32, I64) => on_lanes!(|x: f32| x as i64),
-        (F32, I32) => on_lanes!(|x: f32| x as i32),
         (F32, Bool) => on_lanes!(|x: f32| u8::from(x != 0.0)),
         (F64, F32) => on_lanes!(|x: f64| x as f32),
         (I64, F32) => on_lanes!(|x: i64| x as f32),

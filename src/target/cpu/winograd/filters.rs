@@ -4,7 +4,7 @@ use super::transform::filter_weight;
 use crate::ir::Dim;
 use crate::plan::Role;
 use crate::target::cpu::Cpu;
-use crate::target::cpu::finish::Matrix;
+use crate::target::cpu::finish::{Finish, Matrix};
 use crate::target::cpu::gemm::{Operation, Packer, Panels, Problem, multiply};
 use crate::target::cpu::memory::{Address, CACHED, Pages, Workspace};
 use crate::target::cpu::tile::Size;
@@ -184,7 +184,7 @@ impl Scheme {
                 for channel in 0..self.channels {
                     let [from, to] =
                         [direct, to].map(|matrix| matrix.from(channel, 0).every(self.channels));
-                    multiply(cpu.isa, left, taps, from, size, to, &mut || {});
+                    multiply(cpu.isa, left, taps, from, size, &Finish::plain(to), &mut || {});
                 }
             }
         });

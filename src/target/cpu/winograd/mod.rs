@@ -15,7 +15,7 @@ use block::Block;
 pub use filters::Scheme;
 
 use super::binder::Binder;
-use super::finish::Matrix;
+use super::finish::{Finish, Matrix};
 use super::gemm::epilogue::Epilogue;
 use super::gemm::{Gemm, Panels, Problem, multiply};
 use super::memory::{CACHED, Frame, Pages, Workspace};
@@ -236,7 +236,7 @@ impl Winograd {
         let (size, weights) =
             (Size { rows: tiles, lanes: weights.stride as usize }, weights.from(point * depth, 0));
         // SAFETY: the caller vouches for the rows.
-        unsafe { multiply(frame.isa, left, depth, weights, size, out, meanwhile) };
+        unsafe { multiply(frame.isa, left, depth, weights, size, &Finish::plain(out), meanwhile) };
     }
 }
 
