@@ -1,24 +1,21 @@
 """Time hipwright's cpu target beside ONNX Runtime and OpenVINO, with every output checked.
 
-Usage: python benches/cpu/compare.py BINARY FOLDER [WORKLOAD...] [--threads N] [--rounds N]
+Usage: python benches/cpu/compare.py FOLDER [WORKLOAD...] [--threads N] [--rounds N]
 
 FOLDER holds test-data folders, such as workloads.py writes. The runtimes take turns, each in a new
-process, and each figure is the best of the rounds. It needs Linux and GNU time.
+Python process, and each figure is the best of the rounds. It needs Linux.
 """
 
 import argparse
 import json
 import os
-import re
 import statistics
 import subprocess
 import sys
-import tempfile
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
-import peer
+import runtime
 
 OURS = "hipwright"
 
@@ -34,66 +31,46 @@ class Figures:
     error: float
 
 
-def output_of(*command: object) -> str:
+def measure(name: str, folder: Path, threads: int, runs: int) -> Figures:
+    command = [sys.executable, runtime.__file__, name, folder, threads, runs]
     finished = subprocess.run(list(map(str, command)), capture_output=True, text=True)
     if finished.returncode != 0:
         raise RuntimeError(finished.stderr.strip().splitlines()[-1])
-    return finished.stdout
-
-
-def measure_ours(binary: Path, folder: Path, threads: int, runs: int) -> Figures:
-    data = folder / "test_data_set_0"
-    common = [folder / "model.onnx", "--cpu", "--threads", threads, "--inputs", data]
-    with tempfile.TemporaryDirectory() as scratch:
-        outputs, peak = Path(scratch), Path(scratch) / "peak"
-        start = time.perf_counter()
-        output_of("time", "-f", "%M", "-o", peak, binary, "run", *common, "--outputs", outputs)
-        first_ms, peak_mib = (time.perf_counter() - start) * 1e3, int(peak.read_text()) / 1024
-        error = peer.worst_error(list(peer.read_tensors(outputs, "output").values()), data)
-    [total] = re.findall(r"Total time: (\S+)ms", output_of(binary, "time", *common, "-n", runs))
-    return Figures(float(total), first_ms, peak_mib, error)
-
-
-def measure(runtime: str, binary: Path, folder: Path, threads: int, runs: int) -> Figures:
-    if runtime == OURS:
-        return measure_ours(binary, folder, threads, runs)
-    printed = output_of(sys.executable, peer.__file__, runtime, folder, threads, runs)
-    return Figures(**json.loads(printed))
+    return Figures(**json.loads(finished.stdout))
 
 
 def compare(folder: Path, args: argparse.Namespace) -> dict[str, Figures]:
     """The best figures of each runtime. A peer that fails or is wrong is left out, with a note."""
     allowed = ALLOWED_ERRORS.get(folder.name, ALLOWED_ERROR)
-    estimate_ms = measure("onnxruntime", args.binary, folder, args.threads, 2).run_ms
+    estimate_ms = measure("onnxruntime", folder, args.threads, 2).run_ms
     runs = max(3, round(args.seconds * 1e3 / estimate_ms))
-    rounds: dict[str, list[Figures]] = {runtime: [] for runtime in (OURS, *peer.PEERS)}
-    for runtime in list(rounds) * args.rounds:
-        if runtime not in rounds:
+    rounds: dict[str, list[Figures]] = {name: [] for name in runtime.LOADERS}
+    for name in list(rounds) * args.rounds:
+        if name not in rounds:
             continue
         try:
-            figures = measure(runtime, args.binary, folder, args.threads, runs)
+            figures = measure(name, folder, args.threads, runs)
             if not figures.error <= allowed:
                 raise RuntimeError(f"an output is off by {figures.error:.1e} of its magnitude")
-            rounds[runtime].append(figures)
+            rounds[name].append(figures)
         except RuntimeError as failure:
-            if runtime == OURS:
+            if name == OURS:
                 raise
-            print(f"{folder.name}: {runtime} is left out: {failure}", file=sys.stderr)
-            del rounds[runtime]
+            print(f"{folder.name}: {name} is left out: {failure}", file=sys.stderr)
+            del rounds[name]
     return {
-        runtime: Figures(
+        name: Figures(
             min(figures.run_ms for figures in each),
             min(figures.first_ms for figures in each),
             min(figures.peak_mib for figures in each),
             max(figures.error for figures in each),
         )
-        for runtime, each in rounds.items()
+        for name, each in rounds.items()
     }
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("binary", type=Path)
     parser.add_argument("folder", type=Path)
     parser.add_argument("workloads", nargs="*", help="default: all in the folder")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
@@ -102,27 +79,27 @@ def main() -> int:
     args = parser.parse_args()
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
-    print(f"Each cell is {OURS} / {' / '.join(peer.PEERS)}; threads: {args.threads}.\n")
+    print(f"Each cell is {' / '.join(runtime.LOADERS)}; threads: {args.threads}.\n")
     print("| Workload | Run, ms | Speed-up | First result, ms | Peak memory, MiB | Error |")
     print("|---|---|---|---|---|---|")
     speedups, failed = [], 0
-    for name in args.workloads or sorted(path.name for path in args.folder.iterdir()):
+    for workload in args.workloads or sorted(path.name for path in args.folder.iterdir()):
         try:
-            best = compare(args.folder / name, args)
+            best = compare(args.folder / workload, args)
         except RuntimeError as failure:
             failed += 1
-            print(f"| {name} | FAILED: {failure} |", flush=True)
+            print(f"| {workload} | FAILED: {failure} |", flush=True)
             continue
-        fastest_peer = min(figures.run_ms for runtime, figures in best.items() if runtime != OURS)
+        fastest_peer = min(figures.run_ms for name, figures in best.items() if name != OURS)
         speedups.append(fastest_peer / best[OURS].run_ms)
         run, first, peak = (
             " / ".join(
-                format(getattr(best[runtime], field), form) if runtime in best else "-"
-                for runtime in (OURS, *peer.PEERS)
+                format(getattr(best[name], field), form) if name in best else "-"
+                for name in runtime.LOADERS
             )
             for field, form in (("run_ms", ".3g"), ("first_ms", ".0f"), ("peak_mib", ".0f"))
         )
-        cells = [name, run, f"{speedups[-1]:.2f}", first, peak, f"{best[OURS].error:.0e}"]
+        cells = [workload, run, f"{speedups[-1]:.2f}", first, peak, f"{best[OURS].error:.0e}"]
         print(f"| {' | '.join(cells)} |", flush=True)
     print(f"\nGeometric mean over the faster peer: {statistics.geometric_mean(speedups):.2f}")
     return int(failed > 0)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import peer
+import runtime
 from compare import output_of
 from onnx import TensorProto, numpy_helper
 
@@ -33,9 +33,9 @@ def replace_outputs(binary: Path, folder: Path) -> None:
     model, data = onnx.load(folder / "model.onnx"), folder / "test_data_set_0"
     widen(model.graph)
     with tempfile.TemporaryDirectory() as name:
-        scratch, inputs = Path(name), peer.read_tensors(data, "input")
+        scratch, inputs = Path(name), runtime.read_tensors(data, "input")
         onnx.save(model, scratch / "model.onnx")
-        peer.write_tensors(scratch, "input", {key: widened(x) for key, x in inputs.items()})
+        runtime.write_tensors(scratch, "input", {key: widened(x) for key, x in inputs.items()})
         output_of(
             binary,
             "run",
@@ -46,5 +46,5 @@ def replace_outputs(binary: Path, folder: Path) -> None:
             "--outputs",
             scratch,
         )
-        outputs = peer.read_tensors(scratch, "output")
-    peer.write_tensors(data, "output", {key: y.astype(np.float32) for key, y in outputs.items()})
+        outputs = runtime.read_tensors(scratch, "output")
+    runtime.write_tensors(data, "output", {key: y.astype(np.float32) for key, y in outputs.items()})

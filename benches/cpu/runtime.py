@@ -1,6 +1,6 @@
-"""Time one peer on one test-data folder, in a process of its own, and print the figures as JSON.
+"""Time one runtime on one test-data folder, in a process of its own, and print the figures as JSON.
 
-Usage: python benches/cpu/peer.py onnxruntime|openvino FOLDER THREADS RUNS
+Usage: python benches/cpu/runtime.py hipwright|onnxruntime|openvino FOLDER THREADS RUNS
 """
 
 import importlib
@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 import onnx
@@ -17,18 +18,14 @@ Inputs = dict[str, np.ndarray]
 Run = Callable[[Inputs], list[np.ndarray]]
 
 
-def load_onnxruntime(model: Path, threads: int) -> Run:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
+def load_session(library: ModuleType, model: Path, threads: int) -> Run:
+    options = library.SessionOptions()
     options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(model, options)
+    session = library.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     return lambda inputs: session.run(None, inputs)
 
 
-def load_openvino(model: Path, threads: int) -> Run:
-    import openvino
-
+def load_openvino(openvino: ModuleType, model: Path, threads: int) -> Run:
     settings = {
         "INFERENCE_NUM_THREADS": threads,
         "INFERENCE_PRECISION_HINT": "f32",
@@ -40,7 +37,7 @@ def load_openvino(model: Path, threads: int) -> Run:
     )
 
 
-PEERS = {"onnxruntime": load_onnxruntime, "openvino": load_openvino}
+LOADERS = {"hipwright": load_session, "onnxruntime": load_session, "openvino": load_openvino}
 
 
 def read_tensors(folder: Path, side: str) -> Inputs:
@@ -80,14 +77,14 @@ def resident_mib(field: str) -> float:
 
 
 def main() -> None:
-    peer, folder, threads, runs = sys.argv[1], Path(sys.argv[2]), *map(int, sys.argv[3:])
+    name, folder, threads, runs = sys.argv[1], Path(sys.argv[2]), *map(int, sys.argv[3:])
     data = folder / "test_data_set_0"
     inputs = read_tensors(data, "input")
-    # The peer's library counts towards its memory, as hipwright's binary does, but not its time.
+    # A library counts towards the memory, but importing it does not count towards the time.
     memory_before = resident_mib("VmRSS")
-    importlib.import_module(peer)
+    library = importlib.import_module(name)
     start = time.perf_counter()
-    run = PEERS[peer](folder / "model.onnx", threads)
+    run = LOADERS[name](library, folder / "model.onnx", threads)
     outputs = run(inputs)
     first_ms, peak_mib = (time.perf_counter() - start) * 1e3, resident_mib("VmHWM") - memory_before
     error = worst_error(outputs, data)
