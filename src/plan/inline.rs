@@ -8,7 +8,7 @@ use super::group::{Group, GroupId};
 use super::planner::Planner;
 use super::{Affine, Expr, ExprId, Guard, Load, Lookup, Typed};
 use crate::DType;
-use crate::ir::{Dim, NodeId, Op, ReduceKind, ScalarOp, Value};
+use crate::ir::{Dim, Instruction, NodeId, Op, ReduceKind, ScalarOp, Value};
 use crate::tensor::Scalar;
 
 /// The most parts of a concatenation that are read through selects and not copied together first.
@@ -226,7 +226,25 @@ impl<'a> Inliner<'a> {
                     .iter()
                     .map(|(before, after)| (*before != 0 || *after != 0).then_some(before))
                     .collect();
-                Expr::Load(Load { fill: *fill, ..self.load_part(inputs[0], at, &starts)? })
+                match module[inputs[0].node] {
+                    _ if starts.iter().all(Option::is_none) => return self.pull(inputs[0], at),
+                    // Zero stays zero in a cast, which then needs no kernel of its own.
+                    Instruction {
+                        op: Op::Pointwise(cast @ ScalarOp::Cast(_)),
+                        inputs: ref uncast,
+                        ..
+                    } if fill.bits() == 0
+                        && self.planner.is_pending(inputs[0])
+                        && self.planner.placed(uncast[0]).is_ok() =>
+                    {
+                        self.extension.absorbed.push(inputs[0].node);
+                        let load = Expr::Load(self.load_part(uncast[0], at, &starts)?);
+                        Expr::Apply(cast, vec![self.push(load, module.ty(uncast[0]).dtype)])
+                    }
+                    _ => {
+                        Expr::Load(Load { fill: *fill, ..self.load_part(inputs[0], at, &starts)? })
+                    }
+                }
             }
             Op::Gather { axis } => Expr::Load(self.gather(value, *axis, inputs, at)?),
             Op::Concat { axis }

@@ -2,6 +2,7 @@
 
 use super::{Plan, Work, plan};
 use crate::ir::{Builder, Op, ReduceKind, Sliding, Type, Value, shape};
+use crate::tensor::Scalar;
 use crate::{DType, Result, Tensor};
 
 fn planned(input: &[usize], build: impl FnOnce(&Builder, Value) -> Result<Value>) -> Plan {
@@ -96,4 +97,13 @@ fn a_shared_constant_credits_no_other_node() {
         })
     });
     assert_eq!(*plan.steps.last().unwrap().origins, ["second".into()]);
+}
+
+#[test]
+fn a_cast_is_padded_in_one_kernel_only_with_zeros() {
+    let steps = |fill: f64| {
+        let amounts = vec![(1.into(), 2.into())];
+        planned(&[5], |b, x| b.pad(b.cast(x, DType::F16), amounts, Scalar::new(fill))).steps.len()
+    };
+    assert_eq!([0.0, 1.0].map(steps), [1, 2]);
 }

@@ -57,7 +57,9 @@ fn rules_for(op: &Op) -> &'static [Rule] {
         ],
         Op::Broadcast(_) => &[views::drop_identity, views::merge],
         Op::Pad { .. } => &[views::drop_identity],
-        Op::Concat { .. } => &[views::drop_empty_parts, roll::as_gather],
+        Op::Concat { .. } => {
+            &[views::drop_empty_parts, views::join_adjoining_parts, roll::as_gather]
+        }
         Op::Gather { .. } => &[gather::as_view],
         Op::Convolution { .. } => &[views::absorb_padding],
         Op::Pointwise(_) => &[

@@ -197,3 +197,24 @@ fn only_constant_integer_offsets_are_joined() {
     assert_eq!(sums(DType::I8, &|g| g.input(DType::I8, &[4])), 2);
     assert_eq!(sums(F32, &|g| g.weights(F32, &[4])), 2);
 }
+
+#[test]
+fn only_adjoining_slices_of_one_tensor_are_joined() {
+    let joined = |starts: [i64; 2], cut: usize, is_one: bool| {
+        optimized(|g| {
+            let (x, y) = (g.input(F32, &[4, 4])?, g.input(F32, &[4, 4])?);
+            let sources = [x, if is_one { x } else { y }];
+            let [a, b] = [0, 1].map(|at| g.narrow(sources[at], cut, starts[at], 2));
+            g.concat(&[a?, b?], 1)
+        })
+    };
+    assert_eq!(joined([0, 2], 1, true), "");
+    for kept in [
+        joined([2, 0], 1, true),
+        joined([0, 1], 1, true),
+        joined([0, 2], 0, true),
+        joined([0, 2], 1, false),
+    ] {
+        assert_eq!(kept, "slice slice concat");
+    }
+}

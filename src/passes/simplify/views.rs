@@ -148,6 +148,34 @@ pub(super) fn drop_empty_parts(s: &Simplifier, op: &Op, inputs: &[Value]) -> Out
     }
 }
 
+/// concat(x[a..b], x[b..c], ..)  =>  concat(x[a..c], ..)
+pub(super) fn join_adjoining_parts(s: &Simplifier, op: &Op, inputs: &[Value]) -> Outcome<Value> {
+    let &Op::Concat { axis } = op else { return Err(Skip::Unrelated) };
+    let joined = |[first, second]: [Value; 2]| {
+        let ((Op::Slice(mut ranges), x), (Op::Slice(next), y)) =
+            (s.source(first).ok()?, s.source(second).ok()?)
+        else {
+            return None;
+        };
+        let mut following = ranges.clone();
+        following[axis] =
+            Range::new(&ranges[axis].start + &ranges[axis].length, &next[axis].length);
+        // A run checks each slice, and would not see a negative length in the sum.
+        let are_lengths = [&ranges, &next].iter().all(|it| Dim::ZERO.at_most(&it[axis].length));
+        ranges[axis].length = &ranges[axis].length + &next[axis].length;
+        (x == y && ranges[axis].step == 1 && following == next && are_lengths)
+            .then_some((ranges, x))
+    };
+    let mut parts: Vec<Value> = Vec::new();
+    for &part in inputs {
+        match parts.last_mut().and_then(|last| Some((joined([*last, part])?, last))) {
+            Some(((ranges, x), last)) => *last = s.add(Op::Slice(ranges), &[x])?,
+            None => parts.push(part),
+        }
+    }
+    if parts.len() == inputs.len() { Err(Skip::Unrelated) } else { Ok(s.add(op.clone(), &parts)?) }
+}
+
 /// convolution(pad(x), w)  =>  a convolution of `x` with more padding of its own
 pub(super) fn absorb_padding(s: &Simplifier, op: &Op, inputs: &[Value]) -> Outcome<Value> {
     let (Op::Convolution { sliding, groups }, (Op::Pad { amounts, fill }, x)) =
