@@ -15,6 +15,7 @@ mod finish;
 mod gemm;
 mod memory;
 mod nest;
+mod planar;
 mod pool;
 mod primitive;
 mod region;

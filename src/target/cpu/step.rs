@@ -10,8 +10,9 @@ use super::binder::Binder;
 use super::crossed::Crossed;
 use super::depthwise::Depthwise;
 use super::doubles::Doubles;
-use super::gemm::{Gemm, Problem};
+use super::gemm::{Gemm, Problem, Window};
 use super::memory::{Frame, Workspace};
+use super::planar::Planar;
 use super::primitive::Primitive;
 use super::region::Tiles;
 use super::tile::View;
@@ -31,6 +32,7 @@ pub enum Kernel {
     Amx(Box<Amx>),
     Crossed(Box<Crossed>),
     Depthwise(Box<Depthwise>),
+    Planar(Box<Planar>),
     Winograd(Box<Winograd>),
     Bands(Bands),
     Attention(Box<Attention>),
@@ -87,6 +89,12 @@ impl Kernel {
             {
                 Self::Gemm(gemm.into())
             }
+            _ if depth > 0
+                && let Some(window) = Window::of(region)
+                && let Some(planar) = Planar::new(region, &window, binder)? =>
+            {
+                Self::Planar(planar.into())
+            }
             _ if let Some(factors) = doubles => {
                 Self::Doubles(Doubles::new(region, factors, binder)?.into())
             }
@@ -131,6 +139,7 @@ impl Kernel {
                 Self::Amx(amx) => amx.run(frame, workspace),
                 Self::Crossed(crossed) => crossed.run(frame, workspace),
                 Self::Depthwise(depthwise) => depthwise.run(frame, workspace),
+                Self::Planar(planar) => planar.run(frame, workspace),
                 Self::Winograd(winograd) if frame.is_plain => winograd.direct.run(frame, workspace),
                 Self::Winograd(winograd) => winograd.run(frame, workspace),
                 Self::Bands(bands) => bands.run(frame, workspace),

@@ -16,7 +16,7 @@ pub use left::{Left, Rows};
 use micro::{LONGEST_RUN, Product, Upcoming};
 pub use micro::{Operation, Run, STRIP, multiply, panel_width};
 pub use pack::{Packer, Panels, gather};
-pub use problem::Problem;
+pub use problem::{Problem, Window};
 
 use self::epilogue::{Corner, Epilogue};
 use super::binder::Binder;

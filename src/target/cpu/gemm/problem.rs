@@ -45,6 +45,35 @@ impl<'a> Problem<'a> {
 
     /// A depthwise convolution or a pooling of f32 values whose channels are contiguous.
     fn of_window(region: &'a Region) -> Option<Self> {
+        let Window { operation, left, right, sums } = Window::of(region)?;
+        let taps = region.loops_of(Role::Reduced);
+        let channel = taps.start.checked_sub(1).filter(|&positions| positions > 0)?;
+        let are_last = left.access.at.strides[channel] == 1
+            && left.guards.iter().all(|guard| !guard.index.depends_on(channel));
+        let are_weights = |right: &Load| !(0..channel).any(|row| right.access.at.depends_on(row));
+        let mut loops = region.loops.clone();
+        loops[channel].role = Role::Column;
+        let problem = Self { region, loops, operation, left, right, sums };
+        (are_last && right.is_none_or(are_weights)).then_some(problem)
+    }
+
+    /// The loops along which the right operand may vary, with its strides.
+    pub fn right_layout(&self) -> Vec<(Loop, Dim)> {
+        let strides = self.right.iter().flat_map(|right| right.access.at.strides.iter().cloned());
+        self.loops.iter().cloned().zip(strides).filter(|(each, _)| each.role != Role::Row).collect()
+    }
+}
+
+/// A region whose one reduction is a short sum or maximum of f32 values, or a sum of their products.
+pub struct Window<'a> {
+    pub operation: Operation,
+    pub left: &'a Load,
+    pub right: Option<&'a Load>,
+    pub sums: ExprId,
+}
+
+impl<'a> Window<'a> {
+    pub fn of(region: &'a Region) -> Option<Self> {
         let body = &region.body;
         let mut reductions = body.iter().enumerate().filter_map(|(id, typed)| match typed.expr {
             Expr::Reduce(kind, operand) => Some((id, kind, operand)),
@@ -69,33 +98,13 @@ impl<'a> Problem<'a> {
         };
 
         let taps = region.loops_of(Role::Reduced);
-        let channel = taps.start.checked_sub(1).filter(|&positions| positions > 0)?;
         let sweeps = region.varies_along(taps.clone());
         let only_the_sums_sweep = region.stores.iter().all(|store| {
             !sweeps[store.value] && !taps.clone().any(|tap| store.access.at.depends_on(tap))
         });
         let is_window = region.extent(Role::Reduced).at_most(&Dim::from(LONGEST_RUN))
-            && left.access.at.strides[channel] == 1
             && (left.guards.is_empty() || left.fill == kind.identity(DType::F32))
-            && left.guards.iter().all(|guard| !guard.index.depends_on(channel));
-        let are_weights = |right: &Load| {
-            right.guards.is_empty() && !(0..channel).any(|row| right.access.at.depends_on(row))
-        };
-        let mut loops = region.loops.clone();
-        loops[channel].role = Role::Column;
-        (only_the_sums_sweep && is_window && right.is_none_or(are_weights)).then_some(Self {
-            region,
-            loops,
-            operation,
-            left,
-            right,
-            sums,
-        })
-    }
-
-    /// The loops along which the right operand may vary, with its strides.
-    pub fn right_layout(&self) -> Vec<(Loop, Dim)> {
-        let strides = self.right.iter().flat_map(|right| right.access.at.strides.iter().cloned());
-        self.loops.iter().cloned().zip(strides).filter(|(each, _)| each.role != Role::Row).collect()
+            && right.is_none_or(|right| right.guards.is_empty());
+        (only_the_sums_sweep && is_window).then_some(Self { operation, left, right, sums })
     }
 }

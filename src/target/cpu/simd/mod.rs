@@ -11,6 +11,7 @@ mod unit;
 use std::arch::x86_64 as x86;
 #[cfg(target_arch = "x86_64")]
 use std::mem::transmute_copy;
+use std::ops::Range;
 
 use fearless_simd::Level;
 use fearless_simd::prelude::*;
@@ -205,6 +206,37 @@ pub unsafe fn load<S: Simd>(simd: S, from: *const f32, count: usize) -> S::f32s 
             #[cfg(target_arch = "x86_64")]
             Level::Avx2(_) => transmute_copy(&x86::_mm256_maskload_ps(from, first_lanes(count))),
             _ => S::f32s::from_fn(simd, |lane| if lane < count { *from.add(lane) } else { 0.0 }),
+        }
+    }
+}
+
+/// Reads the lanes in `span`, which may reach past the register. The others are those of `fill`.
+///
+/// # Safety
+/// Those lanes must be readable.
+#[inline(always)]
+pub unsafe fn load_within<S: Simd>(
+    simd: S,
+    from: *const f32,
+    span: &Range<usize>,
+    fill: S::f32s,
+) -> S::f32s {
+    // SAFETY: only the span is read, and the token proves that the instructions exist.
+    unsafe {
+        match simd.level() {
+            _ if span.start == 0 && span.end >= S::f32s::LEN => load(simd, from, S::f32s::LEN),
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512(_) => {
+                let [before, upto] = [span.start, span.end].map(|lane| (1_u32 << lane.min(16)) - 1);
+                transmute_copy(&x86::_mm512_mask_loadu_ps(
+                    transmute_copy(&fill),
+                    (upto & !before) as u16,
+                    from,
+                ))
+            }
+            _ => S::f32s::from_fn(simd, |lane| {
+                if span.contains(&lane) { *from.wrapping_add(lane) } else { fill[lane] }
+            }),
         }
     }
 }

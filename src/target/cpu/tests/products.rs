@@ -276,3 +276,27 @@ fn f64_products_of_several_tiles_and_runs() {
         b.instruction(Op::Convolution { sliding: sliding(2, 2, 1, 0), groups: 1 }, &operands)
     });
 }
+
+#[test]
+fn windows_over_images_whose_channels_are_first() {
+    for (kind, stride, dilation, padding) in [
+        (ReduceKind::Max, 1, 2, 3),
+        (ReduceKind::Max, 2, 1, 1),
+        (ReduceKind::Sum, 2, 1, 2),
+        (ReduceKind::Sum, 3, 1, 0),
+    ] {
+        check_with(
+            EXACT,
+            &[5, 33, 530],
+            |inputs| add_extremes(&mut inputs[..usize::from(kind == ReduceKind::Max)]),
+            |b, n| {
+                let op = Op::Window {
+                    kind,
+                    window: vec![2, 3],
+                    sliding: sliding(2, stride, dilation, padding),
+                };
+                b.neg(b.instruction(op, &[input(b, F32, [1.into(), 2.into(), 13.into(), n])]))
+            },
+        );
+    }
+}
