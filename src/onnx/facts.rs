@@ -4,10 +4,10 @@
 
 use std::collections::BTreeMap;
 
-use super::size_arithmetic;
-use crate::ir::{Builder, Dim, Instruction, NodeId, Op, Sizes, Type, Value};
+use super::{float_sizes, size_arithmetic};
+use crate::ir::{Builder, Dim, Instruction, NodeId, Op, ScalarOp, Sizes, Type, Value};
 use crate::target::reference::evaluate;
-use crate::{Result, Tensor};
+use crate::{DType, Result, Tensor};
 
 /// Longer tensors are data, not lists of sizes.
 const TRACKED_LENGTH: usize = 64;
@@ -84,7 +84,7 @@ impl Facts {
             && instruction.types.iter().all(|ty| ty.static_shape().is_some())
     }
 
-    fn fold(&mut self, b: &Builder, value: Value) -> Result<Option<Tensor>> {
+    pub(super) fn fold(&mut self, b: &Builder, value: Value) -> Result<Option<Tensor>> {
         let mut pending = vec![value];
         while let Some(&next) = pending.last() {
             if !matches!(self.known.get(&next), Some(Fact::Foldable)) {
@@ -112,7 +112,7 @@ impl Facts {
         }
     }
 
-    fn listed(&mut self, b: &Builder, value: Value) -> Option<Elements> {
+    pub(super) fn listed(&mut self, b: &Builder, value: Value) -> Option<Elements> {
         let length = tracked_length(&b.ty(value))?;
         if let Some(Fact::Elements(elements)) = self.known.get(&value) {
             return Some(elements.clone());
@@ -132,6 +132,13 @@ impl Facts {
         let length = tracked_length(ty)?;
         if let Op::Size(size) = op {
             return Some(vec![Some(size.clone())]);
+        }
+        if let (Op::Pointwise(ScalarOp::Cast(DType::I32 | DType::I64)), &[x]) = (op, &inputs[..])
+            && b.dtype(x).is_float()
+        {
+            let elements =
+                Vec::from_iter((0..length).map(|at| float_sizes::truncated(self, b, x, at)));
+            return elements.iter().any(Option::is_some).then_some(elements);
         }
         let lists =
             inputs.iter().map(|&input| self.listed(b, input)).collect::<Option<Vec<_>>>()?;

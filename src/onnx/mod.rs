@@ -5,6 +5,7 @@ mod element;
 mod external;
 mod facts;
 mod file;
+mod float_sizes;
 mod frame;
 mod graph;
 mod inline;

@@ -1,6 +1,7 @@
 //! Tests on small models that are written here.
 
 mod damage;
+mod float_sizes;
 mod growth;
 mod malformed;
 mod random;
