@@ -225,6 +225,16 @@ fn an_architecture_that_hiprtc_does_not_know_is_refused_before_it_can_crash() {
 }
 
 #[test]
+fn a_temporary_folder_that_hiprtc_cannot_write_is_named() {
+    let Some(_) = or_skip(Compiler::new("gfx942".parse().unwrap()).describe()) else { return };
+    let cache = tempfile::tempdir().unwrap();
+    command::hipwright("compile --gpu --test --arch gfx942")
+        .env("HIPWRIGHT_CACHE_DIR", cache.path())
+        .env("TMPDIR", cache.path().join("absent"))
+        .refuses(1, &["absent", "set TMPDIR to a writable folder"]);
+}
+
+#[test]
 fn the_real_hip_runtime_has_every_function() {
     let devices = command::hipwright("devices").env("HIP_VISIBLE_DEVICES", "-1");
     let listed = devices.env("CUDA_VISIBLE_DEVICES", "-1").stdout();

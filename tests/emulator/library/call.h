@@ -32,6 +32,9 @@ inline bool is_initialised;
 inline thread_local bool has_context;
 inline size_t live_objects;
 
+// They come first, and differ from the discrete GPU only in what they are called.
+inline int integrated_gpus() { return setting("HIPWRIGHT_EMULATOR_INTEGRATED", 0); }
+
 // Handles are never freed, so that a stale one cannot name a newer object.
 template <class Object> std::set<const Object*> live;
 

@@ -5,22 +5,26 @@
 
 namespace emulator {
 
+static bool exists(int ordinal) { return ordinal >= 0 && ordinal <= integrated_gpus(); }
+
 extern "C" const char* hipGetErrorString(int status) { return explain(status); }
 
 extern "C" int hipSetDevice(int ordinal) {
   return call(Needs::INITIALISATION,
-              [&] { REQUIRE(ordinal == 0, INVALID_DEVICE, "no such device"); });
+              [&] { REQUIRE(exists(ordinal), INVALID_DEVICE, "no such device"); });
 }
 
 // The offsets are those of `hipDeviceProp_tR0600` in HIP's header.
 extern "C" int hipGetDevicePropertiesR0600(char* properties, int ordinal) {
   return call(Needs::INITIALISATION, [&] {
-    REQUIRE(ordinal == 0, INVALID_DEVICE, "no such device");
+    REQUIRE(exists(ordinal), INVALID_DEVICE, "no such device");
+    const bool is_integrated = ordinal < integrated_gpus();
     const auto put = [&](size_t offset, auto value) {
       memcpy(properties + offset, &value, sizeof value);
     };
     memset(properties, 0, 1472);
-    strcpy(properties, "Emulated GPU");
+    strcpy(properties, is_integrated ? "Emulated integrated GPU" : "Emulated GPU");
+    put(396, int(is_integrated));
     put(288, gpu.memory_bytes);
     put(296, size_t(gpu.shared_per_block));
     put(308, gpu.wave_size);

@@ -72,7 +72,7 @@ BOTH(hipDriverGetVersion, cuDriverGetVersion, (int* version)) {
 }
 
 BOTH(hipGetDeviceCount, cuDeviceGetCount, (int* count)) {
-  return call(Needs::INITIALISATION, [&] { *count = 1; });
+  return call(Needs::INITIALISATION, [&] { *count = 1 + integrated_gpus(); });
 }
 
 BOTH(hipMemGetInfo, cuMemGetInfo_v2, (size_t * free, size_t* total)) {

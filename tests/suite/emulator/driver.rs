@@ -173,6 +173,14 @@ fn an_overlapping_kernel_is_ordered_only_by_its_own_wait() {
 }
 
 #[test]
+fn a_discrete_gpu_comes_before_an_integrated_one() {
+    if is_available() {
+        let listed = hipwright("gfx1100", "devices").env("HIPWRIGHT_EMULATOR_INTEGRATED", "1");
+        assert_holds(&listed.stdout(), &["gpu 0: Emulated GPU", "gpu 1: Emulated integrated GPU"]);
+    }
+}
+
+#[test]
 fn a_missing_device_or_compiler_is_named_with_its_remedy() {
     if !is_available() {
         return;

@@ -165,19 +165,40 @@ impl Runtime for Hip {
 
 /// The likeliest reason that HIP sees no device.
 pub(super) fn setup_advice() -> String {
-    let overridden = std::env::var("HSA_OVERRIDE_GFX_VERSION");
-    match fs::File::options().read(true).write(true).open("/dev/kfd").map_err(|e| e.kind()) {
-        Err(io::ErrorKind::PermissionDenied) => {
+    let opened = fs::File::options().read(true).write(true).open("/dev/kfd");
+    advice(opened.err().map(|it| it.kind()), std::env::var("HSA_OVERRIDE_GFX_VERSION").ok())
+}
+
+fn advice(kfd_failure: Option<io::ErrorKind>, overridden: Option<String>) -> String {
+    match kfd_failure {
+        Some(io::ErrorKind::PermissionDenied) => {
             "you may not open /dev/kfd: join the groups `render` and `video`, then log in again".into()
         }
-        Err(_) if cfg!(target_os = "linux") => "there is no /dev/kfd: load the `amdgpu` driver, \
+        Some(_) if cfg!(target_os = "linux") => "there is no /dev/kfd: load the `amdgpu` driver, \
              and give a container `--device /dev/kfd --device /dev/dri`"
             .into(),
         _ => match overridden {
-            Ok(version) => format!("check that HSA_OVERRIDE_GFX_VERSION={version} suits your card"),
-            Err(_) => "check HIP_VISIBLE_DEVICES and ROCR_VISIBLE_DEVICES; a card that ROCm does \
+            Some(version) => format!("check that HSA_OVERRIDE_GFX_VERSION={version} suits your card"),
+            None => "check HIP_VISIBLE_DEVICES and ROCR_VISIBLE_DEVICES; a card that ROCm does \
                        not list may need HSA_OVERRIDE_GFX_VERSION (10.3.0 for RDNA 2, 11.0.0 for RDNA 3)"
                 .into(),
         },
+    }
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_usual_fault_has_its_remedy() {
+        for (kfd_failure, overridden, remedy) in [
+            (Some(io::ErrorKind::PermissionDenied), Some("10.3.0"), "join the groups"),
+            (Some(io::ErrorKind::NotFound), None, "--device /dev/kfd"),
+            (None, Some("9.0.0"), "HSA_OVERRIDE_GFX_VERSION=9.0.0 suits"),
+            (None, None, "may need HSA_OVERRIDE_GFX_VERSION"),
+        ] {
+            assert!(advice(kfd_failure, overridden.map(String::from)).contains(remedy), "{remedy}");
+        }
     }
 }
