@@ -55,15 +55,18 @@ impl Planner<'_> {
 
     pub fn start_convolution(&mut self, value: Value, sliding: &[Sliding], groups: usize) {
         let (inputs, ty) = (self.narrowest_factors(value), self.module.ty(value));
+        // With one input channel to a group there is no matrix product to speak of.
+        let depthwise = self.module.ty(inputs[1]).shape[1] == 1 && groups > 1;
         let (image, sliding, fill) = self.before_padding(inputs[0], sliding);
-        let (image, weights) = (self.channels_last(image), self.strided(inputs[1]));
+        let is_input = matches!(self.module[image.node].op, Op::Parameter { .. });
+        let stays = depthwise && is_input && self.abilities.slides_over_planes;
+        let image = if stays { self.strided(image) } else { self.channels_last(image) };
+        let weights = self.strided(inputs[1]);
         let (outputs, channels) = (weights.shape[0].floor_div(groups), &weights.shape[1]);
         let rows =
             [&ty.shape[0]].into_iter().chain(&ty.shape[2..]).map(|size| (size.clone(), Role::Row));
         let taps =
             weights.shape[2..].iter().chain([channels]).map(|size| (size.clone(), Role::Reduced));
-        // With one input channel to a group there is no matrix product to speak of.
-        let depthwise = *channels == 1 && groups > 1;
         let roles = if depthwise { [Role::Row; 2] } else { [Role::Batch, Role::Column] };
         let (mut group, counters) = Group::over(
             rows.chain([groups.into(), outputs.clone()].into_iter().zip(roles)).chain(taps),

@@ -24,6 +24,8 @@ const GROUP_LIMIT: usize = 256;
 pub struct Abilities<'a> {
     /// Whether it multiplies a transposed left operand of a type as fast as any.
     pub takes_transposed: &'a dyn Fn(DType) -> bool,
+    /// Whether its depthwise convolutions are quick on an image that is not channels last.
+    pub slides_over_planes: bool,
     /// Whether it takes [`Plan::caches`].
     pub grows_caches: bool,
     /// Whether the left operand of a contraction of bytes may fill with any number.
@@ -35,6 +37,7 @@ pub struct Abilities<'a> {
 impl Abilities<'_> {
     pub const NONE: Self = Self {
         takes_transposed: &|_| false,
+        slides_over_planes: false,
         grows_caches: false,
         pads_with_any_byte: false,
         busy_rows: 128,

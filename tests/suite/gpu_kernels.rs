@@ -191,6 +191,37 @@ pub fn columns_and_long_rows_are_split() {
 }
 
 #[test]
+pub fn reductions_over_the_same_rows_share_a_pass() {
+    everywhere(NVIDIA, || {
+        let case = Case { steps: Some(&["reduce"]), specials_every: Some(700), ..Case::new() };
+        let (b, x) = (&case.b, case.input(F32, [6, 5, 44]));
+        let kinds = [ReduceKind::Min, ReduceKind::Max, ReduceKind::Sum];
+        let outputs = kinds.map(|kind| b.reduce(kind, x, &[0, 2])).into();
+        case.check(&["along", "across"], outputs);
+    });
+}
+
+#[test]
+fn the_largest_blocks_hold_a_long_row() {
+    everywhere(BOTH, || {
+        let case = Case::new();
+        let outputs = vec![case.b.softmax(case.input(F32, [2, 30_001]), &[1])];
+        case.check(&["parts=512 items=59", "parts=1024 items=30"], outputs);
+    });
+}
+
+#[test]
+fn a_depthwise_convolution_reads_an_input_as_it_lies() {
+    everywhere(NVIDIA, || {
+        let case = Case { steps: Some(&["window"]), ..Case::new() };
+        let inputs = [case.input(F16, [2, 16, 9, 24]), case.weight(F16, &[16, 1, 3, 3])];
+        let convolution = Op::Convolution { sliding: sliding(1, 1, 1), groups: 16 };
+        let outputs = vec![case.b.instruction(convolution, &inputs)];
+        case.check(&["across lanes=8", "across lanes=1"], outputs);
+    });
+}
+
+#[test]
 pub fn depthwise_convolutions_and_pooling() {
     everywhere(NVIDIA, || {
         for (side, stride, dilation) in [(3, 1, 1), (5, 2, 1), (3, 1, 2)] {

@@ -44,6 +44,7 @@ shared_tests!(gpu_kernels:
     views_pads_and_lookups_at_symbolic_sizes,
     rows_of_several_passes,
     a_constant_row_normalises_to_zeros,
+    reductions_over_the_same_rows_share_a_pass,
     columns_and_long_rows_are_split,
     depthwise_convolutions_and_pooling,
     contractions_on_multiply_adds,

@@ -33,10 +33,13 @@ impl Program {
     pub fn compile(gpu: &Gpu, module: &Module) -> Result<Self> {
         let takes_transposed =
             &|dtype: DType| dtype.size() == 2 && families::is_hopper_type(&gpu.facts, dtype);
-        let mut plan = plan::plan_with(
-            module,
-            Abilities { takes_transposed, grows_caches: true, ..Abilities::NONE },
-        )?;
+        let abilities = Abilities {
+            takes_transposed,
+            slides_over_planes: true,
+            grows_caches: true,
+            ..Abilities::NONE
+        };
+        let mut plan = plan::plan_with(module, abilities)?;
         let moments = super::moments::gather(&mut plan, &gpu.facts);
         if !plan.caches.is_empty() {
             super::together::join(&mut plan, &gpu.facts);
