@@ -7,7 +7,7 @@ use super::dispatch::Binder;
 use super::facts::Facts;
 use super::pipelines::Pipelines;
 use crate::target::kernels::made_up::{
-    REPLAYS, SAMPLE_ELEMENTS, made_up_floats, repeats, unless_impossible,
+    REPLAYS, SAMPLE_ELEMENTS, factors, made_up_floats, repeats, unless_impossible,
 };
 use crate::target::kernels::{Operand, Solution};
 use crate::{Result, Tensor};
@@ -47,7 +47,7 @@ impl<'a> Bench<'a> {
         for (id, Operand { dtype, elements, .. }) in problem.buffers.iter().enumerate() {
             lengths.push(elements.evaluate_extent(&problem.sizes)?.saturating_mul(dtype.size()));
             // Zero is a valid index.
-            self.fill(id, lengths[id], dtype.is_float())?;
+            self.fill(id, lengths[id], dtype.is_float() || factors(&problem.work).contains(&id))?;
         }
         let mut binder = Binder::new(self.pipelines, &problem.sizes, &self.status, &[]);
         let (mut setup, mut dispatches) = (Vec::new(), Vec::new());
@@ -76,7 +76,7 @@ impl<'a> Bench<'a> {
     }
 
     /// Makes buffer `id` hold this many bytes, of the pattern or else of zeros.
-    fn fill(&mut self, id: usize, bytes: usize, has_floats: bool) -> Result<()> {
+    fn fill(&mut self, id: usize, bytes: usize, has_pattern: bool) -> Result<()> {
         let (device, size) = (self.pipelines.device, padded(bytes) as u64);
         match self.buffers.get_mut(id) {
             None => self.buffers.push(device.allocate(bytes)?),
@@ -84,7 +84,7 @@ impl<'a> Bench<'a> {
             Some(_) => {}
         }
         let (buffer, period) = (&self.buffers[id], self.pattern.size());
-        device.submit(|encoder| match has_floats {
+        device.submit(|encoder| match has_pattern {
             false => encoder.clear_buffer(buffer, 0, Some(size)),
             true => (0..size).step_by(period as usize).for_each(|start| {
                 encoder.copy_buffer_to_buffer(

@@ -26,7 +26,9 @@ fn damaged_entries_are_rebuilt_and_other_devices_have_their_own() {
     let cache = tempfile::tempdir().unwrap();
     let run = || gemm(cache.path());
     assert_eq!([chooser(run()), chooser(run())], ["autotuner", "tuning database"]);
-    let [entry] = &files(&cache.path().join("tuning"))[..] else { panic!() };
+    let mut entries = files(&cache.path().join("tuning"));
+    entries.retain(|path| fs::read_to_string(path).unwrap().contains("solution"));
+    let [entry] = &entries[..] else { panic!("{entries:?}") };
     let sound = fs::read_to_string(entry).unwrap();
     let other_version = sound.replace("\"kernels\":\"", "\"kernels\":\"0");
     for damaged in [&sound[..sound.len() / 2], &other_version, &sound.replace("wmma ", "wmma 1")] {

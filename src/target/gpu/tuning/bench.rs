@@ -9,7 +9,7 @@ use crate::target::gpu::code::Code;
 use crate::target::gpu::codegen::{Kernel, Operand, Problem, Solution};
 use crate::target::gpu::driver::{Device, DeviceAddress, DeviceBuffer, Event, Graph, Stream};
 use crate::target::kernels::made_up::{
-    PATTERN_BYTES, REPLAYS, SAMPLE_ELEMENTS, made_up_floats, repeats, unless_impossible,
+    PATTERN_BYTES, REPLAYS, SAMPLE_ELEMENTS, factors, made_up_floats, repeats, unless_impossible,
 };
 use crate::{DType, Result, Tensor};
 
@@ -187,8 +187,7 @@ impl<'a> Bench<'a> {
             // Integers are filled with zeros.
             buffers[mask.buffer].0 = DType::U8;
         }
-        // Small products would hide a wrong kernel behind a bias or a softmax. As any type, the
-        // pattern of f32 has numbers near 1.
+        // As any type, the pattern of f32 has numbers near 1.
         factors(&problem.work).into_iter().for_each(|buffer| buffers[buffer].0 = DType::F32);
         Ok(self
             .allot(&buffers)?
@@ -226,15 +225,6 @@ impl<'a> Bench<'a> {
         }
         Ok(())
     }
-}
-
-/// The buffers that are multiplied as matrices.
-fn factors(work: &Work) -> Vec<BufferId> {
-    if let Work::Attention(Attention { q, k, .. }) = work {
-        return vec![q.buffer, k.buffer];
-    }
-    let contractions = work.regions().iter().flat_map(|region| &region.contraction);
-    contractions.flat_map(|it| [it.left.access.buffer, it.right.access.buffer]).collect()
 }
 
 /// The elements of each buffer that kernels may touch. Stand-in sizes need not be valid for the

@@ -63,10 +63,7 @@ impl Rig<DeviceFacts> for GpuRig<'_> {
         solution: &Solution,
         estimate: f64,
     ) -> Result<Option<(f64, Vec<Tensor>)>> {
-        match self.gpu.device {
-            Some(_) => self.bench()?.measure(solution, estimate),
-            None => Ok(None),
-        }
+        self.bench()?.measure(solution, estimate)
     }
 
     fn refine(&mut self, contests: &mut [Contest]) -> Result<()> {
@@ -75,6 +72,10 @@ impl Rig<DeviceFacts> for GpuRig<'_> {
 
     fn doubts_matrix_units(&self) -> bool {
         !self.gpu.facts.architecture.has_been_run()
+    }
+
+    fn can_run(&self) -> bool {
+        self.gpu.device.is_some()
     }
 
     fn keep(&self, kernels: &[Kernel]) -> Result<()> {

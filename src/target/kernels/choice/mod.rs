@@ -116,6 +116,11 @@ pub trait Rig<D> {
         false
     }
 
+    /// Whether there is a device, and not only a compiler.
+    fn can_run(&self) -> bool {
+        true
+    }
+
     /// Adds compiled kernels to those that are saved with the program.
     fn keep(&self, _kernels: &[Kernel]) -> Result<()> {
         Ok(())

@@ -28,23 +28,28 @@ pub fn vet<'a, D: Machine>(
         // A saved program may meet its first such device where there is no compiler.
         rig.keep(&plain.solution.kernels)?;
         let key = format!("{} {:x}", field.key, rig.code_digest(&winner.solution.kernels)?);
-        if database.has_passed(&key) {
+        if !rig.can_run() || database.has_passed(&key) {
             continue;
         }
-        let Some((_, found)) = rig.measure(&winner.solution, f64::INFINITY)? else { continue };
-        let Some((_, right)) = rig.measure(&plain.solution, f64::INFINITY)? else { continue };
-        if agree(field.work(), &right, &found) {
-            database.record_pass(&key);
-            continue;
-        }
+        let is_replaceable = !field.is_pinned() && at < field.legal().len();
+        let found = rig.measure(&winner.solution, f64::INFINITY)?;
+        let results = rig.measure(&plain.solution, f64::INFINITY)?.zip(found);
         let fault = format!("`{}` gives wrong results on this GPU", winner.name);
-        if field.is_pinned() || at >= field.legal().len() {
-            return Err(Error::new(ErrorKind::Device, fault).at(field.step()).help(
-                "drop the override or option that asks for it, and run `hipwright devices --check`",
-            ));
+        match results.map(|((_, right), (_, found))| agree(field.work(), &right, &found)) {
+            Some(true) => database.record_pass(&key),
+            Some(false) if is_replaceable => {
+                tracing::warn!("using a slower kernel for {}, since {fault}", field.step());
+                *winner = plain;
+            }
+            Some(false) => {
+                return Err(Error::new(ErrorKind::Device, fault).at(field.step()).help(
+                    "drop the override or option that asks for it, and run `hipwright devices --check`",
+                ));
+            }
+            // The sizes that stand in make no sense for this step, or do not fit the device.
+            None if is_replaceable => *winner = plain,
+            None => tracing::warn!("`{}` cannot be checked for {}", winner.name, field.step()),
         }
-        tracing::warn!("using a slower kernel for {}, since {fault}", field.step());
-        *winner = plain;
     }
     Ok(())
 }
