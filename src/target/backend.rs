@@ -97,6 +97,11 @@ pub trait Backend: Send + Sync {
         Err(Error::invalid_input("this target has no device memory"))
     }
 
+    /// Copies a cache without its spare room, and waits for the copy.
+    fn dense_copy(&self, _cache: &DeviceTensor) -> Result<DeviceTensor> {
+        Err(Error::invalid_input("this target cannot read another's cache"))
+    }
+
     /// A host tensor that takes long to make, but to which offload copies are quicker.
     fn pinned_tensor(&self, _dtype: DType, _shape: &[usize]) -> Option<Tensor> {
         None

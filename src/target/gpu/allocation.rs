@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::driver::{DeviceAddress, Stream};
 use crate::Result;
-use crate::target::DeviceMemory;
 use crate::target::argument::require_room;
+use crate::target::{DeviceMemory, DeviceTensor};
 
 /// Device memory that `_owner` frees.
 pub(super) struct Allocation {
@@ -41,4 +41,13 @@ impl DeviceMemory for Allocation {
         require_room(self, from.len())?;
         self.stream.upload(self.address(), from)
     }
+}
+
+/// Queues a copy to a dense tensor of the same type and shape.
+pub(super) fn queue_copy(stream: &Stream, from: &DeviceTensor, to: &DeviceTensor) -> Result<()> {
+    let (bytes, [stretch, pitch]) = (from.bytes().min(to.bytes()), from.stretch_and_pitch());
+    (0..bytes).step_by(stretch.max(1)).enumerate().try_for_each(|(number, done)| {
+        let (to, from) = (to.address() + done as u64, from.address() + (number * pitch) as u64);
+        stream.copy(to, from, stretch.min(bytes - done))
+    })
 }

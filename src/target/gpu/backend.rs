@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::allocation::Allocation;
+use super::allocation::{Allocation, queue_copy};
 use super::code::no_device;
 use super::driver::{DeviceFacts, Family};
 use super::families;
@@ -11,8 +11,8 @@ use super::program::Program;
 use super::runner::GpuRunner;
 use crate::ir::Module;
 use crate::target::{
-    Backend, Caches, CompileOptions, Compiled, DeviceMemory, Precision, Quantization, Runner,
-    StepInfo,
+    Backend, Caches, CompileOptions, Compiled, DeviceMemory, DeviceTensor, Precision, Quantization,
+    Runner, StepInfo,
 };
 use crate::{DType, Result, Tensor};
 
@@ -76,6 +76,13 @@ impl Backend for Gpu {
     fn allocate(&self, bytes: usize) -> Result<Arc<dyn DeviceMemory>> {
         let stream = self.transfers.clone().ok_or_else(no_device)?;
         Ok(Arc::new(Allocation::new(stream, bytes)?))
+    }
+
+    fn dense_copy(&self, cache: &DeviceTensor) -> Result<DeviceTensor> {
+        let stream = self.transfers.as_ref().ok_or_else(no_device)?;
+        let copy = DeviceTensor::new(cache.dtype(), cache.shape(), self.allocate(cache.bytes())?)?;
+        queue_copy(stream, cache, &copy)?;
+        stream.synchronize().map(|()| copy)
     }
 
     fn pinned_tensor(&self, dtype: DType, shape: &[usize]) -> Option<Tensor> {

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::sync::{Arc, OnceLock};
 
-use super::allocation::Allocation;
+use super::allocation::{Allocation, queue_copy};
 use super::driver::{Device, DeviceAddress, Stream};
 use crate::target::{DeviceTensor, NativeStream};
 use crate::{DType, Error, Result, Tensor};
@@ -61,13 +61,7 @@ impl Exchange {
 
     /// Queues a copy to a dense tensor of the same type and shape.
     pub fn copy(&self, stream: NativeStream, from: &DeviceTensor, to: &DeviceTensor) -> Result<()> {
-        let bytes = from.bytes().min(to.bytes());
-        let (stream, [stretch, pitch]) =
-            (self.device().borrow_stream(stream), from.stretch_and_pitch());
-        (0..bytes).step_by(stretch.max(1)).enumerate().try_for_each(|(number, done)| {
-            let (to, from) = (to.address() + done as u64, from.address() + (number * pitch) as u64);
-            stream.copy(to, from, stretch.min(bytes - done))
-        })
+        queue_copy(&self.device().borrow_stream(stream), from, to)
     }
 
     /// An uninitialised tensor.
