@@ -2,9 +2,9 @@
 
 use super::context::Run;
 use super::schedule::StageId;
-use crate::Result;
 use crate::ir::Sizes;
 use crate::target::{Argument, Caches, DeviceTensor};
+use crate::{ErrorKind, Result};
 
 /// A cache that has to move gets room for half as much again. A short one gets this many positions
 /// more, as far as they fit in this many bytes.
@@ -12,6 +12,33 @@ const SPARE_POSITIONS: usize = 256;
 const SPARE_BYTES: usize = 4 << 20;
 
 impl Run<'_> {
+    /// Whether to try in place the caches for which data says where they are written.
+    pub fn may_append(&mut self, arguments: &[Argument]) -> bool {
+        // A padded batch stays so until the caller starts again from dense caches.
+        self.state.writes_into_pasts &= arguments.iter().any(has_room);
+        self.shared.schedule.overwrites_caches
+            && !self.state.writes_into_pasts
+            && arguments.iter().any(has_room)
+    }
+
+    /// Runs the program, and again on copies of the caches if it has to write into their pasts,
+    /// which are the caller's. Only the device can tell, so this waits for the first try.
+    pub fn call_main(&mut self, arguments: Vec<Argument>) -> Result<Vec<Argument>> {
+        let main = &self.shared.schedule.main;
+        if self.appends {
+            let outcome = self.call(main, arguments.clone(), Sizes::new());
+            match self.state.wait().and(outcome) {
+                Err(error) if error.kind() == ErrorKind::InvalidInput => {
+                    (self.appends, self.state.writes_into_pasts) = (false, true);
+                }
+                outcome => return outcome,
+            }
+        }
+        // A failure in work that was queued earlier is the likelier cause.
+        self.call(main, arguments, Sizes::new())
+            .map_err(|error| self.state.wait().err().unwrap_or(error))
+    }
+
     /// Chooses where a segment's caches go, and adds to `sizes` how they lie. Results that stay
     /// `None` are to be dense, as are those that the caller has a buffer for.
     pub fn place_caches(
@@ -48,7 +75,10 @@ impl Run<'_> {
             caches.bind(sizes, [held, total], past);
             return Ok(());
         }
-        let extend = |&(input, _): &(usize, usize)| inputs[input].as_device().ok()?.extended(total);
+        let may_share = self.appends || !caches.overwrites;
+        let extend = |&(input, _): &(usize, usize)| {
+            inputs[input].as_device().ok().filter(|_| may_share)?.extended(total)
+        };
         let grown = match ports.iter().map(extend).collect::<Option<Vec<_>>>() {
             Some(extended) => {
                 caches.bind(sizes, [held, held], 0);
@@ -71,12 +101,16 @@ impl Run<'_> {
 
     /// Replaces a cache that has spare room by a copy that has none.
     pub fn make_dense(&mut self, argument: &mut Argument) -> Result<()> {
-        if matches!(argument, Argument::Device(tensor) if tensor.room().is_some()) {
+        if has_room(argument) {
             self.state.wait()?;
-            *argument = self.shared.backend.upload(&argument.to_host()?)?;
+            *argument = self.shared.backend.dense_copy(argument.as_device()?)?.into();
         }
         Ok(())
     }
+}
+
+fn has_room(argument: &Argument) -> bool {
+    matches!(argument, Argument::Device(tensor) if tensor.room().is_some())
 }
 
 /// How many positions along `axis` a tensor's memory is laid out for, if it is dense otherwise.

@@ -54,16 +54,19 @@ impl Instance {
         let (main, on_device) = (&shared.schedule.main, shared.takes_device_buffers());
         let due = (on_device || request.gate.is_none()).then_some(on_device);
         let arguments = binding::arguments(&main.parameters, arguments, due)?;
+        let mut run = Run { shared, state, request, appends: false };
+        if run.may_append(&arguments) {
+            // An earlier run's failure must not pass for that of the first try.
+            run.state.wait()?;
+            run.appends = true;
+        }
         if let Some(gate) = request.gate {
+            let state = &mut *run.state;
             // All else that touches the arguments waits for this runner first.
             let first = main.stages.iter().copied().find(|&id| state.runners[id].is_some());
             gate(first.map(|id| state.runner(id)).transpose()?.and_then(|runner| runner.stream()))?;
         }
-        let mut run = Run { shared, state, request };
-        let mut results = run.call(main, arguments, Sizes::new()).map_err(|error| {
-            // A failure in work that was queued earlier is the likelier cause.
-            run.state.wait().err().unwrap_or(error)
-        })?;
+        let mut results = run.call_main(arguments)?;
         if on_device || request.results_on_device {
             let stays = |at: &usize| on_device || !request.results_on_host.contains(at);
             (0..results.len()).filter(stays).try_for_each(|at| run.upload(&mut results[at]))?;
@@ -107,6 +110,8 @@ pub(super) struct State {
     /// The one runner that may have work in flight. Waiting for it before using another orders them.
     busy: Option<StageId>,
     profile: Option<Profile>,
+    /// Whether the sequence that is being decoded has had to write into its caches' pasts.
+    pub writes_into_pasts: bool,
 }
 
 struct StageState {
@@ -156,6 +161,8 @@ pub(super) struct Run<'a> {
     pub shared: &'a Shared,
     pub state: &'a mut State,
     pub request: Call<'a>,
+    /// Whether caches that could be written anywhere are expected to be written only at their ends.
+    pub appends: bool,
 }
 
 impl Run<'_> {

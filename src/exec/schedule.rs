@@ -20,6 +20,8 @@ pub(super) struct Schedule {
     pub main: Routine,
     /// The slot of each of `main`'s outputs before its offload copy.
     pub sources: Vec<Slot>,
+    /// Whether data says where some cache is written.
+    pub overwrites_caches: bool,
 }
 
 impl Schedule {
@@ -35,7 +37,11 @@ impl Schedule {
         let downloads: FxHashMap<_, _> = downloads.collect();
         let sources =
             main.outputs.iter().map(|slot| *downloads.get(slot).unwrap_or(slot)).collect();
-        Self { stages, main, sources }
+        let overwrites_caches = stages.iter().any(|stage| match &stage.action {
+            Action::Segment { compiled, .. } => compiled.caches().iter().any(|set| set.overwrites),
+            _ => false,
+        });
+        Self { stages, main, sources, overwrites_caches }
     }
 }
 

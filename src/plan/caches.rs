@@ -8,8 +8,12 @@ use std::collections::BTreeSet;
 use super::group::Group;
 use super::insertion::Insertion;
 use super::planner::Planner;
-use super::{Affine, Expr, Guard, Home, Load, Lookup, Plan, Role, Step, Store, Strided};
-use crate::ir::{Dim, Module, Op, Sizes, Symbol, Value};
+use super::{
+    Affine, Expr, ExprId, Guard, Home, Load, Lookup, Plan, Region, Role, Step, Store, Strided,
+};
+use crate::DType;
+use crate::ir::{Dim, Module, Op, ScalarOp, Sizes, Symbol, Value};
+use crate::tensor::Scalar;
 
 /// Caches that have the same lengths, and so grow together.
 #[derive(Clone, Debug)]
@@ -21,7 +25,8 @@ pub struct Caches {
     pub past: Dim,
     pub total: Dim,
     pub new: Dim,
-    /// Whether data says where a run writes, which may then be within the past.
+    /// Whether data says where a run writes, which may then be within the past. If the output is
+    /// longer and shares the input's memory, such a write is left out and reported as out of range.
     pub overwrites: bool,
     input_room: Symbol,
     output_room: Symbol,
@@ -43,6 +48,11 @@ impl Caches {
         for (symbol, value) in symbols.into_iter().zip([input_room, output_room, copied]) {
             sizes.insert(symbol.clone(), value as i64);
         }
+    }
+
+    /// How many of an output's first positions are also those of a shorter input.
+    fn shared(&self) -> Dim {
+        (&self.past - Dim::from(self.copied.clone())) * (&self.total - &self.past).least(1)
     }
 }
 
@@ -118,7 +128,7 @@ impl Planner<'_> {
         let place = self.with_room(value, Home::Output(position), axis, &caches.output_room);
         if let Some(insertion) = Insertion::of(self.module, value.node) {
             self.copy_past(value, insertion.past, caches, &place);
-            self.insert(value, &insertion, &place);
+            self.insert(value, &insertion, &place, caches.shared());
         } else {
             self.copy_past(value, inputs[0], caches, &place);
             let mut start = caches.past.clone();
@@ -155,8 +165,8 @@ impl Planner<'_> {
         self.writers[place.buffer].push(id);
     }
 
-    /// Has the kernel that computes the updates store each at its slot.
-    fn insert(&mut self, cache: Value, insertion: &Insertion, place: &Strided) {
+    /// Has the kernel that computes the updates store each at its slot, unless that is `shared`.
+    fn insert(&mut self, cache: Value, insertion: &Insertion, place: &Strided, shared: Dim) {
         let &Insertion { axis, updates, slots, .. } = insertion;
         if self.module.ty(updates).elements() == 0 {
             return;
@@ -168,8 +178,9 @@ impl Planner<'_> {
         let (mut at, value) = (group.members[member].at.clone(), group.members[member].expr);
         let (loops, index_type) = (group.loops().len(), self.module.ty(slots).dtype);
         let slot = stored_slots.load(&at[..=axis], loops, index_type);
+        let slot = group.region.push(Expr::Load(slot), index_type);
         let lookup = Lookup {
-            index: group.region.push(Expr::Load(slot), index_type),
+            index: refused_below(&mut group.region, slot, shared),
             bound: place.shape[axis].clone(),
             stride: place.strides[axis].clone(),
             origins: self.module[cache.node].origins.clone(),
@@ -189,4 +200,17 @@ impl Planner<'_> {
         self.buffers[buffer].elements = Dim::product(&shape);
         Strided::row_major(buffer, &shape).narrowed(axis, &Dim::ZERO, &length)
     }
+}
+
+/// The slot, or one that is out of range if it may be among the `first`, as a negative one may.
+fn refused_below(region: &mut Region, slot: ExprId, first: Dim) -> ExprId {
+    let first = region.push(Expr::Index(Affine::constant(first, region.loops.len())), DType::I64);
+    let [zero, outside] =
+        [0, i64::MAX].map(|it| region.push(Expr::Constant(Scalar::new(it)), DType::I64));
+    let mut apply =
+        |op, operands: &[_], dtype| region.push(Expr::Apply(op, operands.into()), dtype);
+    let slot = apply(ScalarOp::Cast(DType::I64), &[slot], DType::I64);
+    let least = apply(ScalarOp::Max, &[slot, zero], DType::I64);
+    let is_refused = apply(ScalarOp::Less, &[least, first], DType::Bool);
+    apply(ScalarOp::Select, &[is_refused, outside, slot], DType::I64)
 }

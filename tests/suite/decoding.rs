@@ -285,12 +285,22 @@ fn slots_from_data_are_written_in_a_growing_or_a_shared_buffer() {
         let given = sample(F16, &[2, SHARED, 6, WIDTH], 0, &mut fastrand::Rng::with_seed(9));
         let shared = session.executable().backend().upload(&given).unwrap();
 
-        let mut cache = insert(&session, &shared, [6, 3], 8, false).unwrap();
-        for (starts, total) in [([8, 5], 10), ([10, 7], 12), ([12, 13], 17)] {
-            let longer = insert(&session, &cache, starts, total, false).unwrap();
-            assert_eq!(address(&longer), address(&cache));
-            cache = longer;
+        let appended = [([8, 8], 10, true), ([10, 13], 15, true)];
+        // A padded batch, and slots that count from the end, point into the past.
+        for padded in [[15, 9], [-5, 15]] {
+            let mut cache = insert(&session, &shared, [6, 3], 8, false).unwrap();
+            let steps = appended.into_iter().chain([(padded, 17, false), ([17, 11], 19, false)]);
+            for (starts, total, stays) in steps {
+                let before = cache.to_host().unwrap();
+                let longer = insert(&session, &cache, starts, total, false).unwrap();
+                assert_eq!(address(&longer) == address(&cache), stays);
+                assert_eq!(cache.to_host().unwrap(), before);
+                cache = longer;
+            }
         }
+        let cache = insert(&session, &shared, [6, 6], 8, false).unwrap();
+        let error = insert(&session, &cache, [8, 9], 10, false).unwrap_err();
+        assert!(error.to_string().contains("out of range"), "{error}");
         // Only a caller who asks for it has an argument overwritten.
         insert(&session, &shared, [1, 2], 4, false).unwrap();
         assert_eq!(shared.to_host().unwrap(), given);
