@@ -15,6 +15,12 @@ constexpr int HALF_ROWS = LANE_STEP == 1 ? 8 : LANE_STEP, WARP_ROWS = 2 * HALF_R
 DEVICE f32 minus_infinity() { return reinterpret<f32>(0xff800000u); }
 // What to subtract from a row's scores, given the largest.
 DEVICE f32 base_of(f32 top) { return top == minus_infinity() ? 0.0f : top; }
+// A NaN weight shows only in its row's total. The sums keep just the NaNs that come from values.
+DEVICE f32 without_nan(f32 weight) { return fmaxf(weight, 0.0f); }
+// The factor that moves sums from one top to a higher one.
+DEVICE f32 rescaling(f32 from, f32 to) { return without_nan(fast_exp(from - base_of(to))); }
+// Adding zero keeps a negative sum from giving minus zero.
+DEVICE f32 scaled(f32 sum, f32 factor) { return fmaf(sum, factor, 0.0f); }
 DEVICE int lane_row() { return LANE_STEP == 1 ? threadIdx.x % WARP / ROW_LANES : threadIdx.x % LANE_STEP; }
 DEVICE int lane_column() { return threadIdx.x / LANE_STEP % ROW_LANES * 2; }
 DEVICE constexpr int half_of(int held) { return held / 2 % 2; }
@@ -82,8 +88,11 @@ template <class Stored, class Knobs> struct Attention {
   // Neighbouring items share their keys, and so find them in the cache.
   DEVICE Item item(uindex_t number) const { return item(number / query_blocks(), number % query_blocks()); }
 
-  // Whether a row whose weights add up to `total` is empty, or has a NaN that must not show.
-  DEVICE bool gives_zeros(f32 total) const { return (Config::ZERO_EMPTY_ROWS && !(total > 0.0f)) || keys == 0; }
+  // The factor for the sums of a row whose weights add up to `total`. If the model has zeros in their
+  // place, it is zero, through which a value that is not finite still shows.
+  DEVICE f32 normaliser(f32 total) const {
+    return (Config::ZERO_EMPTY_ROWS && !(total > 0.0f)) || keys == 0 ? 0.0f : approximate_reciprocal(total);
+  }
 
   // The spans that the tile from `first_key` touches.
   DEVICE u32 spans(index_t first_key) const {
@@ -181,6 +190,7 @@ template <class Problem> struct Softmax {
       if (i == SCORES * 5 / 8) baton.pass_after(partial);
     }
     FOR_HALVES total[h] += partial[2 * h] + partial[2 * h + 1];
+    if (Config::ZERO_EMPTY_ROWS && !(total[0] + total[1] >= 0.0f)) FOR_HELD(SCORES) scores[i] = without_nan(scores[i]);
   }
 
   // Adds softmaxes of the same rows over other keys.
@@ -191,7 +201,7 @@ template <class Problem> struct Softmax {
     UNROLL for (const Softmax& other : others) {
       f32 factors[2];
       FOR_HALVES {
-        factors[h] = fast_exp(other.top[h] - bases[h]);
+        factors[h] = rescaling(other.top[h], bases[h]);
         total[h] = fmaf(other.total[h], factors[h], total[h]);
       }
       FOR_HELD(SUMS) sums[i] = fmaf(other.sums[i], factors[half_of(i)], sums[i]);
@@ -202,12 +212,8 @@ template <class Problem> struct Softmax {
     constexpr int WIDTH = Config::VALUE_WIDTH, PAIRS = COLUMNS / LANE_SPAN;
     Pack<Element, 2> pairs[2][PAIRS];
     FOR_HALVES {
-      const f32 divisor = across_row(total[h], Sum()), factor = approximate_reciprocal(divisor);
-      const bool is_zero = a.gives_zeros(divisor);
-      FOR_HELD(PAIRS) {
-        pairs[h][i] = pack<Element, 2>({sums[4 * i + 2 * h] * factor, sums[4 * i + 2 * h + 1] * factor});
-        if (is_zero) pairs[h][i] = {};
-      }
+      const f32 factor = a.normaliser(across_row(total[h], Sum()));
+      FOR_HELD(PAIRS) pairs[h][i] = pack<Element, 2>({scaled(sums[4 * i + 2 * h], factor), scaled(sums[4 * i + 2 * h + 1], factor)});
     }
     // Neighbours trade 16-bit pairs, so that the four lanes of a row fill a sector of 32 bytes.
     constexpr bool TRADES = LANE_STEP == 1 && sizeof(Element) == 2 && WIDTH % 4 == 0;
@@ -241,7 +247,7 @@ template <class Problem> struct Softmax {
       FOR_HALVES {
         const f32 old = top[h];
         top[h] = fmaxf(old, bases[h]);
-        factors[h] = fast_exp(old - base_of(top[h]));
+        factors[h] = rescaling(old, top[h]);
         total[h] *= factors[h];
       }
       FOR_HELD(SUMS) sums[i] *= factors[half_of(i)];

@@ -13,7 +13,7 @@ template <int COUNT, class Part> DEVICE Partial merged(Part part) {
   Partial parts[COUNT], all = {minus_infinity(), 0.0f, 0.0f};
   FOR_HELD(COUNT) parts[i] = part(i), all.top = fmaxf(all.top, parts[i].top);
   FOR_HELD(COUNT) {
-    const f32 factor = fast_exp(parts[i].top - base_of(all.top));
+    const f32 factor = rescaling(parts[i].top, all.top);
     all.total = fmaf(parts[i].total, factor, all.total);
     all.sum = fmaf(parts[i].sum, factor, all.sum);
   }
@@ -21,8 +21,7 @@ template <int COUNT, class Part> DEVICE Partial merged(Part part) {
 }
 
 template <class Problem> DEVICE void store_mean(const Problem& a, const Item& item, int column, const Partial& all) {
-  const f32 mean = a.gives_zeros(all.total) ? 0.0f : all.sum * approximate_reciprocal(all.total);
-  store_one(row_at(a.output, item, item.first_query) + column, mean);
+  store_one(row_at(a.output, item, item.first_query) + column, scaled(all.sum, a.normaliser(all.total)));
 }
 
 // What a slice has found for a query of a head: the sums, then the top and the total.
@@ -80,13 +79,13 @@ template <class Problem> struct DecodeAttention {
         top = fmaxf(top, scores[i]);
       }
       UNROLL for (int apart = LANES; apart < WARP; apart *= 2) top = fmaxf(top, shuffle(top, apart));
-      const f32 factor = fast_exp(tops[h] - base_of(top));
+      const f32 factor = rescaling(tops[h], top);
       tops[h] = top, totals[h] *= factor;
       FOR_LANES(RUN) sums[h][lane] *= factor;
       FOR_HELD(KEYS) {
         const f32 weight = fast_exp(scores[i] - base_of(top));
         totals[h] += weight;
-        FOR_LANES(RUN) sums[h][lane] = fmaf(weight, round.values[i][lane], sums[h][lane]);
+        FOR_LANES(RUN) sums[h][lane] = fmaf(without_nan(weight), round.values[i][lane], sums[h][lane]);
       }
     }
   }

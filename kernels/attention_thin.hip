@@ -121,13 +121,13 @@ template <class Problem, int WARPS> struct ThinAttention {
     f32 top = minus_infinity(), total = 0.0f, sums[4] = {};
     FOR_HELD(WARPS) top = fmaxf(top, shared.rows[i][row].top);
     FOR_HELD(WARPS) {
-      const f32 factor = fast_exp(shared.rows[i][row].top - base_of(top));
+      const f32 factor = rescaling(shared.rows[i][row].top, top);
       const auto four = load<4, 4>(&shared.sums[i][row][column]);
       total = fmaf(shared.rows[i][row].total, factor, total);
       FOR_LANES(4) sums[lane] = fmaf(four[lane], factor, sums[lane]);
     }
-    FOR_LANES(4) sums[lane] *= approximate_reciprocal(total);
-    return a.gives_zeros(total) ? Pack<Element, 4>{} : pack<Element>(sums);
+    FOR_LANES(4) sums[lane] = scaled(sums[lane], a.normaliser(total));
+    return pack<Element>(sums);
   }
 };
 

@@ -24,21 +24,29 @@ fn score(products: vec4<f32>, bias: vec4<f32>, first: i32) -> vec4<f32> {
 
 fn greatest(scores: vec4<f32>) -> f32 { return max(max(scores.x, scores.y), max(scores.z, scores.w)); }
 
+// A NaN weight shows only in `weight`, so that `mean` keeps just the NaNs that come from values.
+fn without_nan(weights: vec4<f32>) -> vec4<f32> {
+  if !ZERO_EMPTY_ROWS { return weights; }
+  return select(vec4(0.0), weights, bitcast<vec4<u32>>(weights) < vec4(0x7f800000u));
+}
+
 // Moves to a new peak, and gives the factor that `mean` then needs.
 fn raise_peak(new_peak: f32) -> f32 {
   let factor = exp(peak - new_peak);
   peak = new_peak;
   weight *= factor;
-  return factor;
+  return without_nan(vec4(factor)).x;
 }
 
 fn weigh(scores: vec4<f32>) -> vec4<f32> {
   let weights = exp(scores - peak);
   weight += weights.x + weights.y + weights.z + weights.w;
-  return weights;
+  return without_nan(weights);
 }
 
 fn normalise(sums: vec4<f32>, total: f32) -> vec4<f32> {
-  if !less_f32(0, total) && keys() > 0 && !ZERO_EMPTY_ROWS { return vec4(nan_f32()); }
-  return select(vec4(0.0), sums / total, less_f32(0, total));
+  if less_f32(0, total) { return sums / total; }
+  if keys() > 0 && !ZERO_EMPTY_ROWS { return vec4(nan_f32()); }
+  // Weights of zero let only the values that are not finite show.
+  return select(vec4(nan_f32()), vec4(0.0), bitcast<vec4<u32>>(abs(sums)) < vec4(0x7f800000u));
 }

@@ -10,7 +10,7 @@ use hipwright::tensor::Scalar;
 use hipwright::{DType, Result, Tensor};
 
 use crate::emulator::on_each;
-use crate::gpu_case::{compile_by_rank, is_on_wgpu};
+use crate::gpu_case::{SPECIALS, compile_by_rank, is_on_wgpu};
 
 const HOPPER: &[&str] = &["sm_90a"];
 const BOTH_KERNELS: &[&str] = &["sm_90a", "gfx942"];
@@ -38,6 +38,8 @@ struct Case {
     /// Of queries and keys.
     magnitude: f64,
     zero_empty_rows: bool,
+    /// Whether the first key has a NaN and an infinity among its values.
+    has_odd_values: bool,
     /// Part of the name of the kernel to take on Hopper, where there are several.
     kernel: &'static str,
 }
@@ -55,6 +57,7 @@ const PLAIN: Case = Case {
     scale: 0.125,
     magnitude: 2.0,
     zero_empty_rows: false,
+    has_odd_values: false,
     kernel: "wgmma",
 };
 
@@ -148,6 +151,9 @@ impl Case {
         let input = |(position, shape)| {
             tensor(self.dtype, shape, |index| match (position, self.bias) {
                 (3, Some((_, bias_at))) => bias_at(index, lowest),
+                (2, _) if self.has_odd_values && matches!(index, [_, 0, _, 2 | 5]) => {
+                    if index[3] == 2 { f64::NAN } else { f64::INFINITY }
+                }
                 (2, _) => 2.0 * rng.f64() - 1.0,
                 _ => self.magnitude * (2.0 * rng.f64() - 1.0),
             })
@@ -262,6 +268,7 @@ fn thin_blocks_for_few_queries() {
             widths: [32, 96],
             bias: ODD_ROWS,
             zero_empty_rows: true,
+            has_odd_values: true,
             is_symbolic: true,
             ..thin
         }
@@ -301,7 +308,10 @@ pub fn one_compile_serves_all_lengths() {
 pub fn rows_masked_throughout_or_not_a_number() {
     let case = Case { heads: 1, lengths: [140, 300], widths: [16, 16], bias: ODD_ROWS, ..PLAIN };
     on_each(BOTH_KERNELS, || {
-        Case { dtype: DType::BF16, zero_empty_rows: true, ..case }.check();
+        let guarded = Case { zero_empty_rows: true, has_odd_values: true, ..case };
+        Case { dtype: DType::BF16, ..guarded }.check();
+        let bias: Bias = Some(([false, true, false], |[_, head, ..], _| SPECIALS[head]));
+        Case { heads: 3, shares_keys: true, lengths: [1, 300], bias, ..guarded }.check();
         Case { dtype: DType::F32, ..case }.check();
     });
 }
