@@ -2,6 +2,8 @@
 
 mod amd_code;
 mod attention;
+#[cfg(target_os = "linux")]
+mod cgroups;
 mod cli;
 mod command;
 mod conformance;

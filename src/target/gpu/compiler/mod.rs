@@ -1,6 +1,7 @@
 //! Turns HIP C++ into code objects with hipRTC or NVRTC: many at once, and each only once.
 
 mod cache;
+mod limits;
 mod rtc;
 mod worker;
 
@@ -97,7 +98,7 @@ impl Compiler {
         self.compile_all(std::slice::from_ref(source), &|_, _| {}).remove(0)
     }
 
-    /// Compiles on all cores; the results are in the order of `sources`. `progress` hears how many
+    /// Compiles many at once; the results are in the order of `sources`. `progress` hears how many
     /// of those that were not cached are done, and their total.
     pub fn compile_all(
         &self,
@@ -111,7 +112,7 @@ impl Compiler {
         missing.sort_by_key(|&i| Reverse(sources[i].text.len()));
 
         let total = missing.len();
-        let threads = thread::available_parallelism().map_or(1, usize::from).min(total);
+        let threads = if total > 1 { limits::compilers().min(total) } else { total };
         let use_workers = threads > 1 && total >= FEWEST_SOURCES_FOR_WORKERS;
         let queue = &Mutex::new(missing.into_iter());
         let (sender, finished) = mpsc::channel();
