@@ -14,7 +14,8 @@ fn load(file: Bytes) -> Result<()> {
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let body = &bytes[..bytes.len().saturating_sub(8)];
-    if let Err(error) = load([body, &xxh3_64(body).to_le_bytes()].concat().into()) {
+    let checksum = xxh3_64(&xxh3_64(body).to_le_bytes());
+    if let Err(error) = load([body, &checksum.to_le_bytes()].concat().into()) {
         assert_ne!(error.kind(), ErrorKind::Internal, "{error}");
     }
 });

@@ -3,18 +3,35 @@
 use std::io::{self, Write};
 
 use bytes::{Buf, Bytes};
+use rayon::prelude::*;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
-use crate::{Error, Result};
+use crate::{Error, Result, fork};
 
 /// As in PNG, a transfer that rewrites line ends or clears high bits breaks it.
 pub const MAGIC: &[u8; 8] = b"\x89HWP\r\n\x1a\n";
 const VERSION: u64 = 1;
+/// The checksum is a hash of the hashes of such pieces, so that all cores can share the check.
+const PIECE_BYTES: usize = 4 << 20;
+
+fn checksum(body: &[u8]) -> [u8; 8] {
+    fork::revive_thread_pool();
+    combined(&body.par_chunks(PIECE_BYTES).map(xxh3_64).collect::<Vec<_>>())
+}
+
+fn combined(hashes: &[u64]) -> [u8; 8] {
+    xxh3_64(&Vec::from_iter(hashes.iter().flat_map(|hash| hash.to_le_bytes()))).to_le_bytes()
+}
 
 pub fn write(out: &mut dyn Write, sections: &[&[u8]]) -> io::Result<()> {
-    let mut checksum = Xxh3::new();
+    let (mut pieces, mut written) = (Vec::new(), 0);
     let mut put = |bytes: &[u8]| {
-        checksum.update(bytes);
+        let (first, rest) = bytes.split_at(bytes.len().min(PIECE_BYTES - written % PIECE_BYTES));
+        for part in [first].into_iter().chain(rest.chunks(PIECE_BYTES)) {
+            pieces.resize_with((written + part.len()).div_ceil(PIECE_BYTES), Xxh3::new);
+            pieces.last_mut().into_iter().for_each(|piece| piece.update(part));
+            written += part.len();
+        }
         out.write_all(bytes)
     };
     put(MAGIC)?;
@@ -23,13 +40,13 @@ pub fn write(out: &mut dyn Write, sections: &[&[u8]]) -> io::Result<()> {
         put(&(section.len() as u64).to_le_bytes())?;
         put(section)?;
     }
-    out.write_all(&checksum.digest().to_le_bytes())
+    out.write_all(&combined(&Vec::from_iter(pieces.iter().map(Xxh3::digest))))
 }
 
 /// The sections, which share the memory of `bytes`.
 pub fn read(mut bytes: Bytes) -> Result<Vec<Bytes>> {
-    let (body, checksum) = bytes.split_last_chunk().ok_or_else(damaged)?;
-    if body.len() < MAGIC.len() || xxh3_64(body) != u64::from_le_bytes(*checksum) {
+    let (body, stated) = bytes.split_last_chunk().ok_or_else(damaged)?;
+    if body.len() < MAGIC.len() || checksum(body) != *stated {
         return Err(damaged());
     }
     bytes = bytes.slice(MAGIC.len()..body.len());
@@ -73,11 +90,20 @@ mod tests {
     }
 
     #[test]
+    fn sections_may_end_anywhere_in_a_piece() {
+        for length in [PIECE_BYTES - 32, PIECE_BYTES - 24, 2 * PIECE_BYTES + 1] {
+            let (mut file, section) = (Vec::new(), vec![7; length]);
+            write(&mut file, &[&section, b""]).unwrap();
+            assert!(read(file.into()).unwrap() == [&section[..], b""]);
+        }
+    }
+
+    #[test]
     fn a_later_format_is_named() {
         let mut file = file();
         file[MAGIC.len()] = 2;
-        let (body, checksum) = file.split_last_chunk_mut().unwrap();
-        *checksum = xxh3_64(body).to_le_bytes();
+        let (body, stated) = file.split_last_chunk_mut().unwrap();
+        *stated = checksum(body);
         assert!(read(file.into()).unwrap_err().to_string().contains("format 2"));
     }
 }

@@ -1,4 +1,6 @@
-//! Operations that move elements without looking at them. All are one strided copy.
+//! Operations that move elements without looking at them. Most are one strided copy.
+
+use rayon::prelude::*;
 
 use super::number;
 use crate::Tensor;
@@ -102,12 +104,6 @@ fn read(x: &Tensor, from: &Layout, out: &mut Tensor) {
     copy(&shape, x, &Layout { offset: from.offset, strides }, out, &Layout::dense(&shape));
 }
 
-/// Writes all of `x` into `out`, with its first element at `index`.
-fn place(x: &Tensor, index: impl Iterator<Item = isize>, out: &mut Tensor) {
-    let to = Layout::dense(out.shape()).starting_at(index);
-    copy(x.shape(), x, &Layout::dense(x.shape()), out, &to);
-}
-
 pub(super) fn permute(x: &Tensor, axes: &[usize], out: &mut Tensor) {
     let strides = Layout::dense(x.shape()).strides;
     read(x, &Layout { offset: 0, strides: axes.iter().map(|&axis| strides[axis]).collect() }, out);
@@ -128,13 +124,22 @@ pub(super) fn slice(x: &Tensor, ranges: &[Range], out: &mut Tensor) {
 
 pub(super) fn pad(x: &Tensor, amounts: &[(Dim, Dim)], fill: Scalar, out: &mut Tensor) {
     read(&Tensor::scalar(fill), &Layout { offset: 0, strides: vec![0; amounts.len()] }, out);
-    place(x, amounts.iter().map(|(before, _)| number(before)), out);
+    let to =
+        Layout::dense(out.shape()).starting_at(amounts.iter().map(|(before, _)| number(before)));
+    copy(x.shape(), x, &Layout::dense(x.shape()), out, &to);
 }
 
 pub(super) fn concat(parts: &[Tensor], axis: usize, out: &mut Tensor) {
-    let mut start = 0;
-    for part in parts {
-        place(part, std::iter::repeat_n(0, axis).chain([start]), out);
-        start += part.shape()[axis] as isize;
-    }
+    const LEAST_SHARE_BYTES: usize = 1 << 18;
+    let rows: usize = out.shape()[..axis].iter().product();
+    let row_bytes = out.bytes().len() / rows;
+    let join = |(row, mut to): (usize, &mut [u8])| {
+        for part in parts {
+            let length = part.bytes().len() / rows;
+            to[..length].copy_from_slice(&part.bytes()[row * length..][..length]);
+            to = &mut to[length..];
+        }
+    };
+    let joined = out.bytes_mut().par_chunks_mut(row_bytes).enumerate();
+    joined.with_min_len(LEAST_SHARE_BYTES / row_bytes).for_each(join);
 }
