@@ -59,7 +59,9 @@ fn drain(batch: i32, first_row: i32, first_column: i32) {
       let number = first_row + i * (ROWS / DOWN) + line;
       if line < ROWS / DOWN && number < rows() {
         let at = line * SPILL_PITCH + 2 * pack;
-        finish(locate_result(batch, number), first_column + pack * PACK, array(spill[at], spill[at + 1]));
+        let first = first_column + pack * PACK;
+        let quads = array(mended(spill[at], batch, number, first), mended(spill[at + 1], batch, number, first + 4));
+        finish(locate_result(batch, number), first, quads);
       }
     }
   }

@@ -47,7 +47,8 @@ fn drain(batch: i32, first_row: i32, first_column: i32) {
     if number < rows() {
       let row = locate_result(batch, number);
       for (var quad = 0; quad < QUADS; quad++) { // unrolled
-        finish(row, first_column + 4 * (remainder(thread, THREADS_ACROSS) + quad * THREADS_ACROSS), array(sums[i * QUADS + quad]));
+        let first = first_column + 4 * (remainder(thread, THREADS_ACROSS) + quad * THREADS_ACROSS);
+        finish(row, first, array(mended(sums[i * QUADS + quad], batch, number, first)));
       }
     }
   }

@@ -208,7 +208,9 @@ fn single_result(op: &Op, inputs: &[&Type]) -> Result<Type> {
             require!(fits, "codes {codes} need a scale and a zero point for each block");
             Type::new(x.dtype, rows.iter().chain([n]))
         }
-        (Op::Convolution { sliding, groups }, [x, w]) => {
+        (Op::Convolution { sliding, groups }, [x, w, gaps @ ..]) if gaps.len() < 2 => {
+            let marks = Type::new(DType::Bool, &w.shape);
+            require!(gaps.iter().all(|gaps| **gaps == marks), "the gaps are not {marks}");
             require!(
                 x.rank() >= 2 && x.rank() == w.rank(),
                 "cannot convolve {:?} with {:?}",

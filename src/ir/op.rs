@@ -66,6 +66,9 @@ pub enum Op {
     /// `[n, blocks]` of `x`'s type; and optionally u8 zero points of that shape, which are otherwise 8.
     PackedDot,
     /// Cross-correlates `[n, c, spatial..]` with `[out, c / groups, window..]`. Types are as for `Dot`.
+    ///
+    /// A third input, a bool for each weight, marks *gaps*: zeros that only fill the weights up. Their
+    /// terms are left out, so that no NaN or infinity comes through them.
     Convolution {
         sliding: Vec<Sliding>,
         groups: usize,
@@ -110,7 +113,7 @@ pub enum Op {
 
     /// A composite: `softmax(scale * q k^T + bias) v` over inputs `q [batch.., m, d]`,
     /// `k [batch.., n, d]`, `v [batch.., n, e]` and, optionally, `bias [batch.., m, n]`, all of one
-    /// float type. With `zero_empty_rows`, a row whose softmax is NaN gives zeros.
+    /// float type. With `zero_empty_rows`, a row whose softmax is NaN has weights of zero.
     Attention {
         scale: Scalar,
         zero_empty_rows: bool,

@@ -1,9 +1,9 @@
 //! Gives a convolution the multiple of input channels that its target reads at once.
 //!
 //! Padding an image's 3 channels to 8 would waste most of the arithmetic. So a stride first moves
-//! into the channels: a 7x7 window with stride 2 over 3 channels becomes 4x4 over 2 * 2 * 4. Taps
-//! that this adds have zero weights, so only an infinite or NaN pixel can tell the difference. The
-//! same goes for narrow groups, which are joined under block-diagonal weights.
+//! into the channels: a 7x7 window with stride 2 over 3 channels becomes 4x4 over 2 * 2 * 4. Narrow
+//! groups are joined under block-diagonal weights. The zero weights that either adds are marked as
+//! gaps, or an infinite or NaN pixel would reach outputs that do not read it.
 
 use super::query::Query;
 use super::rewrite::{Outcome, Patch, Rewrite, Skip, require};
@@ -11,7 +11,7 @@ use crate::ir::{Builder, Dim, Module, NodeId, Op, Range, Shape, Sizes, Sliding, 
 use crate::target::Backend;
 use crate::target::reference::evaluate;
 use crate::tensor::Scalar;
-use crate::{Result, Tensor};
+use crate::{DType, Result, Tensor};
 
 /// Groups are joined up to this many of a target's reads.
 const READS_IN_A_GROUP: usize = 4;
@@ -60,26 +60,30 @@ fn align(rewrite: &Rewrite, node: NodeId, backend: &dyn Backend) -> Outcome<Patc
     let added = (0..multiple)
         .find(|added| ((channels + added) * volume).is_multiple_of(multiple))
         .unwrap_or_default();
-    let padding = |margins: Vec<(Dim, Dim)>| Op::Pad {
-        amounts: [vec![(Dim::ZERO, Dim::ZERO), (Dim::ZERO, added.into())], margins].concat(),
-        fill: Scalar::from_i128(old.ty(weights).dtype, 0),
+    let padding = |margins: &[(Dim, Dim)], fill| Op::Pad {
+        amounts: [&[(Dim::ZERO, Dim::ZERO), (Dim::ZERO, added.into())], margins].concat(),
+        fill,
     };
-    let image = into_channels(
-        b,
-        b.instruction(padding(margins), &rewrite.inputs(node)[..1])?,
-        &lengths,
-        &blocks,
-    )?;
-    let margins = window
-        .iter()
-        .zip(&blocks)
-        .map(|(size, &block)| (Dim::ZERO, (size.next_multiple_of(block) - size).into()));
-    let padded = evaluate(&padding(margins.collect()), &[constant], &Sizes::new())?.remove(0);
-    let weights = into_channels(b, b.literal(padded)?, &crate::ir::shape(taps), &blocks)?;
-    Ok(vec![(
-        node,
-        b.instruction(Op::Convolution { sliding: moved, groups: 1 }, &[image, weights])?,
-    )])
+    let zero = Scalar::from_i128(constant.dtype(), 0);
+    let image = b.instruction(padding(&margins, zero), &rewrite.inputs(node)[..1])?;
+    let mut inputs = vec![into_channels(b, image, &lengths, &blocks)?];
+    let margins: Vec<_> = (window.iter().zip(&blocks))
+        .map(|(size, &block)| (Dim::ZERO, (size.next_multiple_of(block) - size).into()))
+        .collect();
+    let adds_taps = margins.iter().any(|(_, after)| *after != 0);
+    for (own, fill) in with_gaps(constant, adds_taps)? {
+        let padded = evaluate(&padding(&margins, fill), &[own], &Sizes::new())?.remove(0);
+        let taps = crate::ir::shape(taps.iter().copied());
+        inputs.push(into_channels(b, b.literal(padded)?, &taps, &blocks)?);
+    }
+    Ok(vec![(node, b.instruction(Op::Convolution { sliding: moved, groups: 1 }, &inputs)?)])
+}
+
+/// The weights, and marks for gaps if it takes any, each with the value that fills it up.
+fn with_gaps(weights: Tensor, has_gaps: bool) -> Result<Vec<(Tensor, Scalar)>> {
+    let (dtype, marks) = (weights.dtype(), Tensor::zeros(DType::Bool, weights.shape())?);
+    let gaps = (has_gaps && dtype.is_float()).then(|| (marks, Scalar::from_i128(DType::Bool, 1)));
+    Ok([(weights, Scalar::from_i128(dtype, 0))].into_iter().chain(gaps).collect())
 }
 
 /// Makes groups of up to `widest` channels, for weights of this shape.
@@ -91,16 +95,20 @@ fn join_groups(rewrite: &Rewrite, node: NodeId, shape: &[usize], widest: usize) 
     let joined = joined.ok_or(Skip::Guard("the groups are wide, or do not divide evenly"))?;
     let weights = old.constant(old[node].inputs[1]).ok_or(Skip::Guard("the weights vary"))?;
 
-    let mut wide =
-        Tensor::zeros(weights.dtype(), &[&[shape[0], joined * shape[1]], &shape[2..]].concat())?;
-    let length = weights.bytes().len() / shape[0];
-    let filters = wide.bytes_mut().chunks_mut(joined * length).zip(weights.bytes().chunks(length));
-    for (output, (wide, own)) in filters.enumerate() {
-        let block = output / (shape[0] / groups) % joined;
-        wide[block * length..][..length].copy_from_slice(own);
+    let wide_shape = [&[shape[0], joined * shape[1]], &shape[2..]].concat();
+    let mut inputs = vec![rewrite.inputs(node)[0]];
+    for (own, fill) in with_gaps(weights, true)? {
+        let length = own.bytes().len() / shape[0];
+        let mut wide = fill.bytes().repeat(joined * own.len());
+        let filters = wide.chunks_mut(joined * length).zip(own.bytes().chunks(length));
+        for (output, (wide, own)) in filters.enumerate() {
+            let block = output / (shape[0] / groups) % joined;
+            wide[block * length..][..length].copy_from_slice(own);
+        }
+        inputs.push(b.literal(Tensor::from_bytes(own.dtype(), &wide_shape, &wide)?)?);
     }
     let op = Op::Convolution { sliding: sliding.clone(), groups: groups / joined };
-    Ok(vec![(node, b.instruction(op, &[rewrite.inputs(node)[0], b.literal(wide)?])?)])
+    Ok(vec![(node, b.instruction(op, &inputs)?)])
 }
 
 /// Keeps `lengths` blocks along each spatial axis of `[n, c, spatial..]`, and gives

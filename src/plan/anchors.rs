@@ -48,6 +48,7 @@ impl Planner<'_> {
         group.region.contraction = Some(Contraction {
             left: operand(&left, &at[m], &k),
             right: operand(&right, &k, &at[n]),
+            gaps: None,
         });
         let product = group.region.push(Expr::Product, self.module.ty(value).dtype);
         self.start(value, group, at, product);
@@ -55,8 +56,9 @@ impl Planner<'_> {
 
     pub fn start_convolution(&mut self, value: Value, sliding: &[Sliding], groups: usize) {
         let (inputs, ty) = (self.narrowest_factors(value), self.module.ty(value));
+        let gaps = self.module[value.node].inputs.get(2).map(|&gaps| self.strided(gaps));
         // With one input channel to a group there is no matrix product to speak of.
-        let depthwise = self.module.ty(inputs[1]).shape[1] == 1 && groups > 1;
+        let depthwise = self.module.ty(inputs[1]).shape[1] == 1 && groups > 1 && gaps.is_none();
         let (image, sliding, fill) = self.before_padding(inputs[0], sliding);
         let is_input = matches!(self.module[image.node].op, Op::Parameter { .. });
         let stays = depthwise && is_input && self.abilities.slides_over_planes;
@@ -89,8 +91,8 @@ impl Planner<'_> {
             dtype,
         );
         let left = Load { fill, ..left };
-        let right =
-            weights.load(&[&[output.clone(), channel.clone()], taps].concat(), loops, dtype);
+        let weight = [&[output.clone(), channel.clone()], taps].concat();
+        let right = weights.load(&weight, loops, dtype);
         let sum = if depthwise {
             let factors = [left, right].map(|load| {
                 let factor = group.region.push(Expr::Load(load), dtype);
@@ -103,7 +105,8 @@ impl Planner<'_> {
             let product = group.region.push(Expr::Apply(ScalarOp::Mul, factors.into()), ty.dtype);
             reduce_window(&mut group, ReduceKind::Sum, product, ty.dtype)
         } else {
-            group.region.contraction = Some(Contraction { left, right });
+            let gaps = gaps.map(|gaps| gaps.load(&weight, loops, DType::Bool));
+            group.region.contraction = Some(Contraction { left, right, gaps });
             group.region.push(Expr::Product, ty.dtype)
         };
         self.start(value, group, [&[batch.clone(), output], positions].concat(), sum);

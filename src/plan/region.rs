@@ -151,6 +151,18 @@ pub struct Store {
 pub struct Contraction {
     pub left: Load,
     pub right: Load,
+    /// Where it holds, `right` is a zero whose term is left out. That matters only if the sum is NaN.
+    pub gaps: Option<Load>,
+}
+
+impl Contraction {
+    pub fn loads(&self) -> impl Iterator<Item = &Load> {
+        [&self.left, &self.right].into_iter().chain(&self.gaps)
+    }
+
+    pub fn loads_mut(&mut self) -> impl Iterator<Item = &mut Load> {
+        [&mut self.left, &mut self.right].into_iter().chain(&mut self.gaps)
+    }
 }
 
 /// One kernel. It never reads a buffer that it writes.
@@ -192,8 +204,7 @@ impl Region {
 
     /// Every load: the contraction's operands, then the body's.
     pub fn loads(&self) -> impl Iterator<Item = &Load> {
-        let operands =
-            self.contraction.iter().flat_map(|contraction| [&contraction.left, &contraction.right]);
+        let operands = self.contraction.iter().flat_map(Contraction::loads);
         operands.chain(self.body.iter().filter_map(|typed| match &typed.expr {
             Expr::Load(load) => Some(load),
             _ => None,
@@ -208,9 +219,8 @@ impl Region {
         }
         let mut affines: Vec<_> =
             self.stores.iter_mut().map(|store| &mut store.access.at).collect();
-        if let Some(Contraction { left, right }) = &mut self.contraction {
-            affines.extend(of_load(left).chain(of_load(right)));
-        }
+        let operands = self.contraction.iter_mut().flat_map(Contraction::loads_mut);
+        affines.extend(operands.flat_map(of_load));
         for typed in &mut self.body {
             match &mut typed.expr {
                 Expr::Index(index) => affines.push(index),
@@ -229,7 +239,9 @@ impl Region {
 
     /// The same, with each factor changed by `adapt`.
     pub fn as_reduction_of(&self, adapt: impl Fn(&mut Self, ExprId) -> ExprId) -> Self {
-        let Some(Contraction { left, right }) = &self.contraction else { return self.clone() };
+        let Some(Contraction { left, right, gaps }) = &self.contraction else {
+            return self.clone();
+        };
         let mut plain = Self { contraction: None, body: Vec::new(), ..self.clone() };
         let mut renamed = Vec::new();
         for Typed { expr, dtype } in &self.body {
@@ -241,7 +253,10 @@ impl Region {
                     let factor = adapt(&mut plain, factor);
                     plain.push(Expr::Apply(ScalarOp::Cast(wide), vec![factor]), wide)
                 });
-                let term = plain.push(Expr::Apply(ScalarOp::Mul, factors.into()), wide);
+                let mut term = plain.push(Expr::Apply(ScalarOp::Mul, factors.into()), wide);
+                if let Some(gaps) = gaps {
+                    term = plain.unless_gap(term, gaps);
+                }
                 expr = Expr::Reduce(ReduceKind::Sum, term);
             }
             renamed.push(plain.push(expr, *dtype));
@@ -250,6 +265,16 @@ impl Region {
         let kept = plain.loops.iter_mut().filter(|each| each.role != Role::Reduced);
         kept.for_each(|each| each.role = Role::Row);
         plain
+    }
+
+    /// Drops only a NaN, as tiled kernels do: tuning compares the two on made-up weights and gaps.
+    fn unless_gap(&mut self, term: ExprId, gaps: &Load) -> ExprId {
+        let dtype = self.body[term].dtype;
+        let zero = self.push(Expr::Constant(Scalar::from_i128(dtype, 0)), dtype);
+        let is_gap = self.push(Expr::Load(gaps.clone()), DType::Bool);
+        let is_number = self.push(Expr::Apply(ScalarOp::Equal, vec![term, term]), DType::Bool);
+        let number = self.push(Expr::Apply(ScalarOp::Select, vec![is_number, term, zero]), dtype);
+        self.push(Expr::Apply(ScalarOp::Select, vec![is_gap, number, term]), dtype)
     }
 
     /// For each expression, whether its value may change along any of these loops.

@@ -247,6 +247,26 @@ pub fn depthwise_convolutions_and_pooling() {
 }
 
 #[test]
+pub fn added_taps_and_joined_groups_let_no_infinity_through() {
+    everywhere(NVIDIA, || {
+        for (dtype, kinds) in [(F16, &["wgmma", "mma 64x", "reduce"][..]), (F32, &["wgmma", "fma"])]
+        {
+            // Only a few elements are special, or they would reach every result anyway.
+            let case = Case { specials_every: Some(usize::MAX), ..Case::new() };
+            let convolve = |channels: usize, side, groups| {
+                let image = case.image(dtype, [1, channels, 12, 16]);
+                let flipped = case.b.reverse(image, 2)?;
+                let weights = case.weight(dtype, &[24, channels / groups, side, side]);
+                let op = Op::Convolution { sliding: sliding(2, 1, 1), groups };
+                case.b.instruction(op, &[flipped, case.b.abs(weights)?])
+            };
+            let outputs = vec![convolve(3, 3, 1), convolve(96, 3, 24), convolve(3, 7, 1)];
+            case.check(kinds, outputs);
+        }
+    });
+}
+
+#[test]
 pub fn contractions_on_multiply_adds() {
     everywhere(&["gfx1030"], || {
         for dtype in [F32, F16, I8, F64] {

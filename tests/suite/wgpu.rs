@@ -47,6 +47,7 @@ shared_tests!(gpu_kernels:
     reductions_over_the_same_rows_share_a_pass,
     columns_and_long_rows_are_split,
     depthwise_convolutions_and_pooling,
+    added_taps_and_joined_groups_let_no_infinity_through,
     contractions_on_multiply_adds,
     a_bad_index_names_its_node_and_spoils_no_later_run
 );

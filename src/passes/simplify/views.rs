@@ -195,5 +195,6 @@ pub(super) fn absorb_padding(s: &Simplifier, op: &Op, inputs: &[Value]) -> Outco
         after: &axis.after + after,
         ..*axis
     });
-    Ok(s.add(Op::Convolution { sliding: widened.collect(), groups: *groups }, &[x, inputs[1]])?)
+    let op = Op::Convolution { sliding: widened.collect(), groups: *groups };
+    Ok(s.add(op, &[&[x], &inputs[1..]].concat())?)
 }

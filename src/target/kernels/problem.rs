@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::Kernel;
 use crate::ir::{Dim, Sizes};
-use crate::plan::{BufferId, Expr, Home, Plan, Region, Role, Step, Work};
+use crate::plan::{BufferId, Contraction, Expr, Home, Plan, Region, Role, Step, Work};
 use crate::{DType, Result};
 
 /// Below this, indices take 32 bits. The margin lets a block's last threads count past the end.
@@ -109,7 +109,7 @@ fn kept_points(region: &Region) -> Dim {
 }
 
 fn region_buffers_mut(Region { contraction, body, stores, .. }: &mut Region) -> Vec<&mut BufferId> {
-    let operands = contraction.iter_mut().flat_map(|both| [&mut both.left, &mut both.right]);
+    let operands = contraction.iter_mut().flat_map(Contraction::loads_mut);
     let loads = body.iter_mut().filter_map(|typed| match &mut typed.expr {
         Expr::Load(load) => Some(load),
         _ => None,

@@ -76,8 +76,8 @@ fn fill(op: &Op, inputs: &[Tensor], out: &mut Tensor) -> Result<()> {
         (Op::PackedDot, [x, codes, scales, zeros @ ..]) => {
             contraction::packed_dot(x, codes, scales, zeros.first(), out);
         }
-        (Op::Convolution { sliding, groups }, [x, weights]) => {
-            widely!(x, window::convolve, x, weights, sliding, *groups, out);
+        (Op::Convolution { sliding, groups }, [x, weights, gaps @ ..]) => {
+            widely!(x, window::convolve, x, weights, gaps.first(), sliding, *groups, out);
         }
         (&Op::Attention { scale, zero_empty_rows }, [q, k, v, bias @ ..]) => {
             contraction::attention([q, k, v], bias.first(), scale.to_f64(), zero_empty_rows, out);

@@ -1,5 +1,7 @@
 //! Operations over sliding windows: pooling and convolution.
 
+use std::ops::Range;
+
 use rayon::prelude::*;
 
 use super::number;
@@ -86,6 +88,7 @@ pub(super) fn reduce<W: Wide>(
 pub(super) fn convolve<W: Wide>(
     x: &Tensor,
     weights: &Tensor,
+    gaps: Option<&Tensor>,
     sliding: &[Sliding],
     groups: usize,
     out: &mut Tensor,
@@ -102,8 +105,19 @@ pub(super) fn convolve<W: Wide>(
                 let read = |place: usize| values[channel * plane + place];
                 windows.extend(taps.places.iter().map(|place| place.map(read).unwrap_or_default()));
             }
-            let weights = &weights[item % groups * filters * depth..][..filters * depth];
-            W::multiply(weights, &windows, [filters, depth, taps.positions])
+            let first = item % groups * filters;
+            let multiply = |filters: Range<usize>, windows: &[W]| {
+                let weights = &weights[filters.start * depth..filters.end * depth];
+                W::multiply(weights, windows, [filters.len(), depth, taps.positions])
+            };
+            let Some(gaps) = gaps else { return multiply(first..first + filters, &windows) };
+            let alone = |filter: usize| {
+                let mut windows = windows.clone();
+                let terms = windows.chunks_mut(taps.positions).zip(&gaps.bytes()[filter * depth..]);
+                terms.filter(|(_, gap)| **gap != 0).for_each(|(term, _)| term.fill(W::default()));
+                multiply(filter..filter + 1, &windows)
+            };
+            (first..first + filters).flat_map(alone).collect()
         };
         (0..images * groups).flat_map(product).collect()
     });

@@ -6,7 +6,6 @@
 
 mod graph;
 mod layers;
-mod liberties;
 mod noise;
 mod steps;
 
@@ -103,8 +102,7 @@ fn compare(case: &Case, target: Target) -> Result<usize, String> {
         let Ok(expected) = run(&mut oracle, &arguments) else { continue };
         let found =
             run(&mut subject, &arguments).map_err(|error| format!("at {sizes:?}: {error}"))?;
-        let (module, has_liberties) = (&case.program.main, target == Target::Gpu);
-        Oracle { module, inputs: &inputs, sizes: &sizes, expected: &expected, has_liberties }
+        Oracle { module: &case.program.main, inputs: &inputs, sizes: &sizes, expected: &expected }
             .explain(&found)
             .map_err(|difference| format!("at {sizes:?}: {difference}"))?;
         compared += 1;

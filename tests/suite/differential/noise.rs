@@ -10,8 +10,6 @@ use hipwright::target::reference::evaluate;
 use hipwright::tensor::Scalar;
 use hipwright::{DType, Tensor};
 
-use super::liberties;
-
 const TRIALS: u64 = 256;
 /// How many times its greatest movement an element may be off.
 const MARGIN: f64 = 3.0;
@@ -22,8 +20,6 @@ pub struct Oracle<'a> {
     pub inputs: &'a [Tensor],
     pub sizes: &'a Sizes,
     pub expected: &'a [Tensor],
-    /// Whether the target may take the [`liberties`].
-    pub has_liberties: bool,
 }
 
 impl Oracle<'_> {
@@ -47,9 +43,6 @@ impl Oracle<'_> {
             let mut rng = Rng::with_seed(seed);
             // Every other trial leaves some steps exact, or it would never meet a tie.
             let mut visit = |step: &Instruction, operands: &[Tensor], made: &mut Tensor| {
-                if self.has_liberties && seed % 2 == 1 {
-                    liberties::take(&step.op, operands, made);
-                }
                 if seed % 2 == 0 || rng.bool() {
                     shake(step, operands, made, &mut rng);
                 }
@@ -209,7 +202,6 @@ fn a_wrong_element_is_not_taken_for_rounding() {
             inputs: &inputs,
             sizes: &sizes,
             expected: &expected,
-            has_liberties: true,
         };
         tried += 1;
         noticed += usize::from(oracle.explain(&found).is_err());

@@ -21,8 +21,10 @@ pub struct Problem<'a> {
 
 impl<'a> Problem<'a> {
     pub fn of(region: &'a Region, isa: Isa) -> Option<Self> {
-        let Some(Contraction { left, right }) = &region.contraction else {
-            return Self::of_window(region);
+        let (left, right) = match &region.contraction {
+            Some(Contraction { left, right, gaps: None }) => (left, right),
+            Some(_) => return None,
+            None => return Self::of_window(region),
         };
         let operation = match left.fill.dtype() {
             DType::F32 => Operation::Floats,

@@ -31,10 +31,6 @@ pub fn epilogue_lanes(region: &Region, limit: usize) -> usize {
 /// Where buffers of rows' moments are involved, `MERGED_PARTS` and `WRITTEN_PARTS` are not zero.
 /// `merged(Row)` and `written(Row)` then give a row's parts, `finish` takes the row's
 /// `statistics(sum, deviations)` as well, and it returns the values whose moments are wanted.
-pub fn define_epilogue(source: &mut Source, region: &Region, acc: DType, lane_limit: usize) {
-    define_named_epilogue(source, "Epilogue", region, acc, lane_limit);
-}
-
 pub fn define_named_epilogue(
     source: &mut Source,
     name: &str,

@@ -5,7 +5,7 @@ mod printer;
 mod scalar;
 mod source;
 
-pub use epilogue::{define_epilogue, define_named_epilogue, epilogue_lanes};
+pub use epilogue::{define_named_epilogue, epilogue_lanes};
 pub use printer::{Printer, function};
 pub use scalar::{combiner, literal, value_type};
 pub use source::{Entry, Source};

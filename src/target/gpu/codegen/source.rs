@@ -60,6 +60,11 @@ impl<'a> Source<'a> {
         Self { problem, files: files.to_vec(), fields: Fields::default(), text: String::new() }
     }
 
+    /// Adds one more of those files.
+    pub fn include(&mut self, file: &'static str) {
+        self.files.push(file);
+    }
+
     /// A typed pointer to a buffer that the kernel reads.
     pub fn read(&mut self, buffer: BufferId) -> String {
         self.fields.note_read(buffer);

@@ -6,12 +6,13 @@ use crate::ir::{Dim, ScalarOp};
 use crate::plan::{Contraction, Expr, ExprId, Load, Region, Role};
 use crate::target::gpu::codegen::{
     Candidate, Entry, Lanes, Loops, Printer, Problem, Solution, Source, accumulator,
-    define_epilogue, function, stored_type,
+    define_named_epilogue, function, stored_type,
 };
 use crate::tensor::Scalar;
 use crate::{DType, Result};
 
 const SKELETON: &str = include_str!("../../../../kernels/contraction.hip");
+const GAPS: &str = include_str!("../../../../kernels/gaps.hip");
 /// Both operands' slabs, twice over, must fit in static shared memory.
 const SHARED_BYTES: usize = 48 * 1024;
 const XF32_BITS: u32 = 0xffff_e000;
@@ -135,6 +136,24 @@ fn build(
         tile.threads(),
     )));
     Ok(())
+}
+
+/// Defines a contraction's `Epilogue`, which also leaves out the terms in gaps.
+pub(super) fn define_epilogue(source: &mut Source, region: &Region, acc: DType, lane_limit: usize) {
+    let Some(Contraction { left, right, gaps: Some(gaps) }) = &region.contraction else {
+        return define_named_epilogue(source, "Epilogue", region, acc, lane_limit);
+    };
+    define_named_epilogue(source, "Plain", region, acc, lane_limit);
+    let operands = [
+        ("Terms", left, Role::Row),
+        ("Weights", right, Role::Column),
+        ("Gaps", gaps, Role::Column),
+    ];
+    for (name, load, role) in operands {
+        define_operand(source, region, name, load, role, Fetch::Closest { most_lanes: 1 });
+    }
+    source.include(GAPS);
+    source.define("typedef WithoutGaps<Plain, Terms, Weights, Gaps> Epilogue;");
 }
 
 /// Which of an operand's elements one fetch takes.

@@ -153,8 +153,11 @@ impl Product<'_> {
         let right = Load::plain(access(weights, [0, depth, 1]), self.dtype);
         let result = access(self.primitive.outputs[0].buffer, [columns, 1, 0]);
         loops.retain(|each| each.extent != 1);
-        let mut region =
-            Region { loops, contraction: Some(Contraction { left, right }), ..Region::default() };
+        let mut region = Region {
+            loops,
+            contraction: Some(Contraction { left, right, gaps: None }),
+            ..Region::default()
+        };
         let value = region.push(Expr::Product, self.dtype);
         region.stores.push(Store { access: result, value });
         region

@@ -95,7 +95,7 @@ pub fn prevails(problem: &Problem, region: &Region) -> bool {
 
 /// Whether the kernel for a product can also be that of the step before, which makes its left rows.
 pub fn takes_norm(device: &DeviceFacts, plan: &Plan, norm: &Region, product: &Region) -> bool {
-    let (Some(Contraction { left, right }), [Store { access: made, .. }]) =
+    let (Some(Contraction { left, right, gaps: None }), [Store { access: made, .. }]) =
         (&product.contraction, &norm.stores[..])
     else {
         return false;
@@ -161,7 +161,7 @@ pub fn candidate<'a>(
 
 /// Nothing for a product that the kernel does not take.
 fn cut(problem: &Problem, region: &Region) -> Option<Cut> {
-    let Contraction { left, right } = region.contraction.as_ref()?;
+    let Some(Contraction { left, right, gaps: None }) = &region.contraction else { return None };
     let weights = &problem.buffers[right.access.buffer];
     let size = |role| usize::try_from(region.extent(role).constant()?).ok().filter(|&it| it > 0);
     let (depth, columns) = (size(Role::Reduced)?, size(Role::Column)?);

@@ -14,7 +14,7 @@ pub fn accepted(problem: &Problem<impl Machine>) -> Vec<ProblemKey> {
 }
 
 fn plain_key(problem: &Problem<impl Machine>, region: &Region) -> Option<ProblemKey> {
-    let Contraction { left, right } = region.contraction.as_ref()?;
+    let Some(Contraction { left, right, gaps: None }) = &region.contraction else { return None };
     let result = &region.stores.first()?.access;
     let [m, n, batch, k] = [Role::Column, Role::Row, Role::Batch, Role::Reduced]
         .map(|role| problem.likely(&region.extent(role)) as usize);

@@ -11,6 +11,7 @@ use crate::target::wgpu::facts::{Facts, Matrices};
 use crate::target::wgpu::wgsl::{Source, value_type};
 use crate::{DType, Result};
 
+const GAPS: &str = include_str!("../../../../kernels/wgsl/gaps.wgsl");
 const SKELETON: &str = include_str!("../../../../kernels/wgsl/contraction.wgsl");
 const FMA: &str = include_str!("../../../../kernels/wgsl/fma.wgsl");
 const COOPERATIVE: &str = include_str!("../../../../kernels/wgsl/cooperative.wgsl");
@@ -203,12 +204,12 @@ fn repacked(
     mut solution: Option<&mut Solution>,
 ) -> Result<Region> {
     let mut region = region.clone();
-    let (Some(inner), Some(Contraction { left, right })) =
+    let (Some(inner), Some(contraction)) =
         (region.loops_of(Role::Reduced).last(), &mut region.contraction)
     else {
         return Ok(region);
     };
-    for operand in [left, right] {
+    for operand in contraction.loads_mut() {
         let mut alone = Region { loops: region.loops.clone(), ..Region::default() };
         alone.push(Expr::Load(operand.clone()), problem.buffers[operand.access.buffer].dtype);
         for repacking in repackings(problem, &alone, inner) {
@@ -220,7 +221,7 @@ fn repacked(
 }
 
 fn build(solution: &mut Solution, region: &Region, sum: DType, tile: Tile) -> Result<()> {
-    let Some(Contraction { left, right }) = &region.contraction else { return Ok(()) };
+    let Some(Contraction { left, right, gaps }) = &region.contraction else { return Ok(()) };
     let (problem, pack) = (&solution.problem, tile.pack(sum));
     let ([rows, columns], [down, across], fetches) = (tile.size(), tile.pieces, tile.fetches());
     let mut source;
@@ -255,6 +256,22 @@ fn build(solution: &mut Solution, region: &Region, sum: DType, tile: Tile) -> Re
             step(problem, region, load, Role::Reduced) <= step(problem, region, load, role);
         source.define(&format!("const {}_DEPTH_IS_CLOSER = {is_closer};", name.to_uppercase()));
         define_operand(&mut source, region, (name, role), load, pack, tile.depth);
+    }
+    if let Some(gaps) = gaps {
+        let operands = [
+            ("Term", Role::Row, left),
+            ("Weight", Role::Column, right),
+            ("Gap", Role::Column, gaps),
+        ];
+        for (name, role, load) in operands {
+            define_operand(&mut source, region, (name, role), load, Pack::Quad(sum), 4);
+        }
+        source.define(GAPS);
+    } else {
+        let quad = format!("vec4<{}>", value_type(sum));
+        source.define(&format!(
+            "fn mended(sums: {quad}, batch: i32, row: i32, first: i32) -> {quad} {{ return sums; }}"
+        ));
     }
     define_epilogue(&mut source, region, sum, pack.elements());
     let kernel = source.finish("contraction", "run", tile.blocks(region), tile.threads())?;

@@ -65,7 +65,7 @@ pub fn build(solution: &mut Solution, region: &Region) -> Result<()> {
 fn inputs_to_join(problem: &Problem, region: &Region) -> Result<Vec<BufferId>> {
     let bytes =
         |id: BufferId| least_bytes(problem, id) + ALIGNMENT * problem.buffers[id].dtype.size();
-    let operands = if region.contraction.is_some() { 2 } else { 0 };
+    let operands = region.contraction.as_ref().map_or(0, |it| it.loads().count());
     let read: BTreeSet<_> = region.loads().map(|load| load.access.buffer).collect();
     let mut inputs: Vec<_> = read.into_iter().collect();
     inputs.retain(|&id| region.loads().take(operands).all(|load| load.access.buffer != id));

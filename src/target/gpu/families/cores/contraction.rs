@@ -5,10 +5,11 @@ use super::{CHUNK_BYTES, COMMON, Core};
 use crate::ir::Dim;
 use crate::plan::{Access, Affine, Contraction, Expr, Load, Loop, Region, Role, Store, Typed};
 use crate::target::gpu::codegen::{
-    Candidate, Entry, Lanes, Problem, Solution, Source, accumulator, define_epilogue, stored_type,
+    Candidate, Entry, Lanes, Problem, Solution, Source, accumulator, stored_type,
 };
 use crate::target::gpu::driver::Family;
 use crate::target::gpu::families::chunks;
+use crate::target::gpu::families::contraction::define_epilogue;
 use crate::target::gpu::families::contraction::{Fetch, define_operand, is_truncated};
 use crate::target::gpu::families::cost::{self, Effort};
 use crate::{DType, Result};

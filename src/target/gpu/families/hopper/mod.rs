@@ -12,13 +12,14 @@ use routes::Route;
 pub(super) use tiling::SPREADING_BYTES;
 use tiling::{InputRegisters, ROW_BYTES, SPLITTER_REGISTERS, Tiling, Workload};
 
+use super::contraction::define_epilogue;
 use super::contraction::is_truncated;
 use super::cost;
 use crate::ir::Dim;
 use crate::plan::{Expr, Region, Role};
 use crate::target::gpu::codegen::{
-    Candidate, Entry, Lanes, Problem, Solution, Source, accumulator, define_epilogue,
-    epilogue_lanes, function, stored_type,
+    Candidate, Entry, Lanes, Problem, Solution, Source, accumulator, epilogue_lanes, function,
+    stored_type,
 };
 use crate::target::gpu::driver::{DeviceFacts, Family};
 use crate::target::kernels::Forecast;
