@@ -13,6 +13,7 @@ from case import Case, unoptimised
 from contrib import FAMILIES
 from contrib_spelled import spelled_out
 from control import CASES
+from corners import CORNERS
 from graph_steps import random_graph
 from qdq import QDQ_CASES
 from regressions import REGRESSIONS
@@ -28,7 +29,7 @@ def cases() -> Iterator[tuple[str, Case]]:
     yield from (CASES | QDQ_CASES | REGRESSIONS).items()
     for make, count in SWEEPS.items():
         yield from ((f"{make.__name__}_{number}", make()) for number in range(count))
-    for family in (*FAMILIES, spelled_out):
+    for family in (*FAMILIES, spelled_out, *CORNERS):
         for number, case in enumerate(family()):
             yield f"{family.__name__}_{number}_{case.model.graph.name}", case
 

@@ -229,6 +229,7 @@ pub fn named(b: &Builder, name: &str, x: Value, alpha: f64, beta: f64) -> Result
         "elu" => elu(b, x, alpha),
         "hardsigmoid" => hard_sigmoid(b, x, alpha, beta),
         "leakyrelu" => leaky_relu(b, x, alpha),
+        "parametricsoftplus" => b.mul(softplus(b, b.mul(x, beta)?), alpha),
         "relu" => b.max(x, 0),
         "scaledtanh" => b.mul(b.tanh(b.mul(x, beta)), alpha),
         "sigmoid" => b.sigmoid(x),

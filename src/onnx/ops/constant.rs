@@ -10,7 +10,6 @@ use crate::{DType, Error, Result, Tensor};
 
 pub const OPERATORS: Table = &[
     ("Constant", Items(constant)),
-    ("ConstantFill", One(constant_fill)),
     ("ConstantOfShape", Items(constant_of_shape)),
     ("EyeLike", One(eye_like)),
     ("OneHot", One(one_hot)),
@@ -49,15 +48,6 @@ fn constant_of_shape(b: &Builder, node: &Node) -> Result<Vec<Item>> {
     Ok(vec![Item::Tensor(b.full(fill.get(0), &shape)?, fill.narrow())])
 }
 
-fn constant_fill(b: &Builder, node: &Node) -> Result<Value> {
-    let mut shape = match node.optional(0) {
-        Some(input) if !node.flag("input_as_shape") => b.shape(input),
-        _ => node.scope.sizes(node.list_value("shape", 0)?)?,
-    };
-    shape.extend(node.ints("extra_shape").unwrap_or_default().iter().copied().map(Dim::from));
-    b.full(Scalar::from_f64(node.dtype("dtype", DType::F32)?, node.float("value", 0.0)), &shape)
-}
-
 fn eye_like(b: &Builder, node: &Node) -> Result<Value> {
     let x = node.input(0)?;
     let shape: [_; 2] = node.dims(x)?;
@@ -85,7 +75,9 @@ fn range(b: &Builder, node: &Node) -> Result<Value> {
     let step = node.optional(2).map_or_else(|| b.number(&Dim::ONE, dtype), |_| scalar(2))?;
     let fixed_step = node.scope.constant(step)?.map(|step| step.get(0));
     require!(fixed_step.is_none_or(|step| step.to_f64() != 0.0), "the step of a range cannot be 0");
-    let span = b.sub(limit, start)?;
+    // The distance between two narrow integers may not fit their type.
+    let wide = if dtype.is_float() { dtype } else { DType::I64 };
+    let span = b.sub(b.cast(limit, wide), b.cast(start, wide))?;
     let length = match (node.scope.known(span).as_deref(), fixed_step) {
         (Some([span]), Some(step)) => -&(-span).floor_div(step.to_i128() as i64),
         _ => {

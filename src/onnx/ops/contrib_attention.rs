@@ -133,12 +133,8 @@ fn group_query_attention(b: &Builder, node: &Node) -> Result<Vec<Value>> {
     let earlier = b.max(b.sub(lengths, b.size(&new)), 0)?;
     let slots = places(b, earlier, &new)?;
     if node.flag("do_rotary") {
-        let angles = angles(
-            b,
-            node,
-            7,
-            node.optional(9).map_or(Ok(slots), |given| places(b, given, &new))?,
-        )?;
+        let given = node.optional(9).map(|given| given_places(b, given, &new, &total));
+        let angles = angles(b, node, 7, given.unwrap_or(Ok(slots))?)?;
         q = rotate(b, q, angles, node.flag("rotary_interleaved"))?;
         k = rotate(b, k, angles, node.flag("rotary_interleaved"))?;
     }
@@ -161,10 +157,10 @@ fn group_query_attention(b: &Builder, node: &Node) -> Result<Vec<Value>> {
     let used = |x, axis| b.narrow(x, axis, 0, &held);
     let mut heads = Heads::new(b, node, [q, used(k, 2)?, used(v, 2)?])?;
     let distance = heads.distance(b, earlier)?;
-    let allowed = match node.int("causal", 1) {
-        0 => b.less(heads.key_positions(b), b.along(lengths, 0, 4)),
-        _ => b.less_equal(0, distance),
-    };
+    let mut allowed = b.less(heads.key_positions(b), b.along(lengths, 0, 4));
+    if node.int("causal", 1) != 0 {
+        allowed = b.and(allowed, b.less_equal(0, distance));
+    }
     heads.mask(b, allowed, f64::NEG_INFINITY)?;
     if let window @ 0.. = node.int("local_window_size", -1) {
         heads.mask(b, b.less(distance, window), f64::NEG_INFINITY)?;
@@ -174,6 +170,12 @@ fn group_query_attention(b: &Builder, node: &Node) -> Result<Vec<Value>> {
             .add_bias(b, used(b.pad_axis(bias, 3, 0, b.length(k, 2)? - b.length(bias, 3)?)?, 3))?;
     }
     Ok(vec![join_heads(b, with_sinks(b, node, &heads))?, k, v])
+}
+
+/// The places of a step's tokens. A first prompt takes only the first of those that are given.
+fn given_places(b: &Builder, given: Value, new: &Dim, total: &Dim) -> Result<Value> {
+    let counted = places(b, b.index(b.flatten(given), 0, 0)?, new);
+    b.select(b.equal(b.size(new), b.size(total)), counted, places(b, given, new))
 }
 
 fn grouped_heads(b: &Builder, node: &Node) -> Result<[Value; 3]> {

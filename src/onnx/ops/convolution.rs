@@ -1,6 +1,6 @@
 //! Convolutions.
 
-use super::activation::{hard_sigmoid, plus};
+use super::activation::{elu, hard_sigmoid, plus};
 use super::window::{sliding, spatial};
 use super::{Lowering::One, Node, Table};
 use crate::Result;
@@ -82,7 +82,11 @@ fn fused(b: &Builder, node: &Node, y: Value) -> Result<Value> {
 
 fn fused_gemm(b: &Builder, node: &Node) -> Result<Value> {
     let (alpha, beta) = (node.float("activation_alpha", 0.01), node.float("activation_beta", 0.5));
-    fused_activation(b, node, super::matrix::gemm(b, node)?, alpha, beta)
+    let y = super::matrix::gemm(b, node)?;
+    match node.text("activation", "") {
+        "Selu" => b.mul(elu(b, y, alpha), node.float("activation_gamma", 1.0)),
+        _ => fused_activation(b, node, y, alpha, beta),
+    }
 }
 
 fn fused_activation(b: &Builder, node: &Node, x: Value, alpha: f64, beta: f64) -> Result<Value> {

@@ -122,8 +122,11 @@ fn scatter_reduced(
     updates: Value,
     place: Placing,
 ) -> Result<Value> {
+    let is_logical = b.dtype(x) == DType::Bool;
     let combine = match node.text("reduction", "none") {
         "none" => None,
+        "add" if is_logical => Some(ReduceKind::Max),
+        "mul" if is_logical => Some(ReduceKind::Min),
         "add" => Some(ReduceKind::Sum),
         "mul" => Some(ReduceKind::Product),
         "max" => Some(ReduceKind::Max),
@@ -216,10 +219,17 @@ fn nonzero(b: &Builder, node: &Node) -> Result<Value> {
 
 fn compress(b: &Builder, node: &Node) -> Result<Value> {
     let [x, condition] = node.first()?;
-    let kept = b.flatten(node.scope.nonzero(b.flatten(condition)?))?;
+    let (x, axis) = along_axis_or_flat(b, node, x)?;
+    let length = b.ty(condition).elements().least(b.length(x, axis)?);
+    let kept = node.scope.nonzero(b.narrow(b.flatten(condition), 0, 0, length)?);
+    b.gather(x, axis, &[b.flatten(kept)?])
+}
+
+/// `x` and the node's `axis`; without that attribute, `x` as a vector.
+pub fn along_axis_or_flat(b: &Builder, node: &Node, x: Value) -> Result<(Value, usize)> {
     match node.attribute("axis") {
-        Some(_) => b.gather(x, node.axis(0, x)?, &[kept]),
-        None => b.gather(b.flatten(x), 0, &[kept]),
+        Some(_) => Ok((x, node.axis(0, x)?)),
+        None => Ok((b.flatten(x)?, 0)),
     }
 }
 

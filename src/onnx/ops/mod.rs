@@ -14,6 +14,7 @@ mod elementwise;
 mod features;
 mod gguf;
 mod indexing;
+mod legacy;
 mod loss;
 mod matrix;
 mod normalization;
@@ -74,6 +75,7 @@ const FAMILIES: &[Table] = &[
     features::OPERATORS,
     gguf::OPERATORS,
     indexing::OPERATORS,
+    legacy::OPERATORS,
     loss::OPERATORS,
     matrix::OPERATORS,
     normalization::OPERATORS,

@@ -13,7 +13,6 @@ use crate::{DType, Error, Result};
 pub const OPERATORS: Table = &[
     ("BatchNormalization", Many(batch_norm)),
     ("GroupNormalization", One(group_norm)),
-    ("ImageScaler", One(image_scaler)),
     ("InstanceNormalization", One(instance_norm)),
     ("LRN", One(local_response_norm)),
     ("LayerNormalization", Many(layer_norm)),
@@ -251,12 +250,4 @@ fn local_response_norm(b: &Builder, node: &Node) -> Result<Value> {
     let sum = b.move_axis(b.instruction(window, &[b.move_axis(b.mul(x, x), 1, last)?]), last, 1);
     let base = b.add(b.mul(sum, node.float("alpha", 1e-4) / size as f64), node.float("bias", 1.0));
     b.cast(b.div(x, b.pow(base, node.float("beta", 0.75))), b.dtype(input))
-}
-
-fn image_scaler(b: &Builder, node: &Node) -> Result<Value> {
-    let x = b.mul(node.input(0), node.float("scale", 1.0))?;
-    let bias = node
-        .attribute("bias")
-        .map(|bias| b.literal(crate::Tensor::from_slice(&[bias.floats.len()], &bias.floats)?));
-    super::convolution::with_channel_bias(b, x, bias.transpose()?)
 }

@@ -6,6 +6,7 @@ use super::{Node, Table};
 use crate::ir::{
     Builder, Dim, IntoValue, Op, ReduceKind, Sliding, Value, row_major_strides, shape,
 };
+use crate::onnx::size_arithmetic::is_negative;
 use crate::tensor::Scalar;
 use crate::{DType, Result};
 
@@ -54,14 +55,10 @@ impl Pool {
         let window = node.counts("kernel_shape", input.len())?;
         let stated = sliding(node, &input, &shape(window.iter().copied()))?;
         let mut sliding = stated.clone();
-        if node.flag("ceil_mode") && !node.text("auto_pad", "").starts_with("SAME") {
+        if !node.text("auto_pad", "").starts_with("SAME") {
             for ((axis, size), &window) in sliding.iter_mut().zip(&input).zip(&window) {
-                // A last window that is not full counts if it starts within the input.
-                let span = span(axis, &window.into());
-                axis.after = (&axis.after + axis.stride - 1).least(&span - 1);
-                let end = (axis.positions(size, &window.into()) - 1) * axis.stride + span;
-                if let Some(needed) = (end - size - &axis.before).constant() {
-                    axis.after = needed.max(0).into();
+                if node.flag("ceil_mode") || overhangs(b, axis, size, window) {
+                    keep_partial_window(axis, size, window);
                 }
             }
         }
@@ -96,6 +93,23 @@ impl Pool {
             let count = b.reduce(ReduceKind::Sum, b.cast(inside, DType::I64), &[1]);
             b.mul(divisor, b.along(b.flatten(count), axis, rank))
         })
+    }
+}
+
+/// Whether the window is longer than the padded axis. ONNX divides the negative rest toward zero,
+/// which leaves one window. A symbolic axis is assumed to be long enough.
+fn overhangs(b: &Builder, axis: &Sliding, size: &Dim, window: usize) -> bool {
+    let rest = size + &axis.before + &axis.after - span(axis, &window.into());
+    axis.stride > 1 && window > 1 && is_negative(b, &rest) == Some(true)
+}
+
+/// Pads the end so that a last window that is not full counts, if it starts within the input.
+fn keep_partial_window(axis: &mut Sliding, size: &Dim, window: usize) {
+    let span = span(axis, &window.into());
+    axis.after = (&axis.after + axis.stride - 1).least(&span - 1);
+    let end = (axis.positions(size, &window.into()) - 1) * axis.stride + span;
+    if let Some(needed) = (end - size - &axis.before).constant() {
+        axis.after = needed.max(0).into();
     }
 }
 

@@ -130,7 +130,12 @@ fn layer(
     }
     let y = b.stack(&columns[0], 1);
     let states = columns[1..].iter().filter(|column| !column.is_empty());
-    let states = states.map(|column| time_first(b.concat(column, 0)?));
+    let states = states.map(|column| {
+        let last = b.concat(column, 0)?;
+        // As in ONNX Runtime, an entry of no steps ends with zeros, whatever it began with.
+        let zeroed = |lengths| b.select(b.less(0, b.along(lengths, 1, 3)), last, 0);
+        time_first(lengths.map_or(Ok(last), zeroed)?)
+    });
     [if batch_first { b.move_axis(y, 2, 0) } else { y }].into_iter().chain(states).collect()
 }
 

@@ -10,7 +10,7 @@ use crate::{DType, Result};
 
 pub const OPERATORS: Table = &[("Slice", One(slice)), ("Split", Many(split))];
 
-fn slice(b: &Builder, node: &Node) -> Result<Value> {
+pub fn slice(b: &Builder, node: &Node) -> Result<Value> {
     let x = node.input(0)?;
     let (starts, ends) = (node.list_value("starts", 1)?, node.list_value("ends", 2)?);
     let count = node.scope.demand_size(&b.ty(starts).elements())?;

@@ -23,10 +23,7 @@ fn ranking(b: &Builder, x: Value) -> Result<Value> {
 }
 
 fn unique(b: &Builder, node: &Node) -> Result<Vec<Value>> {
-    let (x, axis) = match node.attribute("axis") {
-        Some(_) => (node.input(0)?, node.axis(0, node.input(0)?)?),
-        None => (b.flatten(node.input(0))?, 0),
-    };
+    let (x, axis) = super::indexing::along_axis_or_flat(b, node, node.input(0)?)?;
     let rows = b.merge(b.move_axis(x, axis, 0), 1..b.rank(x))?;
     let [count, columns] = node.dims(rows)?;
     // Stable sorts from the last column to the first leave the rows in lexicographic order.

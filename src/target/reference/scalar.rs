@@ -49,6 +49,8 @@ pub(super) fn on_floats(op: ScalarOp, a: f64, b: f64) -> f64 {
         Cosh => a.cosh(),
         Tanh => a.tanh(),
         Asinh => libm::asinh(a),
+        // For some negative numbers libm misses the domain error.
+        Acosh if a < 1.0 => f64::NAN,
         Acosh => libm::acosh(a),
         Atanh => libm::atanh(a),
         Erf => libm::erf(a),

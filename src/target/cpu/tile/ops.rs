@@ -139,7 +139,8 @@ fn f32_kernel(op: ScalarOp) -> Option<Kernel> {
         Sinh => |_, call| by_library(call, f32::sinh),
         Cosh => |_, call| by_library(call, f32::cosh),
         Asinh => |_, call| by_library(call, libm::asinhf),
-        Acosh => |_, call| by_library(call, libm::acoshf),
+        // For some negative numbers libm misses the domain error.
+        Acosh => |_, call| by_library(call, |x| if x < 1.0 { f32::NAN } else { libm::acoshf(x) }),
         Atanh => |_, call| by_library(call, libm::atanhf),
         Rem => on_lanes!(|a: f32, b: f32| a % b),
         Pow => on_lanes!(|a: f32, b: f32| a.powf(b)),
