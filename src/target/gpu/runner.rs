@@ -45,7 +45,7 @@ pub struct GpuRunner {
 
 impl GpuRunner {
     pub fn new(program: Arc<Program>, device: &Device) -> Result<Self> {
-        let uses_graphs = !program.plain_launches && !device.has_one_queue();
+        let uses_graphs = !program.plain_launches && device.replays_graphs();
         Ok(Self {
             stream: device.stream()?,
             arena: device.allocate(0)?,

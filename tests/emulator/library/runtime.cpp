@@ -86,7 +86,10 @@ BOTH(hipMalloc, cuMemAlloc_v2, (void** start, size_t bytes)) {
   return allocate_call(Memory::DEVICE, start, bytes);
 }
 BOTH(hipFree, cuMemFree_v2, (void* start)) { return free_call(Memory::DEVICE, start); }
-BOTH(hipHostMalloc, cuMemHostAlloc, (void** start, size_t bytes, unsigned)) {
+BOTH(hipHostMalloc, cuMemHostAlloc, (void** start, size_t bytes, unsigned flags)) {
+  constexpr unsigned MAPPED = 2;
+  if (!(flags & MAPPED))
+    return call([] { fail(INVALID_VALUE, "pinned memory that is not mapped may not be coherent"); });
   return allocate_call(Memory::PINNED, start, bytes);
 }
 BOTH(hipHostFree, cuMemFreeHost, (void* start)) { return free_call(Memory::PINNED, start); }

@@ -2,7 +2,9 @@
 
 use std::{fs, thread};
 
-use hipwright::target::gpu::driver::{Arguments, Device, DeviceBuffer, Function, Launch, Stream};
+use hipwright::target::gpu::driver::{
+    Arguments, Device, DeviceBuffer, Function, Launch, Stream, Vendor,
+};
 use hipwright::{ErrorKind, Result};
 
 use super::{command, hipwright, is_available, load, on_each};
@@ -141,6 +143,9 @@ fn launches_and_copies_past_their_limits_are_rejected() {
         let launch = |launch| bench.launch(&bench.stream, launch, [1, 1, 1]);
         assert_rejected(launch(Launch::new(1, 128)), "128 threads in a block, of 64");
         assert_rejected(launch(Launch { grid: [1, 1 << 17, 1], ..WHOLE }), "grid is too large");
+        if bench.device.architecture().vendor() == Vendor::Amd {
+            assert_rejected(launch(Launch::new(1 << 26, 64)), "2^32 threads");
+        }
         bench.kernel.allow_shared_bytes(shared_bytes).unwrap();
         assert_rejected(
             launch(Launch { shared_bytes: shared_bytes + 1, ..WHOLE }),

@@ -33,7 +33,8 @@ pub struct Entry {
     pub call: String,
     pub grid: [Dim; 3],
     pub threads: u32,
-    /// Blocks that must fit on one multiprocessor, which caps the registers.
+    /// Blocks that must fit on one multiprocessor, which caps the registers. HIP reads the number
+    /// as waves on one SIMD, which is the same for blocks of four waves.
     pub resident_blocks: Option<u32>,
     /// Dynamic shared memory.
     pub shared_bytes: u32,

@@ -36,8 +36,9 @@ pub(super) const OUT_OF_MEMORY: c_int = 2;
 pub(super) const NO_DEVICE: c_int = 100;
 pub(super) const NOT_READY: c_int = 600;
 /// After these the context is unusable: memory errors, a watchdog's timeout and kernels' faults.
+/// 709 is left out: HIP gives it for a stream that does not exist, and goes on working.
 const FATAL: &[c_int] =
-    &[214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911];
+    &[214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911];
 
 entry_points! {
     /// The calls that the two runtimes share.

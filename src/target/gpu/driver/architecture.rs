@@ -3,7 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::{Error, Result};
+use super::Launch;
+use crate::{Error, ErrorKind, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Vendor {
@@ -92,6 +93,16 @@ impl Architecture {
             Self::Sm(90..=110) => 227 * KIB,
             Self::Sm(_) => 99 * KIB,
         }
+    }
+
+    /// HIP counts the threads along each axis of a grid in 32 bits.
+    pub(super) fn check_launch(self, launch: &Launch) -> Result<()> {
+        let mut axes = launch.grid.iter().zip(launch.block);
+        if self.vendor() == Vendor::Amd && axes.any(|(n, block)| n.checked_mul(block).is_none()) {
+            let message = "HIP cannot launch 2^32 threads or more along one axis";
+            return Err(Error::new(ErrorKind::OutOfMemory, message).help("use a smaller batch"));
+        }
+        Ok(())
     }
 
     /// Multiprocessors and L2 bytes of a well-known card, to rank kernels when compiling without one.

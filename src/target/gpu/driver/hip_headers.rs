@@ -50,6 +50,7 @@ fn assumptions() -> Vec<String> {
         ("hipErrorOutOfMemory", api::OUT_OF_MEMORY.into()),
         ("hipErrorNoDevice", api::NO_DEVICE.into()),
         ("hipErrorNotReady", api::NOT_READY.into()),
+        ("hipHostMallocMapped", super::memory::HOST_MAPPED.into()),
         ("hipStreamNonBlocking", stream::STREAM_NON_BLOCKING.into()),
         ("hipEventDisableTiming", stream::EVENT_DISABLE_TIMING.into()),
         ("hipStreamCaptureModeThreadLocal", stream::CAPTURE_THREAD_LOCAL.into()),

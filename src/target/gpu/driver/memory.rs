@@ -1,11 +1,16 @@
 //! Device memory, and host memory that the device can copy without the host's help.
 
+use std::ffi::c_uint;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::{env, ptr, slice};
 
 use super::Device;
 use crate::{DType, Error, ErrorKind, Result, Tensor};
+
+/// Lets kernels reach pinned memory. On AMD it also makes it coherent, so that an event's end is
+/// enough for the host to see what the device wrote.
+pub(super) const HOST_MAPPED: c_uint = 2;
 
 /// An address in a device's memory.
 pub type DeviceAddress = u64;
@@ -80,7 +85,9 @@ impl Device {
         let mut start = ptr::null_mut();
         let doing = format!("allocating {bytes} bytes of pinned memory");
         // SAFETY: writes one address.
-        self.call(&doing, |c| unsafe { (c.allocate_pinned)(&mut start, bytes.max(1), 0) })?;
+        self.call(&doing, |c| unsafe {
+            (c.allocate_pinned)(&mut start, bytes.max(1), HOST_MAPPED)
+        })?;
         // SAFETY: the allocation has at least `bytes` bytes.
         unsafe { start.write_bytes(0, bytes) };
         Ok(PinnedBuffer { device: self.clone(), start, bytes })

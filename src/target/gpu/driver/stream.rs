@@ -6,7 +6,7 @@ use std::ptr;
 use std::time::Duration;
 
 use super::api::{Handle, SUCCESS};
-use super::{Architecture, Arguments, Device, DeviceAddress, Function, Launch};
+use super::{Architecture, Arguments, Device, DeviceAddress, Function, Launch, Vendor};
 use crate::target::NativeStream;
 use crate::{Error, Result};
 
@@ -14,8 +14,8 @@ pub(super) const STREAM_NON_BLOCKING: c_uint = 1;
 pub(super) const EVENT_DISABLE_TIMING: c_uint = 2;
 pub(super) const CAPTURE_THREAD_LOCAL: c_int = 1;
 
-/// A queue whose work runs in order, and independently of other streams unless the device
-/// [has one queue](Device::has_one_queue).
+/// A queue whose work runs in order, and independently of other streams except on a Radeon,
+/// where all are one queue.
 ///
 /// The runtime checks the device addresses of copies against its allocations. Copying nothing is
 /// allowed and does nothing.
@@ -78,9 +78,16 @@ impl Device {
     ///
     /// A second hardware queue keeps a Radeon at high power while it idles. A user who sets
     /// `GPU_MAX_HW_QUEUES` has chosen their number, and gets streams.
-    pub fn has_one_queue(&self) -> bool {
+    fn has_one_queue(&self) -> bool {
         matches!(self.architecture(), Architecture::Gfx(0x1000..))
             && std::env::var_os("GPU_MAX_HW_QUEUES").is_none()
+    }
+
+    /// Whether runs may replay graphs. Before 6.2, HIP frees a graph even while a replay is queued.
+    pub fn replays_graphs(&self) -> bool {
+        let is_old_hip =
+            self.architecture().vendor() == Vendor::Amd && self.driver_version() < (6, 2);
+        !is_old_hip && !self.has_one_queue()
     }
 
     pub fn stream(&self) -> Result<Stream> {
@@ -218,6 +225,7 @@ impl Stream {
         if launch.grid.contains(&0) {
             return Ok(());
         }
+        self.device.architecture().check_launch(launch).map_err(|it| it.at(function.name()))?;
         let can_overlap = matches!(self.device.architecture(), Architecture::Sm(90..));
         let launch = Launch { overlap: launch.overlap && can_overlap, ..*launch };
         let runtime = self.device.runtime()?;
@@ -265,8 +273,8 @@ impl Stream {
         enqueue: impl FnOnce() -> Result<()>,
     ) -> Result<(Graph, Template)> {
         const DOING: &str = "capturing a graph";
-        if self.handle.0.is_null() {
-            return Err(Error::unsupported("the default stream cannot capture a graph"));
+        if self.handle.0.is_null() || !self.device.replays_graphs() {
+            return Err(Error::unsupported("this stream cannot capture a graph"));
         }
         let device = &self.device;
         let runtime = device.runtime()?;
