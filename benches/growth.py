@@ -20,15 +20,16 @@ TRIES = 3
 X = np.linspace(-1, 1, 64, dtype=np.float32).reshape(8, 8)
 SHIFT = np.roll(np.eye(8, dtype=np.float32), 1, 0)
 
-# An operator's constant operand, if it has one, and what it does.
-STEPS: dict[str, tuple[np.ndarray | None, Callable[[np.ndarray], np.ndarray]]] = {
-    "Neg": (None, np.negative),
-    "Tanh": (None, np.tanh),
-    "Transpose": (None, np.transpose),
-    "Softmax": (None, lambda x: np.exp(x) / np.exp(x).sum(-1, keepdims=True)),
-    "MatMul": (SHIFT, lambda x: x @ SHIFT),
-    "Add": (X, lambda x: x + X),
-    "Reshape": (np.array([-1, 8]), lambda x: x),
+# An operator's constant operands, and what it does.
+STEPS: dict[str, tuple[list[np.ndarray], Callable[[np.ndarray], np.ndarray]]] = {
+    "Neg": ([], np.negative),
+    "Tanh": ([], np.tanh),
+    "Transpose": ([], np.transpose),
+    "Softmax": ([], lambda x: np.exp(x) / np.exp(x).sum(-1, keepdims=True)),
+    "MatMul": ([SHIFT], lambda x: x @ SHIFT),
+    "Add": ([X], lambda x: x + X),
+    "Reshape": ([np.array([-1, 8])], lambda x: x),
+    "Slice": ([np.array([1]), np.array([2**62])], lambda x: x[1:]),
 }
 
 # The operators that take turns, how their values are read again, and the input's rows.
@@ -38,19 +39,19 @@ CHAINS: dict[str, tuple[list[str], str, int | str]] = {
     "views": (["Transpose", "Reshape"], "Max", 8),
     "concat": (["MatMul", "Neg"], "Concat", "n"),
     "outputs": (["Add", "Tanh"], "outputs", 8),
+    "slices": (["Slice"], "outputs", "n"),
 }
 
 
 def write_chain(folder: Path, name: str, count: int) -> None:
     operators, ending, rows = CHAINS[name]
-    nodes, constants, values = [], [], [X]
+    nodes, values = [], [X]
+    constants: list[onnx.TensorProto] = []
     for at in range(count // 2 if ending == "Max" else count):
-        constant, apply = STEPS[operator := operators[at % len(operators)]]
-        reads = [f"v{at}"]
-        if constant is not None:
-            constants.append(numpy_helper.from_array(constant, f"c{at}"))
-            reads.append(f"c{at}")
-        nodes.append(helper.make_node(operator, reads, [f"v{at + 1}"]))
+        operands, apply = STEPS[operator := operators[at % len(operators)]]
+        reads = [f"c{at}_{position}" for position in range(len(operands))]
+        constants += map(numpy_helper.from_array, operands, reads)
+        nodes.append(helper.make_node(operator, [f"v{at}", *reads], [f"v{at + 1}"]))
         values.append(apply(values[-1]))
     named = {f"v{at}": value for at, value in enumerate(values)}
     if ending == "Max":

@@ -212,7 +212,7 @@ fn routine(
 fn bound_by(instruction: &Instruction) -> Vec<Symbol> {
     match &instruction.op {
         Op::BindSizes(symbols) => symbols.clone(),
-        _ => bare_symbols(&instruction.types).collect(),
+        _ => bare_symbols(instruction.types.iter()).collect(),
     }
 }
 

@@ -3,7 +3,7 @@
 use std::cell::{Ref, RefCell};
 use std::hash::BuildHasher;
 
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use super::{Assumption, Dim, Instruction, Module, NodeId, Op, Origins, Shape, Type, Value, infer};
 use crate::{DType, Error, Result, Tensor};
@@ -23,6 +23,8 @@ use crate::{DType, Error, Result, Tensor};
 pub struct Builder {
     module: RefCell<Module>,
     known: RefCell<Known>,
+    /// The two sides of each of the module's assumptions.
+    assumed: RefCell<FxHashSet<[Dim; 2]>>,
     origins: RefCell<Origins>,
 }
 
@@ -43,6 +45,11 @@ impl Known {
             key = key.wrapping_add(1);
         }
     }
+}
+
+/// The same whichever way round an equation is written.
+fn sides(left: &Dim, right: &Dim) -> [Dim; 2] {
+    [Ord::min(left, right).clone(), Ord::max(left, right).clone()]
 }
 
 impl Builder {
@@ -67,9 +74,11 @@ impl Builder {
             }
         }
         let origins = module.instructions().nth(count).map(|(_, next)| next.origins.clone());
+        let assumed = module.assumptions.iter().map(|it| sides(&it.left, &it.right));
         Self {
             module: copy.into(),
             known: known.into(),
+            assumed: RefCell::new(assumed.collect()),
             origins: origins.unwrap_or_default().into(),
         }
     }
@@ -105,6 +114,8 @@ impl Builder {
             return Err(Error::invalid_model("an input belongs to another module"));
         }
         let types = infer(&op, &inputs.iter().map(|&input| module.ty(input)).collect::<Vec<_>>())?;
+        let mut earlier = inputs.iter().map(|input| &module[input.node].types);
+        let types = earlier.find(|it| ***it == types).cloned().unwrap_or_else(|| types.into());
         let is_parameter = matches!(op, Op::Parameter { .. });
         let node = module.graph.add_node(Instruction {
             op,
@@ -143,12 +154,8 @@ impl Builder {
                 "the sizes {left} and {right} must be equal"
             )));
         }
-        let assumptions = &mut self.module.borrow_mut().assumptions;
-        let recorded = |known: &Assumption| {
-            [(left, right), (right, left)].contains(&(&known.left, &known.right))
-        };
-        if left != right && !assumptions.iter().any(recorded) {
-            assumptions.push(Assumption {
+        if left != right && self.assumed.borrow_mut().insert(sides(left, right)) {
+            self.module.borrow_mut().assumptions.push(Assumption {
                 left: left.clone(),
                 right: right.clone(),
                 origins: self.origins.borrow().clone(),

@@ -31,8 +31,8 @@ pub type Origins = Arc<[Arc<str>]>;
 pub struct Instruction {
     pub op: Op,
     pub inputs: Vec<Value>,
-    /// One for each result.
-    pub types: Vec<Type>,
+    /// One for each result. Neighbours share equal ones, so that a large module stays in the cache.
+    pub types: Arc<[Type]>,
     pub origins: Origins,
 }
 
@@ -122,7 +122,7 @@ impl Module {
             }
             let inputs: Vec<_> = instruction.inputs.iter().map(|&input| self.ty(input)).collect();
             if infer(&instruction.op, &inputs).map_err(|error| error.at(&place))?
-                != instruction.types
+                != *instruction.types
             {
                 return Err(Error::invalid_model(
                     "the recorded types are not those of the operation",

@@ -76,7 +76,7 @@ fn buckets(has: impl Fn(Kind) -> bool) -> Vec<[i64; 3]> {
 
 /// At least one set of sizes. `expected` holds in all of them.
 fn stand_ins(module: &Module, caches: &[Caches], expected: &Sizes) -> Vec<Sizes> {
-    let types = || module.instructions().flat_map(|(_, instruction)| &instruction.types);
+    let types = || module.instructions().flat_map(|(_, instruction)| instruction.types.iter());
     let mut symbols = BTreeSet::new();
     types().flat_map(|ty| &ty.shape).for_each(|dim| dim.collect_symbols(&mut symbols));
 

@@ -48,7 +48,7 @@ impl Interpreter {
             Op::Convolution { .. } => Dim::product(&inputs[1].shape[1..]),
             _ => Dim::ZERO,
         };
-        let tensors = inputs.into_iter().chain(&instruction.types);
+        let tensors = inputs.into_iter().chain(instruction.types.iter());
         StepInfo {
             name: instruction.op.name(),
             text: self.module.line(node),
