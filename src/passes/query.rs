@@ -1,9 +1,9 @@
 //! What rules ask about values. No question looks far, so that a sweep takes linear time.
 
-use crate::Tensor;
-use crate::ir::{Module, Op, ScalarOp, Sizes, Value};
+use crate::ir::{Module, Op, ScalarOp, Sizes, Type, Value};
 use crate::target::reference::evaluate;
 use crate::tensor::Scalar;
+use crate::{DType, Tensor};
 
 /// The longest chain of views that is looked through.
 pub(super) const VIEW_DEPTH: usize = 12;
@@ -17,6 +17,10 @@ pub(super) trait Query {
     /// The value, then each view's input, up to the first that is no view.
     fn through_views(&self, value: Value) -> impl Iterator<Item = Value>;
     fn before_broadcast(&self, value: Value) -> Value;
+    /// The operand of a cast to `dtype`, or else the value itself.
+    fn before_cast(&self, dtype: DType, value: Value) -> Value;
+    /// Goes back through instructions of one input, while `skips(op, input's type, own type)`.
+    fn before(&self, value: Value, skips: impl Fn(&Op, &Type, &Type) -> bool) -> Value;
     /// The one number that a constant holds throughout.
     fn splat(&self, value: Value) -> Option<Scalar>;
     /// `x` and `c`, if the value is the float `x * c` or `x / (1 / c)` for a number `c`.
@@ -45,6 +49,18 @@ impl Query for Module {
             Op::Broadcast(_) => self[value.node].inputs[0],
             _ => value,
         }
+    }
+
+    fn before_cast(&self, dtype: DType, value: Value) -> Value {
+        self.applied(ScalarOp::Cast(dtype), value).map_or(value, |[operand]| operand)
+    }
+
+    fn before(&self, value: Value, skips: impl Fn(&Op, &Type, &Type) -> bool) -> Value {
+        let input = |&later: &Value| {
+            let &[input] = &self[later.node].inputs[..] else { return None };
+            skips(&self[later.node].op, self.ty(input), self.ty(later)).then_some(input)
+        };
+        std::iter::successors(Some(value), input).take(VIEW_DEPTH + 1).last().unwrap_or(value)
     }
 
     fn splat(&self, value: Value) -> Option<Scalar> {

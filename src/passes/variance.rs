@@ -84,20 +84,15 @@ fn is_quotient(module: &Module, value: Value, sum: Value, count: &Dim) -> bool {
 }
 
 /// Looks through reshapes, widening, and the broadcast of one number.
-fn before_reshapes(module: &Module, mut value: Value) -> Value {
-    loop {
-        let instruction = &module[value.node];
-        let &[input] = &instruction.inputs[..] else { return value };
-        let (from, to) = (module.ty(input), module.ty(value));
-        let is_number = from.elements() == 1;
-        match instruction.op {
-            Op::Reshape(_) => {}
-            Op::Broadcast(_) | Op::Pointwise(ScalarOp::Cast(_)) if is_number => {}
-            Op::Pointwise(ScalarOp::Cast(_)) if from.dtype.arithmetic() == to.dtype => {}
-            _ => return value,
+fn before_reshapes(module: &Module, value: Value) -> Value {
+    module.before(value, |op, from, to| match op {
+        Op::Reshape(_) => true,
+        Op::Broadcast(_) => from.elements() == 1,
+        Op::Pointwise(ScalarOp::Cast(_)) => {
+            from.elements() == 1 || from.dtype.arithmetic() == to.dtype
         }
-        value = input;
-    }
+        _ => false,
+    })
 }
 
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! Recognises a norm, however its casts and its division are written.
 
-use crate::DType;
+use crate::DType::{F16, F32};
 use crate::ir::{Dim, Module, Op, ReduceKind, ScalarOp, Value};
 use crate::passes::query::Query;
 
@@ -37,11 +37,11 @@ impl Norm {
             None => (true, module.applied(ScalarOp::Div, scaled)?),
         };
         let centred =
-            module.applied(ScalarOp::Sub, rest).map(|[x, mean]| (before_widening(module, x), mean));
+            module.applied(ScalarOp::Sub, rest).map(|[x, mean]| (module.before_cast(F32, x), mean));
         let centred = centred.filter(|&(x, mean)| is_mean_of(module, mean, x, width));
-        let x = centred.map_or(before_widening(module, rest), |(x, _)| x);
+        let x = centred.map_or(module.before_cast(F32, rest), |(x, _)| x);
         let is_norm =
-            is_by_row(factor) && module.splat(factor).is_none() && module.ty(x).dtype == DType::F16;
+            is_by_row(factor) && module.splat(factor).is_none() && module.ty(x).dtype == F16;
         is_norm.then(|| Self {
             x,
             centred: centred.map(|(_, mean)| [rest, mean]),
@@ -53,22 +53,15 @@ impl Norm {
     }
 }
 
-fn before_casts(module: &Module, mut value: Value) -> Value {
-    while let Op::Pointwise(ScalarOp::Cast(DType::F16 | DType::F32)) = module[value.node].op
-        && matches!(module.ty(module[value.node].inputs[0]).dtype, DType::F16 | DType::F32)
-    {
-        value = module[value.node].inputs[0];
-    }
-    value
-}
-
-fn before_widening(module: &Module, value: Value) -> Value {
-    module.applied(ScalarOp::Cast(DType::F32), value).map_or(value, |[narrow]| narrow)
+fn before_casts(module: &Module, value: Value) -> Value {
+    module.before(value, |op, from, _| {
+        matches!(op, Op::Pointwise(ScalarOp::Cast(F16 | F32))) && matches!(from.dtype, F16 | F32)
+    })
 }
 
 fn is_mean_of(module: &Module, mean: Value, x: Value, width: usize) -> bool {
     let quotient = before_casts(module, module.before_broadcast(mean));
     let Some(sum) = module.divided_by(quotient, width as f64) else { return false };
     let over_rows = Op::Reduce { kind: ReduceKind::Sum, axes: vec![module.ty(x).rank() - 1] };
-    module[sum.node].op == over_rows && before_widening(module, module[sum.node].inputs[0]) == x
+    module[sum.node].op == over_rows && module.before_cast(F32, module[sum.node].inputs[0]) == x
 }

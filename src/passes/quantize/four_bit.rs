@@ -99,7 +99,7 @@ pub(super) fn repack(
 /// What a parameter of a matrix repeats over blocks along `axis`, and how many blocks there are. It
 /// has a further axis of length 1 after that one.
 fn by_block(module: &Module, spread: Value, axis: usize, columns: usize) -> Option<(Value, usize)> {
-    let spread = module.applied(ScalarOp::Cast(DType::F32), spread).map_or(spread, |[codes]| codes);
+    let spread = module.before_cast(DType::F32, spread);
     let (Op::Reshape(_), &[repeated]) = (&module[spread.node].op, &module[spread.node].inputs[..])
     else {
         return None;
