@@ -22,6 +22,14 @@ pub(crate) fn read(path: &Path) -> Result<Bytes> {
     File::open(path).and_then(|file| contents(&file)).map_err(|cause| Error::io(path, cause))
 }
 
+/// The paths in a folder, sorted.
+pub(crate) fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
+    let listing = fs::read_dir(folder).and_then(|all| all.map(|entry| Ok(entry?.path())).collect());
+    let mut paths: Vec<_> = listing.map_err(|cause| Error::io(folder, cause))?;
+    paths.sort();
+    Ok(paths)
+}
+
 fn contents(file: &File) -> io::Result<Bytes> {
     if file.metadata()?.is_file() {
         // SAFETY: the map is only read, and is dropped when loading ends. As with any mapped

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::{Tolerance, require_close};
 use crate::exec::{Context, Executable, ParameterMap, fill_param_map};
+use crate::file::entries;
 use crate::ir::Port;
 use crate::onnx::{self, ImportOptions};
 use crate::target::{CompileOptions, Target};
@@ -22,14 +23,15 @@ pub struct TestCase {
 
 impl TestCase {
     pub fn open(folder: &Path) -> Result<Self> {
-        let entries = entries(folder)?;
-        let model = model_among(&entries).ok_or_else(|| {
-            Error::io(folder, "no model.onnx").help("see `hipwright test --help` for the layout")
-        })?;
+        const LAYOUT: &str = "a case is a folder with model.onnx and test_data_set_0; \
+            `hipwright verify` checks a model that has no expected outputs";
+        let entries = entries(folder).map_err(|error| error.help(LAYOUT))?;
+        let model =
+            model_among(&entries).ok_or_else(|| Error::io(folder, "no model.onnx").help(LAYOUT))?;
         let data_sets: Vec<_> =
             numbered(&entries, "test_data_set", "").into_iter().map(|(_, path)| path).collect();
         if data_sets.is_empty() {
-            return Err(Error::io(folder, "no test_data_set_N folder"));
+            return Err(Error::io(folder, "no test_data_set_N folder").help(LAYOUT));
         }
         let settings = folder.join("data.json");
         let tolerance = match entries.contains(&settings) {
@@ -177,13 +179,6 @@ fn model_among(entries: &[PathBuf]) -> Option<&PathBuf> {
         [only] => Some(only),
         _ => models.into_iter().find(|path| path.ends_with("model.onnx")),
     }
-}
-
-fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
-    let listing = fs::read_dir(folder).and_then(|all| all.map(|entry| Ok(entry?.path())).collect());
-    let mut paths: Vec<_> = listing.map_err(|cause| Error::io(folder, cause))?;
-    paths.sort();
-    Ok(paths)
 }
 
 /// The entries named `PREFIX_N` and then `suffix`, in the order of their numbers.

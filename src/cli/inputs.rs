@@ -11,7 +11,7 @@ use super::usage::Misuse;
 use crate::inputs::{self, Generator};
 use crate::ir::{Pending, Program, Sizes};
 use crate::tensor::{msgpack, npy};
-use crate::{Error, Tensor, check, onnx};
+use crate::{Error, Tensor, check, file, onnx};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Inputs (those not given are generated)")]
@@ -19,7 +19,7 @@ pub struct InputFlags {
     /// Read one input from a .npy or TensorProto .pb file
     #[arg(long, value_name = "NAME=FILE")]
     input: Vec<String>,
-    /// Read input_0.pb, input_1.pb and so on, as in ONNX test data
+    /// Read NAME.npy files, or input_0.pb, input_1.pb and so on as in ONNX test data
     #[arg(long, value_name = "DIR")]
     inputs: Option<PathBuf>,
     /// Read inputs from the files that `argument.save` writes, or from those above: @x x.msgpack
@@ -88,13 +88,7 @@ impl InputFlags {
         let names = || program.main.parameters().map(|(_, name, _)| name);
         let mut tensors = HashMap::new();
         if let Some(folder) = &self.inputs {
-            let ports = &program.ports.inputs;
-            let found = check::read_numbered(folder, "input", ports)?;
-            if found.is_empty() && !ports.is_empty() {
-                let counts = format!("0 input_N.pb files for {} inputs", ports.len());
-                return Err(Error::io(folder, counts).into());
-            }
-            tensors.extend(found.into_iter().flatten());
+            tensors = read_folder(folder, program)?;
         }
         for word in &self.input {
             // A name and a path may both hold `=`, so the model's names decide where to split.
@@ -104,7 +98,10 @@ impl InputFlags {
                 splits.max_by_key(|(name, _)| name.len()).ok_or_else(|| {
                     match word.split_once('=') {
                         Some((name, _)) => unknown_input("--input", name, program),
-                        None => Misuse(format!("--input {word}: write NAME=FILE")),
+                        None => Misuse(format!(
+                            "--input {word}: write NAME=FILE, with a name from {:?}",
+                            Vec::from_iter(names())
+                        )),
                     }
                 })?;
             tensors.insert(name.into(), read_file(Path::new(path))?);
@@ -122,6 +119,27 @@ impl InputFlags {
         }
         Ok(tensors)
     }
+}
+
+pub const FOLDER_LAYOUT: &str =
+    "give each input as NAME.npy, or all as input_0.pb, input_1.pb and so on";
+
+/// The inputs that a folder has files for.
+pub fn read_folder(folder: &Path, program: &Program) -> crate::Result<HashMap<String, Tensor>> {
+    let numbered = check::read_numbered(folder, "input", &program.ports.inputs)?;
+    let has_numbered = !numbered.is_empty();
+    let mut tensors: HashMap<_, _> = numbered.into_iter().flatten().collect();
+    // A name never becomes a path, since it may hold `/` or `..`.
+    for path in file::entries(folder)? {
+        let stem = path.file_name().and_then(|name| name.to_str()?.strip_suffix(".npy"));
+        if let Some((_, name, _)) = program.main.parameters().find(|it| Some(it.1) == stem) {
+            tensors.insert(name.into(), npy::read(&path)?);
+        }
+    }
+    if !has_numbered && tensors.is_empty() && !program.ports.inputs.is_empty() {
+        return Err(Error::io(folder, "there is no data for any input").help(FOLDER_LAYOUT));
+    }
+    Ok(tensors)
 }
 
 fn read_file(path: &Path) -> crate::Result<Tensor> {

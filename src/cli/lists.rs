@@ -29,7 +29,9 @@ pub fn named<T>(
 
 /// Plain sizes, a word each.
 pub fn sizes(words: &[String]) -> Result<Vec<Extent>, String> {
-    let size = |word: &String| word.parse().map_err(|_| format!("`{word}` is not a size"));
+    let refusal =
+        |word| format!("`{word}` is not a size: put spaces between them, as in 1 3 64 64");
+    let size = |word: &String| word.parse().map_err(|_| refusal(word.clone()));
     words.iter().map(|word| size(word).map(Extent::Fixed)).collect()
 }
 

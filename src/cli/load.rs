@@ -84,6 +84,9 @@ impl ModelFlags {
             None => (matrix_product()?, None, None),
         };
         let sizes = self.sizes.run_sizes(&program)?;
+        if compiled.is_some() {
+            self.sizes.warn_of_unused(&program)?;
+        }
         Ok(Model { program: self.edits.apply(program)?, sizes, compiled, whole })
     }
 

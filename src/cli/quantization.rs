@@ -1,13 +1,12 @@
 //! The flags that quantise a model, and the files that calibrate it.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
+use super::inputs::{FOLDER_LAYOUT, read_folder};
 use crate::exec::{ParameterMap, calibrate};
 use crate::ir::Program;
 use crate::target::{CompileOptions, EightBit, Quantization, Ranges, Target};
-use crate::tensor::npy;
-use crate::{Error, Result, check};
+use crate::{Error, Result, file};
 
 #[derive(clap::Args)]
 pub struct QuantizationFlags {
@@ -45,7 +44,8 @@ impl QuantizationFlags {
     ) -> Result<Ranges> {
         let mut folders = Vec::new();
         for folder in &self.calibration {
-            let inner: Vec<_> = entries(folder)?.into_iter().filter(|it| it.is_dir()).collect();
+            let inner: Vec<_> =
+                file::entries(folder)?.into_iter().filter(|it| it.is_dir()).collect();
             folders.extend(if inner.is_empty() { vec![folder.clone()] } else { inner });
         }
         // With `--arch` there is no device to run on.
@@ -54,24 +54,11 @@ impl QuantizationFlags {
     }
 }
 
-fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
-    let listing = fs::read_dir(folder).and_then(|all| all.map(|entry| Ok(entry?.path())).collect());
-    listing.map_err(|cause| Error::io(folder, cause))
-}
-
 fn read_batch(folder: &Path, program: &Program) -> Result<ParameterMap> {
-    let numbered = check::read_numbered(folder, "input", &program.ports.inputs)?;
-    let mut batch: ParameterMap =
-        numbered.into_iter().flatten().map(|(name, tensor)| (name, tensor.into())).collect();
-    let files = entries(folder)?;
-    for (_, name, _) in program.main.parameters() {
-        let file = format!("{name}.npy");
-        if let Some(path) = files.iter().find(|path| path.file_name() == Some(file.as_ref())) {
-            batch.insert(name.into(), npy::read(path)?.into());
-        } else if !batch.contains_key(name) {
-            return Err(Error::io(folder, format!("there is no data for the input {name:?}"))
-                .help("give each input as NAME.npy, or all as input_0.pb, input_1.pb and so on"));
-        }
+    let batch = read_folder(folder, program)?;
+    if let Some((_, name, _)) = program.main.parameters().find(|it| !batch.contains_key(it.1)) {
+        let message = format!("there is no data for the input {name:?}");
+        return Err(Error::io(folder, message).help(FOLDER_LAYOUT));
     }
-    Ok(batch)
+    Ok(batch.into_iter().map(|(name, tensor)| (name, tensor.into())).collect())
 }

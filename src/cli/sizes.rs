@@ -39,6 +39,17 @@ impl SizeFlags {
         })
     }
 
+    /// For a saved program, whose import has not seen these flags.
+    pub fn warn_of_unused(&self, program: &Program) -> Result<(), Misuse> {
+        let open = unknown_sizes(&Generator::for_program(program), &Sizes::new());
+        for name in self.import_options()?.dim_params.keys() {
+            if !open.contains(&Symbol::new(name)) {
+                tracing::warn!("--dim-param has no effect: no size named {name:?} was left open");
+            }
+        }
+        Ok(())
+    }
+
     /// Values for the sizes that import left symbolic: those with a range, and a saved program's.
     pub fn run_sizes(&self, program: &Program) -> Result<Sizes, Misuse> {
         let options = self.import_options()?;

@@ -12,7 +12,7 @@ pub const NO_TENSORFLOW: &str =
 pub const NO_TEXT_PROGRAMS: &str =
     "programs are not read from JSON or Python: use the ONNX file, or one from `compile -o`";
 
-/// The words of `migraphx-driver` that hipwright leaves out, each group with the way round.
+/// Words that hipwright does not take, most of them `migraphx-driver`'s, each group with the way round.
 const LEFT_OUT: &[(&[&str], &str)] = &[
     (&["tf", "--tf", "--nhwc", "--nchw", "--output-names"], NO_TENSORFLOW),
     (&["--migraphx-json"], NO_TEXT_PROGRAMS),
@@ -24,6 +24,9 @@ const LEFT_OUT: &[(&[&str], &str)] = &[
         &["--cpp", "--py", "--python"],
         "no C++ or Python is generated: use --text, --json, --graphviz or --netron",
     ),
+    (&["--cuda", "--rocm", "--hip"], "--gpu runs on an AMD or NVIDIA GPU"),
+    (&["--vulkan", "--metal", "--webgpu"], "--wgpu runs through Vulkan, Metal or DirectX 12"),
+    (&["-o"], "`run --outputs DIR` writes a run's results, and `compile -o FILE` a program"),
     (&["--model"], "the only built-in model is --test: give an ONNX file"),
     (&["--ort-sha"], "no ONNX Runtime commit is pinned: the plugin loads in 1.23 and later"),
 ];
@@ -39,6 +42,7 @@ pub fn with_advice(mut error: clap::Error) -> clap::Error {
         None if word.ends_with(".onnx") && error.kind() == ErrorKind::InvalidSubcommand => {
             "a command comes first, as in `hipwright run MODEL`"
         }
+        None if word.ends_with(".npy") => "an input is given as `--input NAME=FILE`",
         None => return error,
     };
     error.remove(ContextKind::SuggestedArg);

@@ -124,9 +124,17 @@ fn mismatch(ty: &Type, argument: &Argument, sizes: &Sizes) -> Error {
         |(dim, &size): (&Dim, &usize)| dim.constant().is_none_or(|fixed| fixed == size as i64);
     let only_symbols =
         (ty.dtype, ty.rank()) == (dtype, shape.len()) && ty.shape.iter().zip(shape).all(fits);
-    let kind = if only_symbols { ErrorKind::SizeMismatch } else { ErrorKind::InvalidInput };
-    Error::new(
-        kind,
-        format!("expected {}{}, found {dtype} {shape:?}", describe(ty), values.join(" and")),
-    )
+    let (expected, found) = (describe(ty), format!("found {dtype} {shape:?}"));
+    if only_symbols {
+        let message = format!("expected {expected}{}, {found}", values.join(" and"));
+        return Error::new(ErrorKind::SizeMismatch, message);
+    }
+    let error = Error::invalid_input(format!("expected {expected}, {found}"));
+    if ty.dtype != dtype {
+        error.help("inputs are never converted: give it the model's type, as NumPy's `astype` does")
+    } else if ty.rank() == shape.len() + 1 {
+        error.help("one item needs its batch axis too, of length 1")
+    } else {
+        error
+    }
 }

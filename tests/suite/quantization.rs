@@ -100,7 +100,7 @@ fn calibration_reads_folders_and_is_saved() {
     };
     calibrated("run").refuses(1, &["data"]);
     std::fs::create_dir_all(data.join("first")).unwrap();
-    calibrated("run").refuses(1, &["first", "no data for the input \"image\"", "NAME.npy"]);
+    calibrated("run").refuses(1, &["first", "no data for any input", "NAME.npy"]);
     let write = |shape: &[usize]| {
         let image = Tensor::from_fn(shape, |at| (at as f32).sin()).unwrap();
         npy::write(&data.join("first/image.npy"), &image).unwrap();

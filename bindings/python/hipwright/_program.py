@@ -73,6 +73,8 @@ class program:
         exhaustive_tune: bool = False,
     ) -> None:
         """Compiles for a target. There is no fast math, so `fast_math` changes nothing."""
+        if isinstance(t, str):
+            raise TypeError(f"give a target, such as get_target({t!r})")
         self._settled().compile(t.name, t.device, offload_copy, exhaustive_tune)
         self._compiled = self._model.compiled
 

@@ -55,6 +55,8 @@ class InferenceSession:
         **kwargs: object,
     ) -> None:
         """`sess_options` may also be ONNX Runtime's own. `kwargs` have no effect."""
+        if hasattr(path_or_bytes, "SerializeToString"):
+            raise TypeError("give a path, or the bytes from the model's SerializeToString()")
         self._options = sess_options or SessionOptions()
         self._open(path_or_bytes, providers, provider_options)
 
@@ -84,7 +86,7 @@ class InferenceSession:
         run_options: object = None,
     ) -> list[Any]:
         """The named outputs, or all of them. They are on the GPU if any input is."""
-        feed = input_feed if type(input_feed) is dict else dict(input_feed)
+        feed = input_feed if type(input_feed) is dict else self._as_dict(input_feed)
         timeout = run_options and getattr(run_options, "timeout", None)
         if not output_names:
             return self._compiled.run(feed, timeout)
@@ -123,6 +125,12 @@ class InferenceSession:
     def warm_up(self, samples: Sequence[Mapping[str, Any]] = ()) -> None:
         """Runs each sample, with the inputs that it lacks generated. Afterwards no run compiles."""
         self._compiled.warm_up([dict(sample) for sample in samples])
+
+    def _as_dict(self, feed: object) -> dict[str, Any]:
+        if not isinstance(feed, Mapping):
+            names = [it.name for it in self.get_inputs()]
+            raise TypeError(f"give the inputs as a dict with the keys {names}")
+        return dict(feed)
 
     def _find(self, names: Sequence[str]) -> list[int]:
         try:

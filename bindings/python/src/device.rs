@@ -38,17 +38,22 @@ impl Shared {
 
     /// The elements as other libraries expect them.
     fn dense(&self) -> PyResult<&Elements> {
-        let (elements @ Elements { tensor, .. }, exchange) = (self.current(), self.exchange);
-        if tensor.room().is_none() {
-            return Ok(elements);
+        if self.current().tensor.room().is_none() {
+            return Ok(self.current());
         }
+        let dense = self.copy()?;
+        Ok(self.dense.get_or_init(|| dense))
+    }
+
+    /// A dense copy, which is ready for any stream.
+    fn copy(&self) -> PyResult<Elements> {
+        let (&Elements { ref tensor, element, .. }, exchange) = (self.current(), self.exchange);
         let copy = exchange.allocate(tensor.dtype(), tensor.shape()).and_then(|copy| {
             self.ready_for(exchange.stream())?;
             exchange.copy(exchange.stream(), tensor, &copy)?;
             exchange.wait_for(exchange.stream()).map(|()| copy)
         });
-        let dense = Elements { tensor: copy.map_err(raise)?, ..elements.clone() };
-        Ok(self.dense.get_or_init(|| dense))
+        Ok(Elements { tensor: copy.map_err(raise)?, element, is_read_only: false })
     }
 
     fn consumers(&self) -> std::sync::MutexGuard<'_, Vec<NativeStream>> {
@@ -251,7 +256,7 @@ impl DeviceArray {
         dlpack::device_of(self.0.exchange.device())
     }
 
-    /// Lends the array on its own GPU, or gives a copy on the host.
+    /// Lends or copies the array on its own GPU, or gives a copy on the host.
     #[pyo3(signature = (*, stream=None, max_version=None, dl_device=None, copy=None))]
     fn __dlpack__<'py>(
         &self,
@@ -266,10 +271,11 @@ impl DeviceArray {
             let keywords = [("max_version", max_version)].into_py_dict(py)?;
             return self.numpy(py)?.call_method("__dlpack__", (), Some(&keywords));
         }
-        if copy == Some(true) || dl_device.is_some_and(|it| it != device) {
-            return Err(PyBufferError::new_err(
-                "the array can only be lent on its own GPU, or copied to the host",
-            ));
+        if dl_device.is_some_and(|it| it != device) {
+            return Err(PyBufferError::new_err("the array can go only to its own GPU or the host"));
+        }
+        if copy == Some(true) {
+            return dlpack::export(py, (&self.0.copy()?, device), max_version, None);
         }
         // With -1 the consumer does the ordering.
         if let Ok(stream) = usize::try_from(stream.unwrap_or(0)).map(stream_at) {
@@ -279,7 +285,7 @@ impl DeviceArray {
                 consumers.push(stream);
             }
         }
-        dlpack::export(py, (self.0.dense()?, device), max_version, Box::new(self.0.clone()))
+        dlpack::export(py, (self.0.dense()?, device), max_version, Some(Box::new(self.0.clone())))
     }
 
     fn __repr__(&self) -> String {

@@ -21,6 +21,7 @@ use crate::errors::raise;
 /// The first with 8-bit floats.
 const VERSION: (u32, u32) = (1, 1);
 const READ_ONLY: u64 = 1;
+const IS_COPIED: u64 = 2;
 
 pub const CPU: i32 = 1;
 pub const CUDA: i32 = 2;
@@ -214,15 +215,16 @@ fn consume<M: Managed>(capsule: &Bound<PyAny>, exchange: &Exchange) -> PyResult<
 struct Export<M> {
     managed: M,
     _shape_and_strides: [Vec<i64>; 2],
-    _owner: Box<dyn Any + Send>,
+    _owners: (DeviceTensor, Option<Box<dyn Any + Send>>),
 }
 
-/// A capsule that lends `elements`, and drops `owner` when its consumer has finished.
+/// A capsule that lends `elements`, and drops `lender` when its consumer has finished. Without a
+/// lender they are a copy, which the consumer alone has.
 pub fn export<'py>(
     py: Python<'py>,
     (elements, device): (&Elements, (i32, i32)),
     max_version: Option<(u32, u32)>,
-    owner: Box<dyn Any + Send>,
+    lender: Option<Box<dyn Any + Send>>,
 ) -> PyResult<Bound<'py, PyAny>> {
     let Elements { tensor, element, is_read_only } = elements;
     let code = CODES.iter().find(|(_, types)| types.contains(element));
@@ -239,8 +241,9 @@ pub fn export<'py>(
         strides: lists[1].as_ptr(),
         byte_offset: 0,
     };
+    let flags = READ_ONLY * u64::from(*is_read_only) + IS_COPIED * u64::from(lender.is_none());
+    let _owners = (tensor.clone(), lender);
     if max_version.is_some_and(|(major, _)| major >= VERSION.0) {
-        let flags = if *is_read_only { READ_ONLY } else { 0 };
         let managed = Versioned {
             version: VERSION.into(),
             manager: ptr::null_mut(),
@@ -248,12 +251,12 @@ pub fn export<'py>(
             flags,
             view,
         };
-        capsule(py, Export { managed, _shape_and_strides: lists, _owner: owner })
+        capsule(py, Export { managed, _shape_and_strides: lists, _owners })
     } else if *is_read_only {
         Err(PyBufferError::new_err("DLPack before 1.0 cannot lend an array that is read-only"))
     } else {
         let managed = Legacy { view, manager: ptr::null_mut(), deleter: Some(delete) };
-        capsule(py, Export { managed, _shape_and_strides: lists, _owner: owner })
+        capsule(py, Export { managed, _shape_and_strides: lists, _owners })
     }
 }
 

@@ -273,6 +273,9 @@ pub fn open_session(
         .extend(dim_params.into_iter().map(|(name, size)| (name, Extent::Fixed(size))));
     let read = source.reader(None, import);
     interruptibly(py, move || {
+        for key in &settings.unknown {
+            tracing::warn!("the option `{key}` has no effect");
+        }
         let mut model = read()?;
         model.options = settings.applied_to(model.options);
         let session = model.compile(settings.target)?;

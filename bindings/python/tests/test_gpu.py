@@ -4,6 +4,7 @@ The emulator runs queued work as late as it may, so a missing wait gives a wrong
 """
 
 import ctypes
+import functools
 import multiprocessing
 import os
 import signal
@@ -133,6 +134,15 @@ def test_dlpack_with_and_without_versions() -> None:
     assert_array_equal(np.from_dlpack(x, device="cpu"), X)
     small = migraphx.DeviceArray(X.astype(ml_dtypes.float8_e5m2))
     assert migraphx.DeviceArray(Foreign(small)).dtype == small.dtype
+
+
+def test_dlpack_copies_when_asked() -> None:
+    original = migraphx.DeviceArray(X)
+    copying = Foreign(original)
+    copying.__dlpack__ = functools.partial(original.__dlpack__, copy=True)
+    copy = migraphx.DeviceArray(copying)
+    original.assign(ZEROS)
+    assert_array_equal(copy, X)
 
 
 def test_bound_buffers_may_be_updated_in_place_or_unaligned() -> None:

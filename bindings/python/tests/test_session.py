@@ -130,3 +130,18 @@ def test_an_initializer_that_is_an_input_is_its_default() -> None:
         assert (default.name, default.type, default.shape) == ("w", "tensor(float)", [1])
         for feed, y in ({"x": x}, 2), ({"x": x, "w": w}, 5), ({"x": x}, 2):
             assert session.run(None, feed)[0].tolist() == [y, y]
+
+
+def test_a_newcomer_s_mistakes_are_explained(
+    example: Path, images: np.ndarray, caplog: pytest.LogCaptureFixture
+) -> None:
+    with pytest.raises(TypeError, match="SerializeToString"):
+        hipwright.InferenceSession(onnx.load(example))
+    session = hipwright.InferenceSession(example, None, [("CPUExecutionProvider", {"fp_16": 1})])
+    assert "`fp_16` has no effect" in caplog.text
+    with pytest.raises(TypeError, match="dict with the keys .'image'"):
+        session.run(None, images)  # type: ignore[arg-type]
+    with pytest.raises(ValueError, match="astype"):
+        session.run(None, {"image": images.astype(np.float64)})
+    with pytest.raises(ValueError, match="batch axis"):
+        session.run(None, {"image": images[0]})

@@ -85,7 +85,10 @@ pub fn expand(arguments: Vec<OsString>) -> Result<Vec<OsString>> {
 fn split(line: &str) -> Result<Vec<OsString>> {
     let name = line[..line.find("-bench ").unwrap_or(0)].rfind(|it: char| !it.is_alphanumeric());
     let line = &line[name.map_or(0, |at| line.ceil_char_boundary(at + 1))..];
-    let words = shlex::split(line).with_context(|| format!("a quote is not closed in `{line}`"))?;
+    // Between spaces, shlex takes a line's continuation for an empty word.
+    let joined = line.replace("\r\n", "\n").replace("\\\n", " ");
+    let words =
+        shlex::split(&joined).with_context(|| format!("a quote is not closed in `{line}`"))?;
     Ok(words.into_iter().map(OsString::from).collect())
 }
 

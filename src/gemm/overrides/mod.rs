@@ -92,7 +92,11 @@ impl Overrides {
     }
 
     pub fn read(path: &Path) -> Result<Self> {
-        Self::parse(&path.display().to_string(), &file::read_text(path)?)
+        let overrides = Self::parse(&path.display().to_string(), &file::read_text(path)?)?;
+        if overrides.rows.is_empty() {
+            tracing::warn!("{} has no rows", path.display());
+        }
+        Ok(overrides)
     }
 
     /// Reads Tensile's rows of 15 or 18 columns, hipBLASLt's rows, or the calls in a rocBLAS

@@ -54,7 +54,8 @@ fn a_misshapen_input_is_named_with_what_was_expected() {
         let flag = format!("--input=a={}", path.display());
         hipwright("run --test --cpu").arg(flag).refuses(1, &["`a`", "float_type", "4, 5"]);
     }
-    hipwright("run --test --cpu --inputs docs").refuses(1, &["0 input_N.pb files for 2 inputs"]);
+    hipwright("run --test --cpu --inputs docs").refuses(1, &["no data for any input", "NAME.npy"]);
+    hipwright("run --test --cpu --inputs").arg(scratch.path()).refuses(1, &["`a`", "astype"]);
 }
 
 #[test]

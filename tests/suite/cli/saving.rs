@@ -20,6 +20,8 @@ fn a_saved_program_keeps_its_symbolic_sizes_whatever_its_name() {
         assert_eq!(saved.stdout, hipwright("run models/example.onnx --cpu --batch 3").stdout());
         assert_eq!(saved.stderr, "");
     }
+    let misspelt = hipwright("run").arg(&path).words("--dim-param @bacth 3").exits(0);
+    assert_holds(&misspelt.stderr, &["no effect", "bacth"]);
     let other_shape = hipwright("run").arg(&path).words("--input-dim @image 1 3 32 32");
     other_shape.refuses(2, &["no input \"image\" of that shape"]);
 }

@@ -40,7 +40,8 @@ fn bench_lines_run_as_they_are_logged() {
         "hipblaslt-bench -m 20 -n 12 -k 30 --beta 2 --scaleC --scaleD --scaleAlpha_vector --activation_type relu --c_equal_d --compute_type c_f32_r",
     ];
     for line in lines {
-        let quoted = hipwright("gemm --cpu -v 1").arg(format!("[rank 0] {line}"));
+        let continued = line.replace(" -m ", " \\\n  -m ");
+        let quoted = hipwright("gemm --cpu -v 1").arg(format!("[rank 0] {continued}"));
         for command in [hipwright(&format!("gemm {line} --cpu -v")), quoted] {
             let row = table(&command.stdout()).remove(0);
             assert_eq!(
