@@ -67,8 +67,7 @@ fn stand_in(b: &Builder, module: &Module, value: Value) -> Result<Value> {
 fn symbols_before(module: &Module, position: usize) -> BTreeSet<Symbol> {
     let mut symbols = BTreeSet::new();
     for (_, instruction) in module.instructions().take(position) {
-        let dims = instruction.types.iter().flat_map(|ty| &ty.shape);
-        dims.for_each(|dim| dim.collect_symbols(&mut symbols));
+        symbols.extend(Dim::symbols(instruction.types.iter().flat_map(|ty| &ty.shape)));
         if let Op::BindSizes(bound) = &instruction.op {
             symbols.extend(bound.iter().cloned());
         }

@@ -1,6 +1,6 @@
 //! Checks arguments against types, and reads the symbols' values from their shapes.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use super::ParameterMap;
 use crate::ir::{Dim, SYMBOL_LIMIT, SizeRange, Sizes, Symbol, Type};
@@ -114,8 +114,7 @@ pub(super) fn bind<'a>(
 }
 
 fn mismatch(ty: &Type, argument: &Argument, sizes: &Sizes) -> Error {
-    let mut symbols = BTreeSet::new();
-    ty.shape.iter().for_each(|dim| dim.collect_symbols(&mut symbols));
+    let symbols = Dim::symbols(&ty.shape);
     let value = |symbol| Some(format!(" with {symbol} = {}", sizes.get(symbol)?));
     let values: Vec<_> = symbols.iter().filter_map(value).collect();
     let (dtype, shape) = (argument.dtype(), argument.shape());

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use super::requirement::Requirements;
 use super::schedule::{Action, Driven, Routine, Schedule, Slot, Stage, StageId};
 use crate::Result;
-use crate::ir::{Builder, Instruction, Module, NodeId, Op, Submodule, Symbol, Type, Value};
+use crate::ir::{Builder, Dim, Instruction, Module, NodeId, Op, Submodule, Symbol, Type, Value};
 use crate::target::Backend;
 
 pub(super) fn schedule(main: Module, backend: &dyn Backend) -> Result<Schedule> {
@@ -230,9 +230,7 @@ fn place_assumptions(
         }
     }
     for assumption in module.assumptions() {
-        let mut symbols = BTreeSet::new();
-        assumption.left.collect_symbols(&mut symbols);
-        assumption.right.collect_symbols(&mut symbols);
+        let symbols = Dim::symbols([&assumption.left, &assumption.right]);
         let last = symbols.difference(known).filter_map(|symbol| ready.get(symbol)).max();
         placed[last.copied().unwrap_or(0)].assume(assumption);
     }

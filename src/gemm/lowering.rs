@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use super::TensorName::{self, A, B, C, D};
 use super::{Activation, BoundIndex, Coefficient, DataType, FreeIndex, Indices, Problem, Rounding};
-use crate::ir::{Builder, IntoValue, Op, Program, ScalarOp, Type, Value, shape};
+use crate::ir::{Builder, Op, Program, Type, Value, shape};
 use crate::tensor::{Narrow, Scalar};
 use crate::{DType, Result};
 
@@ -183,8 +183,8 @@ impl Lowering<'_> {
                 None => Ok(x),
                 Some((_, Rounding::Nearest)) => b.cast(x, DType::BF16),
                 Some((count, Rounding::Truncate)) => {
-                    let bits = bitcast(b, b.cast(x, DType::F32), DType::I32);
-                    let kept = bitcast(b, b.and(bits, -1_i32 << count), DType::F32);
+                    let bits = b.bitcast(b.cast(x, DType::F32), DType::I32);
+                    let kept = b.bitcast(b.and(bits, -1_i32 << count), DType::F32);
                     b.cast(kept, if b.dtype(x) == DType::F16 { DType::BF16 } else { DType::F32 })
                 }
             }
@@ -315,10 +315,7 @@ impl Lowering<'_> {
         x = match epilogue.activation {
             Activation::None => x,
             Activation::Relu => b.max(x, 0.0)?,
-            Activation::Gelu => {
-                let cubic = b.mul(x, b.add(b.mul(b.mul(x, x), 0.044715), 1.0));
-                b.mul(x, b.sigmoid(b.mul(cubic, (8.0 / std::f64::consts::PI).sqrt())))?
-            }
+            Activation::Gelu => b.tanh_gelu(x)?,
         };
         self.vector(D.scale(), DataType::Float)?.map_or(Ok(x), |scale| b.mul(x, scale))
     }
@@ -344,7 +341,7 @@ impl Lowering<'_> {
         let Self { b, problem, .. } = *self;
         let largest = problem.d.data_type.round(f64::MAX);
         let x = b.clamp(x, -largest, largest)?;
-        let binade = bitcast(b, b.and(bitcast(b, x, DType::I32), 0x7f80_0000), DType::F32);
+        let binade = b.bitcast(b.and(b.bitcast(x, DType::I32), 0x7f80_0000), DType::F32);
         let spacing = b.mul(binade, 0.5_f64.powi(mantissa_bits as i32));
         let spacing = b.max(spacing, problem.d.data_type.spacing(0.0))?;
         let sizes = b.shape(x);
@@ -357,8 +354,4 @@ impl Lowering<'_> {
         let uniform = b.mul(b.cast(b.shift_right(bits, 16), DType::F32), 0.5_f64.powi(16));
         b.mul(b.floor(b.add(b.div(x, spacing), uniform)), spacing)
     }
-}
-
-fn bitcast(b: &Builder, x: impl IntoValue, to: DType) -> Result<Value> {
-    b.pointwise(ScalarOp::Bitcast(to), vec![x.into()])
 }

@@ -106,8 +106,7 @@ pub fn sizes_from_shapes<'a>(
 
 /// The symbols in the parameters' shapes to which `sizes` gives no value.
 pub fn unknown_sizes(parameters: &[Generator], sizes: &Sizes) -> BTreeSet<Symbol> {
-    let mut symbols = BTreeSet::new();
-    parameters.iter().flat_map(|it| &it.ty.shape).for_each(|dim| dim.collect_symbols(&mut symbols));
+    let mut symbols = Dim::symbols(parameters.iter().flat_map(|it| &it.ty.shape));
     symbols.retain(|symbol| !sizes.contains_key(symbol));
     symbols
 }

@@ -87,6 +87,20 @@ impl Builder {
         self.not(self.equal(x, x))
     }
 
+    /// GELU by its approximation with `tanh`.
+    pub fn tanh_gelu(&self, x: impl IntoValue) -> Result<Value> {
+        let (b, input) = (self, x.into_value()?);
+        // (1 + tanh(u)) / 2 is sigmoid(2 u), which does not cancel for negative u.
+        let (x, slope) = (b.widen(input)?, 2.0 * std::f64::consts::FRAC_2_PI.sqrt());
+        let gate = b.mul(x, b.add(b.mul(b.mul(x, x), 0.044715 * slope), slope));
+        b.cast(b.mul(x, b.sigmoid(gate)), b.dtype(input))
+    }
+
+    /// The same bits as another type of their size.
+    pub fn bitcast(&self, x: impl IntoValue, to: DType) -> Result<Value> {
+        self.pointwise(ScalarOp::Bitcast(to), vec![x.into()])
+    }
+
     pub fn cast(&self, x: impl IntoValue, to: DType) -> Result<Value> {
         let x = x.into_value()?;
         if self.dtype(x) == to {

@@ -1,6 +1,6 @@
 //! Conversions to and from floats of 8 bits or fewer, in ordinary primitives.
 
-use super::{Builder, ScalarOp, Value};
+use super::{Builder, Value};
 use crate::tensor::{Minifloat, Narrow};
 use crate::{DType, Result};
 
@@ -23,7 +23,7 @@ impl Builder {
         let (mantissa_bits, bias, largest) =
             (i64::from(mantissa_bits), i64::from(bias), i64::from(largest));
         let sign_bit = 1 << (width - 1);
-        let bits = b.pointwise(ScalarOp::Bitcast(DType::I32), vec![x.into()])?;
+        let bits = b.bitcast(x, DType::I32)?;
         let magnitude = b.and(bits, 0x7fff_ffff)?;
 
         // Normal values drop mantissa bits; a carry into the exponent is the right result.

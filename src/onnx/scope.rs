@@ -45,9 +45,8 @@ impl<'a> Import<'a> {
 
     /// Whether a size uses a symbol that was made after the first `count`.
     pub fn is_newer(&self, size: &Dim, count: usize) -> bool {
-        let mut used = std::collections::BTreeSet::new();
-        size.collect_symbols(&mut used);
-        used.iter()
+        Dim::symbols([size])
+            .iter()
             .any(|symbol| self.symbols.borrow().get(symbol).is_some_and(|&place| place >= count))
     }
 }

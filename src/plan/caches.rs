@@ -3,8 +3,6 @@
 //! Both lie in memory with room for more positions than they have. A run says how much room, and how
 //! many positions to copy: none, if the output shares the input's memory.
 
-use std::collections::BTreeSet;
-
 use super::group::Group;
 use super::insertion::Insertion;
 use super::planner::Planner;
@@ -36,10 +34,8 @@ pub struct Caches {
 impl Caches {
     /// Whether a step copies a past, and so has nothing to do when the caches grow in place.
     pub fn copies_in(&self, step: &Step) -> bool {
-        let mut symbols = BTreeSet::new();
         let loops = step.work.regions().iter().flat_map(|region| &region.loops);
-        loops.for_each(|each| each.extent.collect_symbols(&mut symbols));
-        symbols.contains(&self.copied)
+        Dim::symbols(loops.map(|each| &each.extent)).contains(&self.copied)
     }
 
     /// Gives values to the symbols that the plan adds to the module's.

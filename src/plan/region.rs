@@ -193,6 +193,13 @@ impl Region {
         Dim::product(self.loops[self.loops_of(role)].iter().map(|each| &each.extent))
     }
 
+    /// How many tiles of these rows and columns cover a contraction's result.
+    pub fn tiles(&self, [rows, columns]: [usize; 2]) -> Dim {
+        self.extent(Role::Batch)
+            * self.extent(Role::Row).ceil_div(rows)
+            * self.extent(Role::Column).ceil_div(columns)
+    }
+
     /// The one stride by which an index moves through all loops of a role, or `absent` if it has none.
     pub fn even_stride(&self, index: &Affine, role: Role, absent: Dim) -> Option<Dim> {
         let (mut loops, strides) = (self.loops_of(role), &index.strides);

@@ -1,6 +1,6 @@
 //! A model's inputs and outputs as the bindings report them, which outlive its weights.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use crate::ir::{Dim, Metadata, Port, Program, SYMBOL_LIMIT, SizeRange, Sizes, Symbol, Type};
 
@@ -27,8 +27,7 @@ impl Interface {
         let Program { main, ports, pending, .. } = program;
         let inputs = || main.parameters().map(|(.., ty)| ty);
         let outputs = main.outputs().iter().filter(|_| pending.is_none()).map(|&it| main.ty(it));
-        let mut symbols = BTreeSet::new();
-        inputs().flat_map(|ty| &ty.shape).for_each(|dim| dim.collect_symbols(&mut symbols));
+        let symbols = Dim::symbols(inputs().flat_map(|ty| &ty.shape));
         let mut ranges = BTreeMap::from_iter(symbols.into_iter().map(|it| (it, range(1, 1))));
         ranges.extend(program.ranges.clone());
         Self {

@@ -148,7 +148,8 @@ impl Model {
 
     /// Whether runs take and give device buffers.
     pub fn takes_device_buffers(&self) -> bool {
-        self.session().is_ok() && self.target == Some(Target::Gpu) && !self.options.offload_copy
+        self.session()
+            .is_ok_and(|it| it.device().is_some() && !it.executable().is_offload_copy_set())
     }
 
     pub fn to_saved(&self) -> SavedProgram {

@@ -103,8 +103,14 @@ impl Dim {
         }
     }
 
-    /// Adds the symbols of this expression to `found`.
-    pub fn collect_symbols(&self, found: &mut BTreeSet<Symbol>) {
+    /// The symbols that any of these expressions uses.
+    pub fn symbols<'a>(dims: impl IntoIterator<Item = &'a Dim>) -> BTreeSet<Symbol> {
+        let mut found = BTreeSet::new();
+        dims.into_iter().for_each(|dim| dim.collect_symbols(&mut found));
+        found
+    }
+
+    fn collect_symbols(&self, found: &mut BTreeSet<Symbol>) {
         let Form::Sum(terms) = &self.0 else { return };
         for atom in terms.iter().flat_map(|term| &term.atoms) {
             match atom {

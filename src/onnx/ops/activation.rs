@@ -1,7 +1,5 @@
 //! Activation functions.
 
-use std::f64::consts::FRAC_2_PI;
-
 use super::{Lowering::One, Node, Table};
 use crate::Result;
 use crate::ir::{Builder, Dim, Instruction, IntoValue, Op, Operand, ReduceKind, ScalarOp, Value};
@@ -46,7 +44,7 @@ pub const OPERATORS: Table = &[
     ("com.microsoft.BiasGelu", One(|b, node| b.gelu(biased(b, node)))),
     ("com.microsoft.BiasSoftmax", One(bias_softmax)),
     ("com.microsoft.BiasSplitGelu", One(bias_split_gelu)),
-    ("com.microsoft.FastGelu", One(|b, node| tanh_gelu(b, biased(b, node)?))),
+    ("com.microsoft.FastGelu", One(|b, node| b.tanh_gelu(biased(b, node)))),
     ("com.microsoft.Gelu", One(gelu)),
     (
         "com.microsoft.QuickGelu",
@@ -89,16 +87,9 @@ fn selu(b: &Builder, node: &Node) -> Result<Value> {
 fn gelu(b: &Builder, node: &Node) -> Result<Value> {
     match node.text("approximate", "none") {
         "none" => b.gelu(node.input(0)),
-        "tanh" => tanh_gelu(b, node.input(0)?),
+        "tanh" => b.tanh_gelu(node.input(0)),
         _ => Err(node.unknown("approximate")),
     }
-}
-
-pub fn tanh_gelu(b: &Builder, input: Value) -> Result<Value> {
-    // (1 + tanh(u)) / 2 is sigmoid(2 u), which does not cancel for negative u.
-    let (x, slope) = (b.widen(input)?, 2.0 * FRAC_2_PI.sqrt());
-    let gate = b.mul(x, b.add(b.mul(b.mul(x, x), 0.044715 * slope), slope));
-    b.cast(b.mul(x, b.sigmoid(gate)), b.dtype(input))
 }
 
 fn bias_split_gelu(b: &Builder, node: &Node) -> Result<Value> {

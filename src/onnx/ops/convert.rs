@@ -2,7 +2,7 @@
 
 use super::Lowering::Items;
 use super::{Item, Node, Table};
-use crate::ir::{Builder, IntoValue, ScalarOp, Value};
+use crate::ir::{Builder, Value};
 use crate::onnx::element::ElementType;
 use crate::tensor::Narrow;
 use crate::{DType, Result};
@@ -27,15 +27,11 @@ fn cast(b: &Builder, node: &Node, to: ElementType) -> Result<Vec<Item>> {
 fn bit_cast(b: &Builder, node: &Node) -> Result<Vec<Item>> {
     let (from, to) = (node.element_type(0)?, target_type(node)?);
     crate::error::require!(from.bits() == to.bits(), "{from:?} and {to:?} differ in width");
-    let bits = reinterpret(b, node.input(0), to.storage())?;
+    let bits = b.bitcast(node.input(0), to.storage())?;
     Ok(vec![Item::Tensor(
         if to.bits() < 8 { low_bits(b, bits, to.bits())? } else { bits },
         to.narrow(),
     )])
-}
-
-pub fn reinterpret(b: &Builder, x: impl IntoValue, to: DType) -> Result<Value> {
-    b.pointwise(ScalarOp::Bitcast(to), vec![x.into()])
 }
 
 /// Keeps the low bits of a byte, and extends their sign if it has one.
@@ -78,7 +74,7 @@ fn small_integer(b: &Builder, x: Value, to: ElementType) -> Result<Value> {
 
 /// The biased exponent of a power of two near `x`.
 fn exponent_code(b: &Builder, node: &Node, x: Value, saturate: bool) -> Result<Value> {
-    let magnitude = b.and(reinterpret(b, x, DType::I32), 0x7fff_ffff)?;
+    let magnitude = b.and(b.bitcast(x, DType::I32), 0x7fff_ffff)?;
     let carry = match node.text("round_mode", "up") {
         "up" => (1 << 23) - 1,
         "nearest" => 1 << 22,

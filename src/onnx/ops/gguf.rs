@@ -1,6 +1,6 @@
 //! `DequantizePacked`: the block formats of GGUF files, apart from those with large codebooks.
 
-use super::convert::{decoded, reinterpret};
+use super::convert::decoded;
 use super::{Item, Lowering::One, Node, Table};
 use crate::ir::{Builder, Dim, IntoValue, Value, shape};
 use crate::tensor::Narrow;
@@ -27,7 +27,7 @@ const FORMATS: &[(&str, usize, usize, Decoder)] = &[
     }),
     ("q6_k", 256, 210, q6_k),
     ("q8_k", 256, 292, |x| {
-        x.scaled(x.signed(4, 256), reinterpret(x.b, x.word(0, DType::U32), DType::F32))
+        x.scaled(x.signed(4, 256), x.b.bitcast(x.word(0, DType::U32), DType::F32))
     }),
     ("iq4_nl", 32, 18, |x| x.scaled(x.nonlinear(x.codes(2, 16, 4, 16)), x.half(0))),
     ("iq4_xs", 256, 136, iq4_xs),
@@ -71,7 +71,7 @@ impl Blocks<'_> {
     }
 
     fn half(&self, start: usize) -> Result<Value> {
-        self.b.widen(reinterpret(self.b, self.word(start, DType::U16), DType::F16))
+        self.b.widen(self.b.bitcast(self.word(start, DType::U16), DType::F16))
     }
 
     /// Codes of `width` bits: each `run` bytes give all their lowest codes, then all the next.

@@ -1,6 +1,6 @@
 //! Matrix products.
 
-use super::activation::{plus, scaled, tanh_gelu};
+use super::activation::{plus, scaled};
 use super::{Lowering::One, Node, Table};
 use crate::Result;
 use crate::ir::{Builder, Dim, ReduceKind, Value};
@@ -14,7 +14,7 @@ pub const OPERATORS: Table = &[
     ("com.microsoft.FusedMatMul", One(fused_matmul)),
     (
         "com.microsoft.GemmFastGelu",
-        One(|b, node| tanh_gelu(b, plus(b, matmul(b, node), node.optional(2))?)),
+        One(|b, node| b.tanh_gelu(plus(b, matmul(b, node), node.optional(2)))),
     ),
     ("com.microsoft.TransposeMatMul", One(fused_matmul)),
 ];

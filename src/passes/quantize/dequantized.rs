@@ -52,7 +52,7 @@ impl Dequantized {
     pub fn codes(&self, rewrite: &Rewrite) -> Result<Value> {
         let (b, mut codes) = (&rewrite.b, rewrite.value(self.codes));
         if self.is_float8 {
-            codes = b.instruction(Op::Pointwise(ScalarOp::Bitcast(DType::F8)), &[codes])?;
+            codes = b.bitcast(codes, DType::F8)?;
         }
         let view = |x, old: &Value| b.instruction(rewrite.old[old.node].op.clone(), &[x]);
         self.views.iter().try_fold(codes, view)

@@ -5,7 +5,7 @@
 
 use super::super::channels::Layer;
 use super::super::rewrite::{Outcome, Rewrite, require};
-use crate::ir::{Builder, Dim, Op, ReduceKind, ScalarOp, Value};
+use crate::ir::{Builder, Dim, Op, ReduceKind, Value};
 use crate::target::{Backend, EightBit};
 use crate::tensor::{Float8, Narrow};
 use crate::{DType, Result, Tensor};
@@ -118,7 +118,7 @@ fn shares(b: &Builder, layer: &Layer, range: Value, w: Value) -> Result<Value> {
 /// fraction of the time of rounding and converting.
 fn int8_codes(b: &Builder, steps: Value) -> Result<Value> {
     let shifted = b.add(b.clamp(steps, -127, 127), 3 << 22);
-    b.cast(b.pointwise(ScalarOp::Bitcast(DType::I32), vec![shifted.into()]), DType::I8)
+    b.cast(b.bitcast(shifted, DType::I32), DType::I8)
 }
 
 /// What converting f32 to [`DType::F8`] and back would give.

@@ -1,11 +1,9 @@
 //! Stand-ins for symbolic sizes. A step gets a solution for each, and a run takes the nearest.
 
-use std::collections::BTreeSet;
-
 use rustc_hash::FxHashSet;
 
 use super::{Machine, Problem};
-use crate::ir::{Module, Sizes, Symbol};
+use crate::ir::{Dim, Module, Sizes, Symbol};
 use crate::plan::{Caches, Plan};
 
 /// Batch sizes with sequence lengths, from one short request to a full device. In each of these
@@ -77,15 +75,11 @@ fn buckets(has: impl Fn(Kind) -> bool) -> Vec<[i64; 3]> {
 /// At least one set of sizes. `expected` holds in all of them.
 fn stand_ins(module: &Module, caches: &[Caches], expected: &Sizes) -> Vec<Sizes> {
     let types = || module.instructions().flat_map(|(_, instruction)| instruction.types.iter());
-    let mut symbols = BTreeSet::new();
-    types().flat_map(|ty| &ty.shape).for_each(|dim| dim.collect_symbols(&mut symbols));
+    let symbols = Dim::symbols(types().flat_map(|ty| &ty.shape));
 
     let kinds: Vec<_> = symbols.iter().map(|symbol| (symbol, Kind::of(symbol, module))).collect();
-    let [mut added, mut held] = [(); 2].map(|()| BTreeSet::new());
-    for set in caches {
-        set.new.collect_symbols(&mut added);
-        set.past.collect_symbols(&mut held);
-    }
+    let added = Dim::symbols(caches.iter().map(|set| &set.new));
+    let held = Dim::symbols(caches.iter().map(|set| &set.past));
     let value = |symbol, kind, [batch, length, side]: [i64; 3]| match kind {
         Kind::Batch => batch,
         _ if !caches.is_empty() => match [length, side] {

@@ -5,7 +5,6 @@ use crate::ir::{Dim, Op};
 use crate::plan::{
     Access, Affine, BufferId, Expr, Load, Loop, Primitive, Region, Role, Store, Strided, Typed,
 };
-use crate::tensor::Scalar;
 
 /// A row-major tensor seen as `[outer, length, inner]`. A line runs along the middle axis.
 pub struct Axis {
@@ -69,12 +68,7 @@ pub fn family(op: &Op) -> String {
 /// Copies a row-major tensor to another of its shape.
 pub fn copy(from: &Strided, to: &Strided, dtype: DType) -> Region {
     let access = |tensor: &Strided| Access { buffer: tensor.buffer, at: Affine::counter(0, 1) };
-    let load = Load {
-        access: access(from),
-        guards: Vec::new(),
-        fill: Scalar::from_i128(dtype, 0),
-        lookups: Vec::new(),
-    };
+    let load = Load::plain(access(from), dtype);
     Region {
         loops: vec![Loop { extent: Dim::product(&to.shape), role: Role::Row }],
         contraction: None,

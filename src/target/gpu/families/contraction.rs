@@ -2,7 +2,7 @@
 
 use super::cost::{self, Effort};
 use super::{POINT, reduce};
-use crate::ir::{Dim, ScalarOp};
+use crate::ir::ScalarOp;
 use crate::plan::{Contraction, Expr, ExprId, Load, Region, Role};
 use crate::target::gpu::codegen::{
     Candidate, Entry, Lanes, Loops, Printer, Problem, Solution, Source, accumulator,
@@ -42,12 +42,6 @@ impl Tile {
     fn threads(self) -> usize {
         self.block[0] / self.thread[0] * self.block[1] / self.thread[1]
     }
-
-    fn blocks(self, region: &Region) -> Dim {
-        region.extent(Role::Batch)
-            * region.extent(Role::Row).ceil_div(self.block[0])
-            * region.extent(Role::Column).ceil_div(self.block[1])
-    }
 }
 
 pub fn catalogue() -> impl Iterator<Item = String> {
@@ -74,7 +68,7 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Result<Vec<Candi
         let per_slab = tile.depth * (sums + thread_rows + thread_columns) + 5 * staged;
         let finishing = cost::instructions(problem, region, Lanes::ONE, |_| true) / 2.0;
         let effort = Effort {
-            blocks: problem.likely(&tile.blocks(region)),
+            blocks: problem.likely(&region.tiles(tile.block)),
             threads: tile.threads(),
             instructions: 100.0 + slabs * per_slab as f64 + sums as f64 * finishing,
             round_trips: 2.0 + slabs / 2.0,
@@ -132,7 +126,7 @@ fn build(
     solution.kernels.push(source.finish(Entry::new(
         "contraction_kernel",
         call,
-        tile.blocks(region),
+        region.tiles(tile.block),
         tile.threads(),
     )));
     Ok(())

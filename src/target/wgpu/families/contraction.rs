@@ -2,7 +2,6 @@
 
 use super::operands::{Pack, define_epilogue, define_operand, matrices};
 use super::{Candidate, Problem, Solution, reduce, split};
-use crate::ir::Dim;
 use crate::plan::{Contraction, Expr, Load, Region, Role};
 use crate::target::kernels::cost::{self, Effort};
 use crate::target::kernels::rewrite::repackings;
@@ -103,13 +102,6 @@ impl Tile {
             && [rows, columns].iter().all(|lines| (lines * packs).is_multiple_of(threads))
     }
 
-    fn blocks(self, region: &Region) -> Dim {
-        let [rows, columns] = self.size();
-        region.extent(Role::Batch)
-            * region.extent(Role::Row).ceil_div(rows)
-            * region.extent(Role::Column).ceil_div(columns)
-    }
-
     fn name(self, slices: usize) -> String {
         let ([rows, columns], family) =
             (self.size(), if self.matrices.is_some() { "cooperative" } else { "fma" });
@@ -135,7 +127,7 @@ impl Tile {
         let finishing = (rows * columns / self.threads()) as f64
             * cost::instructions(problem, region, Lanes::ONE, |_| true);
         let effort = Effort {
-            blocks: problem.likely(&self.blocks(region)) * slices as f64,
+            blocks: problem.likely(&region.tiles(self.size())) * slices as f64,
             threads: self.threads(),
             instructions: 100.0 + slabs * (multiplying + 12 * fetches) as f64 + finishing / 4.0,
             round_trips: 2.0 + slabs * 0.5,
@@ -181,7 +173,7 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Result<Vec<Candi
         tiles.extend(COOPERATIVE_TILINGS.map(Tile::with(problem.device.matrices)));
     }
     for tile in tiles.into_iter().filter(|tile| tile.is_legal(problem.device)) {
-        for slices in split::choices(problem, region, &tile.blocks(region)) {
+        for slices in split::choices(problem, region, &region.tiles(tile.size())) {
             all.push(Candidate::new(
                 tile.name(slices),
                 tile.estimate(problem, region, slices),
@@ -274,7 +266,7 @@ fn build(solution: &mut Solution, region: &Region, sum: DType, tile: Tile) -> Re
         ));
     }
     define_epilogue(&mut source, region, sum, pack.elements());
-    let kernel = source.finish("contraction", "run", tile.blocks(region), tile.threads())?;
+    let kernel = source.finish("contraction", "run", region.tiles(tile.size()), tile.threads())?;
     solution.kernels.push(kernel);
     Ok(())
 }

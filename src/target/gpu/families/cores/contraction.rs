@@ -78,7 +78,7 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Vec<Candidate<'a
         let reading = 12 * (tile.wave[0] + tile.wave[1]) * tile.chunks / core.wave;
         let per_load = if tile.schedule == Schedule::Direct { 5 } else { 8 };
         let effort = Effort {
-            blocks: problem.likely(&tile.blocks(region)),
+            blocks: problem.likely(&region.tiles(tile.block)),
             threads,
             instructions: 100.0
                 + slabs * gain * (products + (reading + per_load * loads) as f64)
@@ -158,7 +158,7 @@ fn build(
     let call =
         format!("core_contraction<Block<{element}, Tile>, {main_loop}, Left, Right, Epilogue>(p)");
     let entry =
-        Entry::new("core_contraction_kernel", call, tile.blocks(region), tile.threads(core));
+        Entry::new("core_contraction_kernel", call, region.tiles(tile.block), tile.threads(core));
     let kernel = source.finish(Entry {
         shared_bytes: (tile.stages() * tile.slab_bytes()) as u32,
         resident_blocks: core.resident_blocks(),

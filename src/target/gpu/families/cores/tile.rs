@@ -1,8 +1,6 @@
 //! The knobs of a contraction on cores.
 
 use super::{CHUNK_BYTES, Core, MFMA};
-use crate::ir::Dim;
-use crate::plan::{Region, Role};
 
 /// The waves of a ping-pong: two for each SIMD.
 const PING_PONG_WAVES: usize = 8;
@@ -80,11 +78,5 @@ impl Tile {
     /// The slabs in shared memory.
     pub fn stages(self) -> usize {
         if self.schedule == Schedule::Direct { 3 } else { 2 }
-    }
-
-    pub fn blocks(self, region: &Region) -> Dim {
-        region.extent(Role::Batch)
-            * region.extent(Role::Row).ceil_div(self.block[0])
-            * region.extent(Role::Column).ceil_div(self.block[1])
     }
 }
