@@ -44,6 +44,8 @@ fn round_TYPE(x: Value) -> Value { return round(x); }
 fn sqrt_TYPE(x: Value) -> Value { return select(sqrt(x), nan_TYPE(), x < 0); }
 fn add_TYPE(a: Value, b: Value) -> Value { return a + b; }
 fn sub_TYPE(a: Value, b: Value) -> Value { return a - b; }
+// Compilers may take `x - x` for zero.
+fn minus_itself_TYPE(x: Value) -> Value { return select(nan_TYPE(), Value(0), is_finite_TYPE(x)); }
 fn mul_TYPE(a: Value, b: Value) -> Value { return a * b; }
 fn min_TYPE(a: Value, b: Value) -> Value { return select(min(a, b), nan_TYPE(), is_nan_TYPE(a) | is_nan_TYPE(b)); }
 fn max_TYPE(a: Value, b: Value) -> Value { return select(max(a, b), nan_TYPE(), is_nan_TYPE(a) | is_nan_TYPE(b)); }

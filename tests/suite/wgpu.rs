@@ -98,6 +98,16 @@ fn every_tiling_of_a_ragged_convolution() {
 }
 
 #[test]
+fn terms_that_cancel_keep_their_nan() {
+    on_wgpu(|| {
+        let case = Case { specials_every: Some(8), ..Case::new() };
+        let (b, x) = (&case.b, case.input(F32, [8]));
+        let outputs = vec![b.sub(x, x), b.div(x, x), b.mul(x, 0.0)];
+        case.check(&[], outputs);
+    });
+}
+
+#[test]
 fn a_sum_in_slices() {
     on_wgpu(|| {
         let case = Case { lengths: &[20, 0, 70], expected: Some(20), ..Case::new() };

@@ -47,6 +47,9 @@ pub fn apply(op: ScalarOp, dtype: DType, operands: &[String]) -> String {
         (ScalarOp::Select, [condition, a, b]) => format!("select({b}, {a}, {condition})"),
         (ScalarOp::Cast(to), [x]) => cast(dtype.arithmetic(), to, x),
         (ScalarOp::Bitcast(to), [x]) => decode(to, &encode(dtype, x)),
+        (ScalarOp::Sub, [a, b]) if a == b && dtype.is_float() => {
+            format!("minus_itself_{}({a})", stored_type(dtype.arithmetic()))
+        }
         _ => format!("{}_{}({})", op.name(), stored_type(dtype.arithmetic()), operands.join(", ")),
     }
 }
