@@ -57,7 +57,7 @@ pub fn pack(plan: &mut Plan, cpu: &Cpu) -> Result<Vec<Option<Weights>>> {
         };
         // Crossing needs the whole original until it ends, which for this one would take too much memory.
         let is_consumed = !tensor.is_shared() && tensor.bytes().len() > dominant;
-        let crosses = Balanced::suits(&problem, cpu.isa);
+        let crosses = Balanced::suits(&problem, cpu);
         let key = (id, &right.access.at.offset, problem.right_layout(), winograd, crosses);
         let packed = match known.entry(key) {
             Entry::Occupied(entry) => entry.into_mut(),

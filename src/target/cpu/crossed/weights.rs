@@ -11,14 +11,14 @@ use crate::target::cpu::Cpu;
 use crate::target::cpu::finish::Matrix;
 use crate::target::cpu::gemm::{Operation, Packer, Panels, Problem};
 use crate::target::cpu::memory::{Address, Pages, Workspace};
-use crate::target::cpu::simd::{Isa, dispatch_wide};
+use crate::target::cpu::simd::dispatch_wide;
 
-/// With fewer terms, the work around each sum outweighs the gain. With more, rounding builds up
-/// in a sum that the plain kernel would take in slabs.
+/// With fewer terms, no width gains. With more, rounding builds up in a sum that the plain kernel
+/// would take in slabs.
 const TERMS: Range<i64> = 32..2049;
-/// With fewer columns, staging the rows outweighs the gain; with fewer rows, there is none.
-const FEW_COLUMNS: i64 = 64;
 const FEW_ROWS: i64 = 8;
+/// Products that were estimated to gain less than this were measured to lose.
+const LEAST_GAIN: f64 = 1.18;
 
 /// The least mean square by which a term is balanced. A term below it counts as absent.
 const FAINTEST: f32 = 1e-24;
@@ -46,18 +46,27 @@ pub struct Balanced {
     pages: Pages,
 }
 
+/// The plain kernel's cycles for a row over the crossed one's, which also stages the row and
+/// undoes the balancing of each sum. The constants are fitted to Zen 5.
+fn gain(terms: f64, columns: f64, passes: f64) -> f64 {
+    let registers = (columns / LANES as f64).ceil();
+    let staging = passes * (9.0 * (terms / (3 * LANES) as f64).ceil() + 50.0);
+    registers * terms / 2.0 / (registers * (terms / 3.0 + 2.5) + staging)
+}
+
 impl Balanced {
     /// Whether a product with constant weights has a shape that gains.
-    pub fn suits(problem: &Problem, isa: Isa) -> bool {
+    pub fn suits(problem: &Problem, cpu: &Cpu) -> bool {
         let extent = |role| problem.region.extent(role).estimate();
         // A window's rows are gathered before they are staged, which doubles the cost.
-        let passes = if is_window(problem) { 2 } else { 1 };
+        let passes = if is_window(problem) { 2.0 } else { 1.0 };
+        let gain = gain(extent(Role::Reduced) as f64, extent(Role::Column) as f64, passes);
         let innermost = problem.loops.len() - 1;
-        isa.has_spare_adders()
+        cpu.isa.has_spare_adders()
             && problem.operation == Operation::Floats
             && problem.region.loops_of(Role::Batch).is_empty()
             && TERMS.contains(&extent(Role::Reduced))
-            && extent(Role::Column) >= passes * FEW_COLUMNS
+            && (gain >= LEAST_GAIN || cpu.is_eager)
             && extent(Role::Row) >= FEW_ROWS
             && problem.left.access.at.strides[innermost] == 1
             && problem.loops[innermost].extent.estimate() >= LANES as i64

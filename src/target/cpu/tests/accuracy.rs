@@ -163,7 +163,10 @@ fn winograd_lets_no_input_drown_its_neighbours() {
             let build = |b: &Builder, _| {
                 Ok(convolve(b, input(b, F32, shape.to_vec()), b.literal(weights.clone())?))
             };
-            assert!(matches!(packing(Isa::available()[0], build), Some(Weights::Winograd(..))));
+            assert!(matches!(
+                packing(&cpu(Isa::available()[0], 1), build),
+                Some(Weights::Winograd(..))
+            ));
             let b = Builder::new();
             let sums = build(&b, Dim::from(0)).unwrap();
             let found = results(&b.finish(vec![sums]), &images);

@@ -133,7 +133,7 @@ fn only_dense_finite_weights_of_some_size_are_crossed() {
         return eprintln!("skipped: the processor lacks AVX-512");
     };
     let crosses = |weights: Tensor| {
-        matches!(packing(isa, |b, n| product(b, n, &weights)), Some(Weights::Balanced(_)))
+        matches!(packing(&cpu(isa, 1), |b, n| product(b, n, &weights)), Some(Weights::Balanced(_)))
     };
     let dense = |k: usize, j: usize| noise(k * 64 + j);
     assert!(crosses(matrix(64, 64, dense)));
@@ -147,5 +147,12 @@ fn only_dense_finite_weights_of_some_size_are_crossed() {
         "a column picks"
     );
     assert!(!crosses(matrix(64, 64, |k, j| dense(k, j) / (k + j) as f32)), "a weight is infinite");
-    assert!(!crosses(matrix(16, 64, dense)) && !crosses(matrix(64, 32, dense)), "it is small");
+
+    let usual = Cpu { is_eager: false, ..cpu(isa, 1) };
+    for (terms, columns, gains) in
+        [(16, 4096, false), (32, 512, false), (116, 116, false), (384, 32, false), (384, 384, true)]
+    {
+        let packed = packing(&usual, |b, n| product(b, n, &matrix(terms, columns, dense)));
+        assert_eq!(matches!(packed, Some(Weights::Balanced(_))), gains, "{terms}x{columns}");
+    }
 }

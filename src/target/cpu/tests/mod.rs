@@ -75,11 +75,11 @@ fn cpu(isa: Isa, threads: usize) -> Cpu {
 }
 
 /// How the weights of the only product are packed.
-fn packing(isa: Isa, build: impl Fn(&Builder, Dim) -> Result<Value>) -> Option<Weights> {
+fn packing(cpu: &Cpu, build: impl Fn(&Builder, Dim) -> Result<Value>) -> Option<Weights> {
     let b = Builder::new();
     let result = build(&b, Dim::symbol("n")).unwrap();
     let mut plan = plan::plan(&b.finish(vec![result])).unwrap();
-    weights::pack(&mut plan, &cpu(isa, 1)).unwrap().into_iter().flatten().next()
+    weights::pack(&mut plan, cpu).unwrap().into_iter().flatten().next()
 }
 
 /// A runner for each instruction set, each with another number of threads.

@@ -123,7 +123,7 @@ fn only_small_constant_windows_of_16_bit_floats_are_widened() {
 }
 
 fn uses_winograd(build: impl Fn(&Builder, Dim) -> Result<Value>) -> bool {
-    matches!(packing(Isa::available()[0], build), Some(Weights::Winograd(..)))
+    matches!(packing(&cpu(Isa::available()[0], 1), build), Some(Weights::Winograd(..)))
 }
 
 #[test]
