@@ -1,12 +1,12 @@
 """Expected outputs from running a model wholly in f64, for which ONNX Runtime lacks the kernels."""
 
+import subprocess
 import tempfile
 from pathlib import Path
 
 import numpy as np
 import onnx
 import runtime
-from compare import output_of
 from onnx import TensorProto, numpy_helper
 
 
@@ -36,15 +36,8 @@ def replace_outputs(binary: Path, folder: Path) -> None:
         scratch, inputs = Path(name), runtime.read_tensors(data, "input")
         onnx.save(model, scratch / "model.onnx")
         runtime.write_tensors(scratch, "input", {key: widened(x) for key, x in inputs.items()})
-        output_of(
-            binary,
-            "run",
-            scratch / "model.onnx",
-            "--ref",
-            "--inputs",
-            scratch,
-            "--outputs",
-            scratch,
-        )
+        files: list[Path | str] = ["--inputs", scratch, "--outputs", scratch]
+        command = [binary, "run", "--ref", scratch / "model.onnx", *files]
+        subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
         outputs = runtime.read_tensors(scratch, "output")
     runtime.write_tensors(data, "output", {key: y.astype(np.float32) for key, y in outputs.items()})
