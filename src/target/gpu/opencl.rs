@@ -48,7 +48,9 @@ impl Device {
                 ErrorKind::Unavailable,
                 format!("there is no OpenCL device{cause}"),
             )
-            .help("install an OpenCL loader and a driver, such as Debian's pocl-opencl-icd"));
+            .help(
+                "install a loader and a driver, such as ocl-icd-libopencl1 and pocl-opencl-icd",
+            ));
         }
         Ok(all.into_iter().map(|id| Self(device::Device::new(id))).collect())
     }
