@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use fearless_simd::prelude::*;
 use half::slice::HalfFloatSliceExt;
 
 use super::micro::{LONGEST_RUN, Operation, Run, STRIP};
@@ -10,6 +11,7 @@ use crate::ir::Sizes;
 use crate::plan::{BufferId, Role};
 use crate::target::cpu::memory::{Frame, Scratch};
 use crate::target::cpu::nest::{Guard, Index, Nest, affines_of};
+use crate::target::cpu::simd::{self, dispatch};
 use crate::tensor::{Scalar, bf16, f16};
 use crate::{DType, Result};
 
@@ -34,6 +36,8 @@ pub struct Left {
     guards: Vec<RunGuard>,
     /// The reduced loops, as they lie in the buffer.
     stored_runs: Vec<Run>,
+    /// The same with neighbours joined, for converting a row that meets no padding.
+    joined_runs: Vec<Run>,
     /// The same, as the micro-kernel reads them: other types are first converted to dense rows of words.
     pub runs: Vec<Run>,
 }
@@ -79,6 +83,12 @@ fn split(offset: isize, length: usize) -> impl Iterator<Item = Run> {
     })
 }
 
+fn joined(runs: &[Run]) -> Vec<Run> {
+    let chains = runs.chunk_by(|run, next| run.offset + run.length as isize == next.offset);
+    let length = |chain: &[Run]| chain.iter().map(|run| run.length).sum();
+    chains.map(|chain| Run { offset: chain[0].offset, length: length(chain) }).collect()
+}
+
 impl Left {
     pub fn new(Problem { loops, left, operation, .. }: &Problem, sizes: &Sizes) -> Result<Self> {
         let nest = Nest::new(loops, &affines_of(left).collect::<Vec<_>>(), sizes)?;
@@ -122,6 +132,7 @@ impl Left {
             nest,
             index,
             guards,
+            joined_runs: joined(&stored_runs),
             stored_runs,
             runs,
         })
@@ -189,7 +200,7 @@ impl Left {
         }
         if self.converts {
             // SAFETY: the caller's promise.
-            unsafe { self.convert(range.len(), rows) };
+            dispatch!(frame.isa, simd => unsafe { self.convert(simd, range.len(), rows) });
         }
         // The last row stands in for those that its strip lacks.
         let (last, within) = (strips - 1, (range.len() - 1) % STRIP);
@@ -203,16 +214,15 @@ impl Left {
     }
 
     /// Replaces the rows by dense copies, in the words that the operation takes.
-    unsafe fn convert(&self, count: usize, rows: &mut Rows) {
+    #[inline(always)]
+    unsafe fn convert<S: Simd>(&self, simd: S, count: usize, rows: &mut Rows) {
         let value_bytes = 4 / self.operation.values_per_word();
         let row_bytes = (self.extent(Role::Reduced) * value_bytes).next_multiple_of(4);
         let converted = rows.converted.reserve::<u8>(count * row_bytes);
-        let are_single_bytes = self.operation == Operation::Bytes
-            && self.stored_runs.len() == self.extent(Role::Reduced);
-        let first = rows.starts[0][0].cast::<u8>();
+        let (first, bytes) = (rows.starts[0][0].cast::<u8>(), self.dtype.size() as isize);
         if self.adjoins {
             // SAFETY: the rows are one run, for which there is room.
-            unsafe { self.convert_run(first, converted, count * self.extent(Role::Reduced)) };
+            unsafe { self.convert_run(simd, first, converted, count * self.extent(Role::Reduced)) };
         }
         for row in 0..count {
             let (start, mut to) = (
@@ -223,22 +233,17 @@ impl Left {
             if self.adjoins {
                 continue;
             }
-            if are_single_bytes && rows.padded[row / STRIP].is_none() {
-                for (position, run) in self.stored_runs.iter().enumerate() {
-                    // SAFETY: no guard fails, and the row has room for all runs.
-                    unsafe { *to.add(position) = *source.wrapping_offset(run.offset) ^ 128 };
-                }
-                continue;
-            }
-            for (position, run) in self.stored_runs.iter().enumerate() {
+            let padded = rows.padded[row / STRIP];
+            let runs = if padded.is_some() { &self.stored_runs } else { &self.joined_runs };
+            for (position, run) in runs.iter().enumerate() {
                 let is_padding =
                     |first: usize| rows.padding[first + position] >> (row % STRIP) & 1 != 0;
-                let from = source.wrapping_offset(run.offset * self.dtype.size() as isize);
+                let from = source.wrapping_offset(run.offset * bytes);
                 // SAFETY: the run is read only where its guards hold, and the row has room for all runs.
                 unsafe {
-                    match rows.padded[row / STRIP].is_some_and(is_padding) {
+                    match padded.is_some_and(is_padding) {
                         true => self.fill_run(to, run.length),
-                        false => self.convert_run(from, to, run.length),
+                        false => self.convert_run(simd, from, to, run.length),
                     }
                 }
                 to = to.wrapping_add(run.length * value_bytes);
@@ -259,8 +264,10 @@ impl Left {
         }
     }
 
-    unsafe fn convert_run(&self, from: *const u8, to: *mut u8, length: usize) {
+    #[inline(always)]
+    unsafe fn convert_run<S: Simd>(&self, simd: S, from: *const u8, to: *mut u8, length: usize) {
         use std::slice::{from_raw_parts as read, from_raw_parts_mut as write};
+        #[inline(always)]
         fn map<A: Copy, B>(from: &[A], to: &mut [B], convert: impl Fn(A) -> B) {
             to.iter_mut().zip(from).for_each(|(to, from)| *to = convert(*from));
         }
@@ -274,14 +281,29 @@ impl Left {
                 (DType::BF16, _) => {
                     read(from.cast::<bf16>(), length).convert_to_f32_slice(write(to.cast(), length))
                 }
-                (_, Operation::Bytes) => {
-                    map(read(from, length), write(to, length), |byte| byte ^ 128)
-                }
+                (_, Operation::Bytes) => flip_signs(simd, from, to, length),
                 (DType::I8, _) => {
                     map::<i8, i16>(read(from.cast(), length), write(to.cast(), length), i16::from)
                 }
                 _ => map::<u8, i16>(read(from, length), write(to.cast(), length), i16::from),
             }
+        }
+    }
+}
+
+/// Adds 128 to each byte. Only AVX-512 multiplies bytes, and its loads and stores need no alignment.
+#[inline(always)]
+unsafe fn flip_signs<S: Simd>(simd: S, from: *const u8, to: *mut u8, length: usize) {
+    let words = length / 4;
+    // SAFETY: the caller vouches for `length` bytes on each side.
+    unsafe {
+        for word in (0..words).step_by(S::f32s::LEN) {
+            let codes = simd::load(simd, from.add(4 * word).cast(), words - word);
+            let flipped = codes.bitcast::<S::u32s>() ^ 0x8080_8080;
+            simd::store(simd, to.add(4 * word).cast(), words - word, flipped.bitcast());
+        }
+        for at in (4 * words..length).take(3) {
+            *to.add(at) = *from.add(at) ^ 128;
         }
     }
 }

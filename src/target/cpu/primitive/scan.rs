@@ -3,6 +3,7 @@
 use super::{Dense, combine_floats, combine_integers, share};
 use crate::ir::ReduceKind;
 use crate::target::cpu::memory::{Frame, Workspace};
+use crate::target::cpu::simd::dispatch;
 use crate::tensor::Element;
 
 /// How many neighbouring lines advance together.
@@ -43,10 +44,10 @@ pub unsafe fn run<T: Element>(
                 let pairs = to.iter_mut().zip(&from[start..]);
                 if T::DTYPE.is_float() && kind == ReduceKind::Sum && at > 0 {
                     // Without the tests below, this loop becomes vector instructions.
-                    for ((to, x), total) in pairs.zip(&mut floats) {
+                    dispatch!(frame.isa, _simd => for ((to, x), total) in pairs.zip(&mut floats) {
                         *total += x.to_f64();
                         *to = T::from_f64(*total);
-                    }
+                    });
                 } else if T::DTYPE.is_float() {
                     for ((to, x), total) in pairs.zip(&mut floats) {
                         let x = x.to_f64();
