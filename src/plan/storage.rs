@@ -102,8 +102,7 @@ impl Planner<'_> {
         }
         let instruction = &self.module[value.node];
         let place = match &instruction.op {
-            Op::Reshape(_) if let Some(source) = self.enlarged(value) => {
-                let order = self.order_of_largest(&[source]);
+            Op::Reshape(_) if let Some(order) = self.order_of_enlarged(value) => {
                 self.copy(value, order)
             }
             Op::Reshape(shape) => {
@@ -134,9 +133,9 @@ impl Planner<'_> {
         place
     }
 
-    /// The image whose pixels a view repeats along several axes. Keeping the views in turn would
-    /// take a kernel for each axis.
-    fn enlarged(&self, view: Value) -> Option<Value> {
+    /// The order of the image whose pixels a view repeats along several axes. Keeping the views in
+    /// turn would take a kernel for each axis.
+    fn order_of_enlarged(&mut self, view: Value) -> Option<Vec<usize>> {
         let (mut source, mut broadcasts) = (view, 0);
         while let op @ (Op::Reshape(_) | Op::Broadcast(_)) = &self.module[source.node].op
             && self.is_pending(source)
@@ -145,7 +144,10 @@ impl Planner<'_> {
             source = self.module[source.node].inputs[0];
         }
         let is_alike = self.module.ty(source).rank() == self.module.ty(view).rank();
-        (broadcasts > 1 && is_alike).then_some(source)
+        let order = (broadcasts > 1 && is_alike).then(|| self.order_of_largest(&[source]))?;
+        // If no strides undo the reshape, the copy's own kernel may need the view stored first.
+        let place = Strided::dense(0, &self.module.ty(view).shape, &order);
+        self.place_of_input(view, &place).map(|_| order)
     }
 
     /// Writes those parts of a concatenation that its host's buffer still lacks.
