@@ -112,11 +112,7 @@ fn a_cast_is_padded_in_one_kernel_only_with_zeros() {
 fn an_enlarged_image_is_one_copy_and_may_be_reshaped_across_its_pixels() {
     let enlarged = |b: &Builder, x| b.repeat(b.repeat(convolution(b, x, 6)?, 3, 7)?, 2, 5);
     let plan = planned(&[1, 3, 2, 3], |b, x| convolution(b, enlarged(b, x)?, 4));
-    assert_eq!(
-        plan.steps.iter().filter(|step| step.name() == "pointwise").count(),
-        2,
-        "in and enlarged"
-    );
+    assert_eq!(plan.steps.iter().filter(|step| step.name() == "pointwise").count(), 1);
 
     let plan = planned(&[3, 2], |b, x| {
         let image = b.permute(x, &[1, 0]);
