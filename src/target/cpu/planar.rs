@@ -15,10 +15,15 @@ use super::tile::{BLOCK, Program, Size, Tiling, View};
 use crate::Result;
 use crate::plan::{BufferId, Load, Region, Role};
 
-/// The most results in a tile, and on one of its lines. With their inputs, they stay in the first-level cache.
-const TILE: usize = 1536;
-const WIDEST: usize = 256;
+/// The results in a tile. With their inputs, they stay in the first-level cache.
+const TILE: usize = 2048;
 const FEWEST_LANES: usize = 6;
+
+/// The registers that are summed together.
+const GROUP: usize = 8;
+
+/// The rows and the lanes of a tile at which a tap lies within the image.
+type Reach = [Range<usize>; 2];
 
 pub struct Planar {
     tiles: Tiles,
@@ -63,8 +68,9 @@ impl Planar {
         if !suits {
             return Ok(None);
         }
-        let lanes = nest.loops[lane_loop].extent.min(WIDEST).next_multiple_of(BLOCK);
-        let rows = (TILE / lanes).min(nest.loops[row_loop].extent);
+        let widest = TILE / nest.loops[row_loop].extent.min(GROUP) / BLOCK * BLOCK;
+        let lanes = nest.loops[lane_loop].extent.min(widest).next_multiple_of(BLOCK);
+        let rows = (TILE / lanes).next_multiple_of(GROUP).min(nest.loops[row_loop].extent);
         let (tiling, terms) =
             (Tiling { row_loop, lane_loop, size: Size { rows, lanes } }, image.taps.len());
         let program =
@@ -80,8 +86,14 @@ impl Planar {
         // SAFETY: the caller's promise, and the sums have room for the largest tile.
         unsafe {
             self.tiles.run(frame, workspace, &|counters, size, room| {
-                let sums = room.reserve::<f32>(largest.rows * largest.lanes);
-                let tile = Tile { of: self, frame, counters, size, sums };
+                let (count, taps) = (largest.rows * largest.lanes, self.image.taps.len());
+                let sums = room.reserve::<f32>(count + taps * size_of::<Reach>() / 4);
+                let reaches = sums.add(count).cast::<Reach>();
+                (0..taps).for_each(|tap| reaches.add(tap).write(self.reach(tap, counters, size)));
+                let reaches = std::slice::from_raw_parts(reaches, taps);
+                let corner = |of: &Operand| frame.element::<f32>(of.buffer, of.index.at(counters)).cast_const();
+                let weights = self.weights.as_ref().map(|of| (corner(of), &of.taps[..]));
+                let tile = Tile { of: self, image: corner(&self.image), weights, size, reaches, sums };
                 dispatch!(frame.isa, simd => match (self.operation, self.image.index.strides[lane_loop]) {
                     (Operation::Max, 1) => tile.compute::<_, true, 1>(simd),
                     (Operation::Max, _) => tile.compute::<_, true, 2>(simd),
@@ -92,72 +104,123 @@ impl Planar {
             });
         }
     }
-}
 
-struct Tile<'a> {
-    of: &'a Planar,
-    frame: &'a Frame<'a>,
-    counters: &'a [usize],
-    size: Size,
-    sums: *mut f32,
-}
-
-impl Tile<'_> {
-    /// The rows and the lanes at which a tap lies within the image.
-    #[inline(always)]
-    fn reach(&self, tap: usize) -> [Range<usize>; 2] {
-        let Tiling { row_loop, lane_loop, .. } = self.of.tiles.program.tiling;
-        let mut spans = [0..self.size.rows, 0..self.size.lanes];
-        for (guard, steps) in &self.of.guards {
+    #[inline]
+    fn reach(&self, tap: usize, counters: &[usize], size: Size) -> Reach {
+        let Tiling { row_loop, lane_loop, .. } = self.tiles.program.tiling;
+        let mut spans = [0..size.rows, 0..size.lanes];
+        for (guard, steps) in &self.guards {
             let (span, stride, count) = match guard.index.strides[lane_loop] {
-                0 => (&mut spans[0], guard.index.strides[row_loop], self.size.rows),
-                stride => (&mut spans[1], stride, self.size.lanes),
+                0 => (&mut spans[0], guard.index.strides[row_loop], size.rows),
+                stride => (&mut spans[1], stride, size.lanes),
             };
-            let own = guard.span(guard.index.at(self.counters) + steps[tap], stride, count);
+            let own = guard.span(guard.index.at(counters) + steps[tap], stride, count);
             *span = span.start.max(own.start)..span.end.min(own.end);
         }
         spans
     }
+}
 
+struct Tile<'a> {
+    of: &'a Planar,
+    /// Where the first result's window starts.
+    image: *const f32,
+    weights: Option<(*const f32, &'a [isize])>,
+    size: Size,
+    reaches: &'a [Reach],
+    sums: *mut f32,
+}
+
+impl Tile<'_> {
     #[inline(always)]
     unsafe fn compute<S: Simd, const IS_MAX: bool, const STRIDE: usize>(&self, simd: S) {
-        let (Planar { image, weights, tiles, .. }, lanes) = (self.of, S::f32s::LEN);
-        let Tiling { row_loop, size: largest, .. } = tiles.program.tiling;
-        let fill = S::f32s::splat(simd, if IS_MAX { f32::NEG_INFINITY } else { 0.0 });
-        let element = |of: &Operand, tap: usize| {
-            self.frame.element::<f32>(of.buffer, of.index.at(self.counters) + of.taps[tap])
-        };
-        for tap in 0..image.taps.len() {
-            let ([rows, span], start) = (self.reach(tap), element(image, tap));
-            // SAFETY: the caller's promise; only elements at which the guards hold are read.
-            unsafe {
-                let weight = weights.as_ref().map_or(1.0, |weights| *element(weights, tap));
-                for lane in (0..self.size.lanes).step_by(lanes) {
-                    let [first, end] =
-                        [span.start, span.end].map(|at| at.clamp(lane, lane + lanes) - lane);
-                    let read = STRIDE * first..(STRIDE * end + 1).saturating_sub(STRIDE);
-                    let later = read.start.saturating_sub(lanes)..read.end.saturating_sub(lanes);
-                    for row in 0..self.size.rows {
-                        let from =
-                            start.wrapping_offset(row as isize * image.index.strides[row_loop]);
-                        let (from, mut term) = (from.wrapping_add(STRIDE * lane), fill);
-                        if rows.contains(&row) {
-                            term = simd::load_within(simd, from, &read, fill);
-                            if STRIDE == 2 {
-                                let from = from.wrapping_add(lanes);
-                                term = term.unzip_low(simd::load_within(simd, from, &later, fill));
-                            }
-                        }
-                        let to = self.sums.add(row * largest.lanes + lane);
-                        let sum = if tap == 0 { fill } else { simd::load(simd, to, lanes) };
-                        let sum = if IS_MAX {
-                            math::max(simd, sum, term)
-                        } else {
-                            term.mul_add(weight, sum)
-                        };
-                        simd::store(simd, to, lanes, sum);
+        let (Size { rows, lanes }, width) = (self.size, S::f32s::LEN);
+        // SAFETY: the caller's promise.
+        unsafe {
+            if rows * lanes.div_ceil(GROUP * width) < rows.div_ceil(GROUP) * lanes.div_ceil(width) {
+                for row in 0..rows {
+                    for lane in (0..lanes).step_by(GROUP * width) {
+                        self.group::<S, IS_MAX, STRIDE, false>(simd, row, lane);
                     }
                 }
+            } else {
+                for row in (0..rows).step_by(GROUP) {
+                    for lane in (0..lanes).step_by(width) {
+                        self.group::<S, IS_MAX, STRIDE, true>(simd, row, lane);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Sums registers that lie in a line along the tile's rows or its lanes.
+    #[inline(always)]
+    unsafe fn group<S: Simd, const IS_MAX: bool, const STRIDE: usize, const RUNS_DOWN: bool>(
+        &self,
+        simd: S,
+        row: usize,
+        lane: usize,
+    ) {
+        let (Planar { image, tiles, .. }, width) = (self.of, S::f32s::LEN);
+        let Tiling { row_loop, size: largest, .. } = tiles.program.tiling;
+        let fill = S::f32s::splat(simd, if IS_MAX { f32::NEG_INFINITY } else { 0.0 });
+        let place = |at: usize| if RUNS_DOWN { (row + at, lane) } else { (row, lane + at * width) };
+        let (last_row, last_lane) = place(GROUP - 1);
+        let mut sums = [fill; GROUP];
+        for (tap, [rows, span]) in self.reaches.iter().enumerate() {
+            let start = self.image.wrapping_offset(image.taps[tap]);
+            // SAFETY: the caller's promise; only elements at which the guards hold are read.
+            unsafe {
+                let weight = self.weights.map_or(1.0, |(first, taps)| *first.offset(taps[tap]));
+                macro_rules! add_terms {
+                    ($has_rows:expr, $has_lanes:expr) => {
+                        for (at, sum) in sums.iter_mut().enumerate() {
+                            let ((row, lane), mut term) = (place(at), fill);
+                            let [first, end] = match $has_lanes {
+                                true => [0, width],
+                                false => [span.start, span.end]
+                                    .map(|it| it.clamp(lane, lane + width) - lane),
+                            };
+                            let read = STRIDE * first..(STRIDE * end + 1).saturating_sub(STRIDE);
+                            let from =
+                                start.wrapping_offset(row as isize * image.index.strides[row_loop]);
+                            let from = from.wrapping_add(STRIDE * lane);
+                            if $has_rows || rows.contains(&row) {
+                                term = simd::load_within(simd, from, &read, fill);
+                                if STRIDE == 2 {
+                                    let later = read.start.saturating_sub(width)
+                                        ..read.end.saturating_sub(width);
+                                    term = term.unzip_low(simd::load_within(
+                                        simd,
+                                        from.wrapping_add(width),
+                                        &later,
+                                        fill,
+                                    ));
+                                }
+                            }
+                            *sum = if IS_MAX {
+                                math::max(simd, *sum, term)
+                            } else {
+                                term.mul_add(weight, *sum)
+                            };
+                        }
+                    };
+                }
+                // The usual cases are compiled apart, to need fewer tests.
+                match rows.start <= row && last_row < rows.end {
+                    true if span.start <= lane && last_lane + width <= span.end => {
+                        add_terms!(true, true)
+                    }
+                    true => add_terms!(true, false),
+                    false => add_terms!(false, false),
+                }
+            }
+        }
+        for (at, sum) in sums.into_iter().enumerate() {
+            let (row, lane) = place(at);
+            if row < self.size.rows && lane < self.size.lanes {
+                // SAFETY: the sums have room for the tile, in whole blocks.
+                unsafe { simd::store(simd, self.sums.add(row * largest.lanes + lane), width, sum) };
             }
         }
     }

@@ -5,7 +5,7 @@ use super::memory::{Frame, Scratch, Workspace};
 use super::nest::{Index, Nest, affines_of};
 use super::tile::{BLOCK, Program, Size, Tiling, View};
 use crate::Result;
-use crate::plan::{Affine, Expr, ExprId, Region, Role};
+use crate::plan::{Affine, Expr, ExprId, Lookup, Region, Role};
 
 /// The elements in a tile. A few tiles of f32 fit in the first-level cache.
 const TILE: usize = 2048;
@@ -92,33 +92,32 @@ impl Tiles {
 
 /// Tries every pair of loops against a rough count of cycles for each point.
 fn choose_tiling(region: &Region, nest: &Nest, binder: &Binder) -> Result<Tiling> {
-    let accesses = region.loads().map(|load| &load.access);
-    let accesses = accesses.chain(region.stores.iter().map(|store| &store.access));
-    let indices = accesses.map(|access| nest.index(&access.at, binder.sizes));
-    let indices: Vec<Index> = indices.collect::<Result<_>>()?;
+    let loads = region.loads().map(|load| (&load.access, &load.lookups[..]));
+    let accesses = loads.chain(region.stores.iter().map(|store| (&store.access, &[][..])));
+    let indices = accesses.map(|(it, lookups)| Ok((nest.index(&it.at, binder.sizes)?, lookups)));
+    let indices: Vec<(Index, &[Lookup])> = indices.collect::<Result<_>>()?;
     let (reduced, instructions) = (nest.loops_of(Role::Reduced), region.body.len() as f32 + 1.0);
     let sweep = nest.extent(Role::Reduced);
     let usable = 0..if sweep == 0 { reduced.start } else { reduced.end };
 
     let lookups = Vec::from_iter(region.loads().flat_map(|load| &load.lookups));
-    // For each loop, whether each lookup's index changes along it.
+    // For each loop, whether each expression changes along it.
     let changes = Vec::from_iter(nest.loops.iter().map(|each| {
-        let varies =
-            each.source.filter(|_| !lookups.is_empty()).map(|at| region.varies_along(at..at + 1));
-        Vec::from_iter(
-            lookups.iter().map(|it| varies.as_ref().is_some_and(|varies| varies[it.index])),
-        )
+        each.source.filter(|_| !lookups.is_empty()).map(|at| region.varies_along(at..at + 1))
     }));
+    let changes =
+        |lookup: &Lookup, at: usize| changes[at].as_ref().is_some_and(|it| it[lookup.index]);
+    // For each lookup that changes along the lanes, whether it does along the rows too.
     let by_lane = |row_loop: usize, lane_loop: usize| {
-        let both = changes[row_loop].iter().zip(&changes[lane_loop]);
-        both.filter_map(|(&by_row, &by_lane)| by_lane.then_some(by_row))
+        let moving = lookups.iter().filter(move |lookup| changes(lookup, lane_loop));
+        moving.map(move |lookup| changes(lookup, row_loop))
     };
 
     let tiling = |row_loop: usize, lane_loop: usize| {
         let (rows, lanes) = (nest.loops[row_loop].extent, nest.loops[lane_loop].extent);
-        let transposes = indices
-            .iter()
-            .any(|index| index.strides[lane_loop].abs() > 1 && index.strides[row_loop].abs() == 1);
+        let transposes = indices.iter().any(|(index, _)| {
+            index.strides[lane_loop].abs() > 1 && index.strides[row_loop].abs() == 1
+        });
         let widest = match () {
             _ if reduced.contains(&lane_loop) && lanes == sweep && lanes <= LONGEST_ROW => lanes,
             // Leaves room for enough rows to use all of each cache line that is crossed.
@@ -135,19 +134,25 @@ fn choose_tiling(region: &Region, nest: &Nest, binder: &Binder) -> Result<Tiling
     };
     let cost = |&Tiling { row_loop, lane_loop, size }: &Tiling| {
         let (rows, lanes) = (size.rows as f32, size.lanes as f32);
-        let moves = indices.iter().map(|index| {
-            let is_swept = reduced.clone().any(|at| index.strides[at] != 0);
+        let moves = indices.iter().map(|(index, lookups)| {
+            let jumps = |at: usize| lookups.iter().filter(move |lookup| changes(lookup, at));
+            let moves = |at: usize| index.strides[at] != 0 || jumps(at).next().is_some();
+            let is_swept = reduced.clone().any(moves);
             let share = if is_swept { 1.0 } else { 1.0 / sweep.max(1) as f32 };
             let (row_stride, lane_stride) =
                 (index.strides[row_loop].abs(), index.strides[lane_loop].abs());
             let per_row = match lane_stride {
+                _ if jumps(lane_loop).any(|it| it.stride != 1 || changes(it, row_loop)) => lanes,
+                // Such indices mostly lie close together, as in a resized row.
+                _ if jumps(lane_loop).next().is_some() => 4.0 + lanes / 4.0,
+                1 if !lookups.is_empty() => 4.0 + lanes / 8.0,
                 0 => 4.0,
                 1 if row_stride as usize <= size.lanes => 0.0,
                 1 => 2.0,
                 _ if lane_stride < BLOCK as isize || row_stride == 1 => lanes,
                 _ => 3.0 * lanes,
             };
-            share * per_row * if row_stride == 0 { 1.0 } else { rows }
+            share * per_row * if moves(row_loop) { rows } else { 1.0 }
         });
         let resolving = by_lane(row_loop, lane_loop).map(|by_row| if by_row { rows } else { 1.0 });
         let collapses = if reduced.contains(&lane_loop) { 15.0 * rows } else { 0.0 };

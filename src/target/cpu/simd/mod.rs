@@ -234,6 +234,14 @@ pub unsafe fn load_within<S: Simd>(
                     from,
                 ))
             }
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2(_) => {
+                let [before, upto] = [span.start, span.end].map(|lane| first_lanes(lane.min(8)));
+                let mask = x86::_mm256_andnot_si256(before, upto);
+                let (read, mask) =
+                    (x86::_mm256_maskload_ps(from, mask), x86::_mm256_castsi256_ps(mask));
+                transmute_copy(&x86::_mm256_blendv_ps(transmute_copy(&fill), read, mask))
+            }
             _ => S::f32s::from_fn(simd, |lane| {
                 if span.contains(&lane) { *from.wrapping_add(lane) } else { fill[lane] }
             }),

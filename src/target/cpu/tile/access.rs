@@ -107,7 +107,8 @@ impl Place {
 }
 
 impl Gather {
-    /// Gives the elements where they lie if that is possible, and otherwise copies them to `own`.
+    /// Gives the elements where they lie if that is possible, and otherwise copies them to `own`,
+    /// where it writes no lane past `size`.
     ///
     /// # Safety
     /// Wherever the guards and lookups allow a read, it is within the buffer. `own` has room for `size`.
@@ -160,15 +161,17 @@ impl Gather {
                 transpose(tile.frame.isa, turned, from, size.lanes, |row| own.at(row, 0))
             };
         }
-        if looks_up_lanes
+        let is_dense =
+            size_of::<T>() == 4 && matches!(lane_stride, 1 | 2) && self.lookups.is_empty();
+        // SAFETY: the caller's promise.
+        if !is_dense
             && guards.is_empty()
-            // SAFETY: the caller's promise.
-            && unsafe { self.look_up_lanes::<T>(tile, size, views, own) }
+            && unsafe { self.look_up_tile::<T>(tile, size, views, own) }
         {
             return;
         }
         let spans = Spans::new(guards, tile, size);
-        if size_of::<T>() == 4 && matches!(lane_stride, 1 | 2) && self.lookups.is_empty() {
+        if is_dense {
             let start = tile.frame.element(self.place.buffer, first);
             let (from, fill) = (Matrix { start, stride: row_stride }, self.fill.bits() as u32);
             // SAFETY: the caller's promise.

@@ -262,12 +262,13 @@ impl Emitter<'_> {
             self.region.body[..id].iter().map(|typed| lookups_in(typed).len()).sum();
         let mut lookups = Vec::new();
         for (number, lookup) in (earlier..).zip(&load.lookups) {
-            let indices = self.wide(lookup.index);
-            let indices = self.cast(indices, self.region.body[lookup.index].dtype, DType::I64);
+            let (indices, dtype) = (self.wide(lookup.index), self.region.body[lookup.index].dtype);
+            let is_wide = dtype != DType::I32;
+            let indices = if is_wide { self.cast(indices, dtype, DType::I64) } else { indices };
             varies = varies.or(self.program.instructions[indices].varies);
             let (bound, stride) =
                 (evaluate(&lookup.bound, sizes)?, evaluate(&lookup.stride, sizes)?);
-            lookups.push(Lookup { indices, bound, stride, number });
+            lookups.push(Lookup { indices, is_wide, bound, stride, number });
         }
         let buffer_elements = self.binder.elements[load.access.buffer];
         let gather =
@@ -279,7 +280,7 @@ impl Emitter<'_> {
         let place = self.place(&store.access, self.region.body[store.value].dtype)?;
         let (value, varies) = (self.stored(store.value), self.varies(&place.index));
         let source = &mut self.program.instructions[value];
-        if matches!(source.action, Action::Map(..))
+        if matches!(source.action, Action::Map(..) | Action::Load(_))
             && value >= self.pass_start
             && source.varies == varies
         {

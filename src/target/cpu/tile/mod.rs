@@ -229,13 +229,15 @@ impl Program {
                     View { start: self.constants.as_ptr().add(*at).cast_mut(), ..View::NONE }
                 }
                 Action::Product => product,
-                Action::Load(gather) => gather.load(tile, size, views, own),
                 _ => {
                     let fits = tile.size.lanes.is_multiple_of(BLOCK)
-                        || (*is_only_stored
-                            && matches!(action, Action::Chain(_) | Action::Activation(..)));
+                        || (*is_only_stored && !matches!(action, Action::Map(..)));
                     let place = destination.as_ref().filter(|_| fits);
-                    place.and_then(|place| place.contiguous(tile)).unwrap_or(own)
+                    let room = place.and_then(|place| place.contiguous(tile)).unwrap_or(own);
+                    match action {
+                        Action::Load(gather) => gather.load(tile, size, views, room),
+                        _ => room,
+                    }
                 }
             };
             // Views go by reference: copying one that was just written waits for all earlier stores.
