@@ -15,6 +15,7 @@ mod norms;
 mod offload;
 mod quantize;
 mod query;
+mod resampling;
 mod rewrite;
 mod scales;
 mod shortcuts;
@@ -67,6 +68,7 @@ const PASSES: &[(&str, Pass)] = &[
     ("fold_constants", fold::run),
     ("align_channels", align::run),
     ("spread_taps", taps::run),
+    ("resample_by_axis", resampling::run),
     ("fold_constants", fold::run),
     ("defer_norms", norms::run),
     ("stage_variances", variance::run),

@@ -21,6 +21,8 @@ pub(super) fn run(module: &Module, backend: &dyn Backend) -> Result<Option<Modul
 }
 
 /// conv(x, w)  =>  the sum over taps t of shift(conv(x, w[t]), t), with all the conv(x, w[t]) as one
+///
+/// A large window keeps its first axes, and `w[t]` is a slice of it.
 fn spread(rewrite: &Rewrite, node: NodeId) -> Outcome<Patch> {
     let (old, b) = (rewrite.old, &rewrite.b);
     let (Op::Convolution { sliding, groups: 1 }, &[image, weights]) =
@@ -29,32 +31,33 @@ fn spread(rewrite: &Rewrite, node: NodeId) -> Outcome<Patch> {
         return Err(Skip::Unrelated);
     };
     let shape = old.ty(weights).static_shape().ok_or(Skip::Unrelated)?;
-    let (outputs, channels, window) = (shape[0], shape[1], &shape[2..]);
+    let is_small = |first: &usize| shape[*first..].iter().product::<usize>() <= MOST_TAPS;
+    let first = (2..shape.len()).find(is_small).ok_or(Skip::Unrelated)?;
+    let ((kept, sliding), window) = (sliding.split_at(first - 2), &shape[first..]);
+    let (outputs, terms) = (shape[0], shape[1..first].iter().product::<usize>());
     let taps: usize = window.iter().product();
-    if !(1..=MOST_OUTPUTS).contains(&outputs) || !(2..=MOST_TAPS).contains(&taps) {
+    if !(1..=MOST_OUTPUTS).contains(&outputs) || taps < 2 {
         return Err(Skip::Unrelated);
     }
-    require(channels >= FEW_CHANNELS * outputs, "there are few channels")?;
+    require(terms >= FEW_CHANNELS * outputs, "there are few channels")?;
     require(old.ty(weights).dtype == DType::F32, "the shares would be rounded")?;
     require(sliding.iter().all(|axis| axis.stride == 1), "most shares would go unused")?;
     let constant = old.constant(weights).ok_or(Skip::Guard("the weights vary"))?;
     require(constant.scalars().all(|x| x.to_f64().is_finite()), "padding would not give zero")?;
 
-    let by_tap = b.reshape(b.literal(constant), &[outputs, channels, taps].map(Dim::from));
-    let ones = window.iter().map(|_| Dim::ONE);
-    let pointwise =
-        Vec::from_iter([taps * outputs, channels].map(Dim::from).into_iter().chain(ones));
-    let by_tap = b.reshape(b.permute(by_tap, &[2, 0, 1]), &pointwise)?;
+    let by_tap = b.reshape(b.literal(constant), &[outputs, terms, taps].map(Dim::from));
+    let slices = [&[taps * outputs], &shape[1..first], &vec![1; window.len()]].concat();
+    let by_tap = b.reshape(b.permute(by_tap, &[2, 0, 1]), &crate::ir::shape(slices))?;
     let still = Sliding { stride: 1, dilation: 1, before: Dim::ZERO, after: Dim::ZERO };
-    let op = Op::Convolution { sliding: vec![still; window.len()], groups: 1 };
+    let op = Op::Convolution { sliding: [kept, &vec![still; window.len()]].concat(), groups: 1 };
     let shares = b.instruction(op, &[rewrite.value(image), by_tap])?;
     let margins = sliding.iter().map(|axis| (axis.before.clone(), axis.after.clone()));
-    let amounts = Vec::from_iter(vec![(Dim::ZERO, Dim::ZERO); 2].into_iter().chain(margins));
+    let amounts = Vec::from_iter(vec![(Dim::ZERO, Dim::ZERO); first].into_iter().chain(margins));
 
     let share = |tap: usize| {
         let mut ranges =
             Vec::from_iter(old[node].types[0].shape.iter().map(|size| Range::new(0, size)));
-        for (axis, range) in ranges[2..].iter_mut().enumerate() {
+        for (axis, range) in ranges[first..].iter_mut().enumerate() {
             let along = tap / window[axis + 1..].iter().product::<usize>() % window[axis];
             range.start = (along * sliding[axis].dilation).into();
         }
@@ -86,6 +89,11 @@ mod tests {
     #[test]
     fn the_taps_of_a_narrow_convolution_become_outputs() {
         assert!(is_spread(F32, [1, 8, 1, 3], 1) && is_spread(F32, [3, 24, 3, 2], 1));
+    }
+
+    #[test]
+    fn a_large_window_spreads_only_its_last_axis() {
+        assert!(is_spread(F32, [2, 3, 7, 4], 1));
     }
 
     #[test]

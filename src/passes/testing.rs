@@ -34,6 +34,10 @@ impl Backend for Optimizing {
         width == 32
     }
 
+    fn resamples_by_axis(&self) -> bool {
+        true
+    }
+
     fn spreads_taps(&self) -> bool {
         true
     }

@@ -72,6 +72,11 @@ pub trait Backend: Send + Sync {
         false
     }
 
+    /// Whether gathering is dearer than a further pass over an enlarged image.
+    fn resamples_by_axis(&self) -> bool {
+        false
+    }
+
     /// Whether a long reduction to one value should arrive as two, since one thread or block makes each result.
     fn reduces_in_stages(&self) -> bool {
         false

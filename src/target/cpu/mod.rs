@@ -9,11 +9,11 @@ mod attention;
 mod bands;
 mod binder;
 mod crossed;
-mod depthwise;
 mod doubles;
 mod finish;
 mod gemm;
 mod memory;
+mod narrow;
 mod nest;
 mod planar;
 mod pool;
@@ -102,6 +102,10 @@ impl Backend for Cpu {
 
     fn has_packed_dot(&self, dtype: DType, [_, blocks, bytes]: [usize; 3]) -> bool {
         dtype.arithmetic() == DType::F32 && blocks > 0 && primitive::takes_blocks_of(bytes)
+    }
+
+    fn resamples_by_axis(&self) -> bool {
+        true
     }
 
     fn spreads_taps(&self) -> bool {

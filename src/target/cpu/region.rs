@@ -145,7 +145,7 @@ fn choose_tiling(region: &Region, nest: &Nest, binder: &Binder) -> Result<Tiling
                 _ if jumps(lane_loop).any(|it| it.stride != 1 || changes(it, row_loop)) => lanes,
                 // Such indices mostly lie close together, as in a resized row.
                 _ if jumps(lane_loop).next().is_some() => 4.0 + lanes / 4.0,
-                1 if !lookups.is_empty() => 4.0 + lanes / 8.0,
+                1 if jumps(row_loop).next().is_some() => 4.0 + lanes / 8.0,
                 0 => 4.0,
                 1 if row_stride as usize <= size.lanes => 0.0,
                 1 => 2.0,

@@ -8,10 +8,10 @@ use super::attention::Attention;
 use super::bands::Bands;
 use super::binder::Binder;
 use super::crossed::Crossed;
-use super::depthwise::Depthwise;
 use super::doubles::Doubles;
 use super::gemm::{Gemm, Problem, Window};
 use super::memory::{Frame, Workspace};
+use super::narrow::Narrow;
 use super::planar::Planar;
 use super::primitive::Primitive;
 use super::region::Tiles;
@@ -31,7 +31,7 @@ pub enum Kernel {
     #[cfg(target_arch = "x86_64")]
     Amx(Box<Amx>),
     Crossed(Box<Crossed>),
-    Depthwise(Box<Depthwise>),
+    Narrow(Box<Narrow>),
     Planar(Box<Planar>),
     Winograd(Box<Winograd>),
     Bands(Bands),
@@ -73,8 +73,8 @@ impl Kernel {
                 Self::Crossed(Crossed::new(&problem, weights, binder)?.into())
             }
             (Some(problem), Some(Weights::Panels(packed))) => {
-                match Depthwise::new(&problem, &packed, binder)? {
-                    Some(depthwise) => Self::Depthwise(depthwise.into()),
+                match Narrow::new(&problem, &packed, binder)? {
+                    Some(narrow) => Self::Narrow(narrow.into()),
                     None => Self::product(Gemm::new(&problem, Some(packed), binder)?, binder),
                 }
             }
@@ -138,7 +138,7 @@ impl Kernel {
                 #[cfg(target_arch = "x86_64")]
                 Self::Amx(amx) => amx.run(frame, workspace),
                 Self::Crossed(crossed) => crossed.run(frame, workspace),
-                Self::Depthwise(depthwise) => depthwise.run(frame, workspace),
+                Self::Narrow(narrow) => narrow.run(frame, workspace),
                 Self::Planar(planar) => planar.run(frame, workspace),
                 Self::Winograd(winograd) if frame.is_plain => winograd.direct.run(frame, workspace),
                 Self::Winograd(winograd) => winograd.run(frame, workspace),
@@ -164,7 +164,7 @@ impl Kernel {
                 #[cfg(target_arch = "x86_64")]
                 Self::Amx(amx) => amx.run_rows(frame, workspace, rows),
                 Self::Crossed(crossed) => crossed.run_rows(frame, workspace, rows),
-                Self::Depthwise(depthwise) => depthwise.run_rows(frame, workspace, rows),
+                Self::Narrow(narrow) => narrow.run_rows(frame, workspace, rows),
                 _ => unreachable!("a layer has packed weights, or needs none"),
             }
         }

@@ -150,6 +150,14 @@ impl Left {
         self.nest.extent(role)
     }
 
+    /// Whether a window spans much of the image, as dilated ones do, so that many taps lie outside it.
+    pub fn has_wide_padding(&self) -> bool {
+        let is_wide = |RunGuard { guard, reach: (first, last), .. }: &RunGuard| {
+            last - first > 2 && 4 * (last - first) > guard.bound
+        };
+        self.guards.iter().any(is_wide)
+    }
+
     /// If the rows stream from memory: the offset from a row's start of what rows some way on will
     /// be the first to read, and the words between rows.
     pub fn stream(&self) -> Option<(isize, isize)> {

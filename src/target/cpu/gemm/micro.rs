@@ -152,6 +152,8 @@ pub struct Product<'a> {
     pub is_alone: bool,
     /// For each run, a bit for each row that reads padding there. Empty if none does.
     pub padding: &'a [u8],
+    /// Whether a run in which all rows read padding may be left out.
+    pub skips_padding: bool,
     /// One row for each word of the runs, readable up to a whole register.
     pub panel: Matrix,
     pub upcoming: Upcoming,
@@ -227,6 +229,7 @@ pub unsafe fn multiply(
             is_scattered: false,
             is_alone: false,
             padding: &[],
+            skips_padding: false,
             panel,
             upcoming: Upcoming::after(panel, depth, strip, size.rows.div_ceil(STRIP)),
             size: Size { rows: STRIP.min(size.rows - first), ..size },
@@ -308,6 +311,13 @@ impl<S: Simd, const OPERATION: u8, const ROWS: usize, const VECTORS: usize>
         }
         for (position, run) in product.runs.iter().enumerate() {
             let (mut rows, padding) = (starts, product.padding.get(position).copied().unwrap_or(0));
+            if const { matches!(Self::OPERATION, Operation::Floats) }
+                && padding.trailing_ones() as usize >= ROWS
+                && product.skips_padding
+            {
+                self.panel = self.panel.wrapping_offset(run.length as isize * product.panel.stride);
+                continue;
+            }
             for (row, start) in rows.iter_mut().enumerate() {
                 *start = select_unpredictable(
                     padding >> row & 1 == 0,

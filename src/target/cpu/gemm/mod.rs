@@ -59,6 +59,8 @@ pub struct Gemm {
     /// As [`Left::stream`], if the left operand is too large to be in cache and the weights are not.
     stream: Option<(isize, isize)>,
     chunk_rows: usize,
+    /// Whether much of the work meets padding, and no weight would make a NaN of that.
+    skips_padding: bool,
 }
 
 /// How the results are cut into tasks.
@@ -133,7 +135,25 @@ impl Gemm {
             |stride: isize| !is_passed && split.rows.saturating_mul(stride as usize) > CACHED;
         let stream =
             left.stream().filter(|&(_, stride)| is_long(stride) && panels.words() <= CACHED);
-        Ok(Self { stream, chunk_rows, operation, left, right, panels, slabs, epilogue, split })
+        let are_finite = |weights: &Pages| {
+            let weights: &[f32] = bytemuck::cast_slice(weights.bytes());
+            weights.iter().fold(true, |all, weight| all & weight.is_finite())
+        };
+        let skips_padding = operation == Operation::Floats
+            && left.has_wide_padding()
+            && matches!(&right, Right::Weights(weights) if are_finite(weights));
+        Ok(Self {
+            stream,
+            chunk_rows,
+            skips_padding,
+            operation,
+            left,
+            right,
+            panels,
+            slabs,
+            epilogue,
+            split,
+        })
     }
 
     pub fn reads_in_place(&self) -> bool {
@@ -285,6 +305,7 @@ impl Gemm {
                         is_scattered: runs.len() == slab.depth.len(),
                         is_alone: self.split.rows <= 2,
                         padding,
+                        skips_padding: self.skips_padding,
                         panel,
                         upcoming: Upcoming::after(
                             panel,

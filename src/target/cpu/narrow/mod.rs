@@ -1,26 +1,24 @@
-//! Depthwise convolution whose window slides along lines, so that neighbouring outputs share their
-//! inputs in registers. Other windows run on the product's kernel.
+//! Convolution that is depthwise, or has at most a register of outputs to a group. The window slides
+//! along lines, so that neighbouring outputs share their inputs in registers.
+
+mod groups;
+mod span;
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use fearless_simd::prelude::*;
+use groups::Groups;
+use span::{Kernel, OUTPUTS, Span};
 
 use super::binder::Binder;
-use super::finish::{Finish, Matrix};
+use super::finish::Matrix;
 use super::gemm::epilogue::{Corner, Epilogue};
-use super::gemm::{Operation, Panels, Problem};
+use super::gemm::{Panels, Problem};
 use super::memory::{Frame, Pages, Workspace};
 use super::nest::{Guard, Index, Nest, affines_of};
-use super::simd::{self, Isa, dispatch};
 use super::tile::{BLOCK, Size};
 use crate::Result;
-use crate::ir::Dim;
 use crate::plan::{BufferId, Role};
-
-/// The neighbouring outputs that are computed together, and the most inputs that they read on a line.
-const OUTPUTS: usize = 8;
-const INPUTS: usize = 2 * (OUTPUTS - 1) + 7;
 
 /// The sums that go through the epilogue together.
 const CHUNK: usize = 2048;
@@ -28,9 +26,7 @@ const CHUNK: usize = 2048;
 /// The least number of multiply-adds worth a task: a few microseconds.
 const TASK: usize = 1 << 17;
 
-type Kernel = unsafe fn(Isa, &Span);
-
-pub struct Depthwise {
+pub struct Narrow {
     kernel: Kernel,
     buffer: BufferId,
     nest: Nest,
@@ -43,6 +39,7 @@ pub struct Depthwise {
     lines: Vec<isize>,
     /// The guards on whole lines, each with what the window's lines add to its index.
     guards: Vec<(Guard, Vec<isize>)>,
+    groups: Groups,
     weights: Arc<Pages>,
     panels: Panels,
     epilogue: Epilogue,
@@ -50,29 +47,27 @@ pub struct Depthwise {
     task_rows: usize,
 }
 
-impl Depthwise {
-    /// Gives nothing unless the window is 3, 5 or 7 wide, without dilation, and moves by 1 or 2.
+impl Narrow {
+    /// Gives nothing unless the window has a width that there is a kernel for, has no dilation, and
+    /// moves by 1 or 2.
     pub fn new(problem: &Problem, weights: &Arc<Pages>, binder: &Binder) -> Result<Option<Self>> {
         let (left, sizes) = (problem.left, binder.sizes);
-        if problem.operation != Operation::Depthwise {
-            return Ok(None);
+        let Some(groups) = Groups::of(problem, binder)? else { return Ok(None) };
+        let mut loops = problem.loops.clone();
+        if let Some(member) = groups.member_loop {
+            loops[member].extent = 1.into();
         }
-        let nest = Nest::new(&problem.loops, &affines_of(left).collect::<Vec<_>>(), sizes)?;
+        let nest =
+            Nest::new(&loops, &affines_of(left).collect::<Vec<_>>(), sizes)?.without(Role::Batch);
         let nest = nest.without(Role::Column).with_at_least(1, Role::Row);
         let nest = nest.with_at_least(1, Role::Reduced);
         let (along, tap) = (nest.loops_of(Role::Row).end - 1, nest.loops.len() - 1);
         let index = nest.index(&left.access.at, sizes)?;
         let step = index.strides[tap];
         let stride = if index.strides[along] == step { 1 } else { 2 };
-        let kernel: Kernel = match (nest.loops[tap].extent, stride) {
-            _ if index.strides[along] != stride * step => return Ok(None),
-            (3, 1) => kernel::<3, 1>,
-            (3, _) => kernel::<3, 2>,
-            (5, 1) => kernel::<5, 1>,
-            (5, _) => kernel::<5, 2>,
-            (7, 1) => kernel::<7, 1>,
-            (7, _) => kernel::<7, 2>,
-            _ => return Ok(None),
+        let kernel = span::kernel_for(groups.reads, nest.loops[tap].extent, stride as usize);
+        let Some(kernel) = kernel.filter(|_| index.strides[along] == stride * step) else {
+            return Ok(None);
         };
         let (mut inputs, mut guards) = (0..isize::MAX, Vec::new());
         for guard in nest.guards(left, sizes)? {
@@ -91,14 +86,16 @@ impl Depthwise {
             return Ok(None);
         }
 
-        let channels = problem.loops.iter().filter(|each| each.role == Role::Column);
-        let channels = Dim::product(channels.map(|each| &each.extent)).evaluate_extent(sizes)?;
-        let panels =
-            Panels::new(binder.isa, problem.operation, nest.extent(Role::Reduced), channels);
+        let (depth, channels) = (nest.extent(Role::Reduced) * groups.members, groups.channels());
+        let (weights, panels) = groups.panels(weights, depth, binder.isa)?;
+        let region = groups::as_columns(problem.region);
+        let problem = Problem::of(&region, binder.isa).expect("only its loops have moved");
         let lanes = channels.next_multiple_of(BLOCK).min(CHUNK / OUTPUTS);
         let chunk = Size { rows: CHUNK / lanes / OUTPUTS * OUTPUTS, lanes };
         let length = nest.loops[along].extent;
-        let wanted = TASK.div_ceil(panels.words()).max(nest.extent(Role::Row) / binder.threads / 8);
+        let wanted = TASK
+            .div_ceil(depth * channels.next_multiple_of(BLOCK))
+            .max(nest.extent(Role::Row) / binder.threads / 8);
         Ok(Some(Self {
             kernel,
             buffer: left.access.buffer,
@@ -107,9 +104,10 @@ impl Depthwise {
             inputs,
             lines,
             guards,
-            weights: weights.clone(),
+            groups,
+            weights,
             panels,
-            epilogue: Epilogue::new(problem, chunk, binder)?,
+            epilogue: Epilogue::new(&problem, chunk, binder)?,
             chunk,
             task_rows: wanted.next_multiple_of(if length <= 4 * wanted { length } else { OUTPUTS }),
             nest,
@@ -136,7 +134,7 @@ impl Depthwise {
         mut rows: Range<usize>,
     ) {
         let Workspace { registers, counters, sums, .. } = workspace;
-        let (loops, channels) = (self.nest.loops_of(Role::Row), self.panels.columns);
+        let (loops, channels) = (self.nest.loops_of(Role::Row), self.groups.channels());
         let sums = sums.reserve(Epilogue::room(self.chunk.rows, self.chunk.lanes));
         let sums = Matrix { start: sums, stride: self.chunk.lanes as isize };
         let most = match self.epilogue.is_direct() {
@@ -169,104 +167,5 @@ impl Depthwise {
             }
             rows.start += count;
         }
-    }
-}
-
-/// Some channels of neighbouring outputs on one line.
-struct Span<'a> {
-    of: &'a Depthwise,
-    /// Where the window of the line's first output starts.
-    start: *const f32,
-    /// A bit for each line of the window that lies in the padding.
-    padded_lines: u64,
-    /// The first output on the line, and the first channel.
-    first: usize,
-    column: usize,
-    size: Size,
-    finish: Finish,
-}
-
-unsafe fn kernel<const TAPS: usize, const STRIDE: usize>(isa: Isa, span: &Span) {
-    // SAFETY: the caller's promise.
-    dispatch!(isa, simd => unsafe { span.slide::<_, TAPS, STRIDE>(simd) })
-}
-
-impl Span<'_> {
-    #[inline(always)]
-    unsafe fn slide<S: Simd, const TAPS: usize, const STRIDE: usize>(&self, simd: S) {
-        let (Depthwise { step, inputs, panels, weights, .. }, lanes) = (self.of, S::f32s::LEN);
-        for output in (0..self.size.rows).step_by(OUTPUTS) {
-            let rows = OUTPUTS.min(self.size.rows - output);
-            let (first, reach) =
-                (((self.first + output) * STRIDE) as isize, (rows - 1) * STRIDE + TAPS);
-            let before = |input: isize| (1_u32 << (input - first).clamp(0, reach as isize)) - 1;
-            let present = before(inputs.end) & !before(inputs.start);
-            let is_inside = self.padded_lines == 0
-                && present.count_ones() as usize == (OUTPUTS - 1) * STRIDE + TAPS;
-            for column in (0..self.size.lanes).step_by(lanes) {
-                let channel = self.column + column;
-                let from = self.start.wrapping_offset(first * step).wrapping_add(channel);
-                let panel = channel >> panels.width.trailing_zeros();
-                let weights = panels.panel(weights.as_ptr::<f32>().cast_mut(), 0, panel);
-                let weights = weights.from(0, channel - panel * panels.width);
-                let finish = self.finish.from(output, column);
-                // SAFETY: the caller's promise. The usual cases are compiled apart, to need fewer tests.
-                unsafe {
-                    let size = Size { rows, lanes: self.size.lanes - column };
-                    let sums = match size.lanes >= lanes {
-                        true if is_inside => {
-                            self.sum::<S, TAPS, STRIDE>(simd, from, None, weights, lanes)
-                        }
-                        true => {
-                            self.sum::<S, TAPS, STRIDE>(simd, from, Some(present), weights, lanes)
-                        }
-                        false => self.sum::<S, TAPS, STRIDE>(
-                            simd,
-                            from,
-                            Some(present),
-                            weights,
-                            size.lanes,
-                        ),
-                    };
-                    finish.apply(simd, sums, size);
-                }
-            }
-        }
-    }
-
-    /// `present` has a bit for each input along a line that exists and is needed, unless all are.
-    #[inline(always)]
-    unsafe fn sum<S: Simd, const TAPS: usize, const STRIDE: usize>(
-        &self,
-        simd: S,
-        from: *const f32,
-        present: Option<u32>,
-        weights: Matrix,
-        channels: usize,
-    ) -> [[S::f32s; 1]; OUTPUTS] {
-        let zero = S::f32s::splat(simd, 0.0);
-        let mut sums = [[zero]; OUTPUTS];
-        for (line, &offset) in self.of.lines.iter().enumerate() {
-            let is_padding = self.padded_lines >> line & 1 != 0;
-            let present = present.map_or(u32::MAX, |bits| if is_padding { 0 } else { bits });
-            let (mut inputs, mut from) = ([zero; INPUTS], from.wrapping_offset(offset));
-            for (position, input) in inputs[..(OUTPUTS - 1) * STRIDE + TAPS].iter_mut().enumerate()
-            {
-                if present >> position & 1 != 0 {
-                    // SAFETY: the input exists.
-                    *input = unsafe { simd::load(simd, from, channels) };
-                }
-                from = from.wrapping_offset(self.of.step);
-            }
-            for tap in 0..TAPS {
-                // SAFETY: panels are padded to whole registers.
-                let weight =
-                    unsafe { simd::load(simd, weights.at(line * TAPS + tap, 0), S::f32s::LEN) };
-                for (output, [sum]) in sums.iter_mut().enumerate() {
-                    *sum = inputs[output * STRIDE + tap].mul_add(weight, *sum);
-                }
-            }
-        }
-        sums
     }
 }

@@ -203,6 +203,52 @@ fn depthwise_windows_of_each_width_and_stride() {
 }
 
 #[test]
+fn narrow_groups_share_a_register_or_fill_one() {
+    let shapes = [
+        (1, 3, 16),
+        (1, 9, 5),
+        (1, 1, 8),
+        (11, 2, 2),
+        (19, 4, 4),
+        (3, 8, 8),
+        (5, 16, 16),
+        (3, 5, 16),
+        (3, 2, 4),
+    ];
+    for (groups, members, outputs) in shapes {
+        for (stride, padding) in [(1, 1), (1, 0), (2, 2)] {
+            let nan_in_one_group = |inputs: &mut [Tensor]| inputs[0].bytes_mut()[..4].fill(0xff);
+            check_with(CLOSE, &[3, 21], nan_in_one_group, |b, n| {
+                let image = input(b, F32, [2.into(), (groups * members).into(), 4.into(), n]);
+                let weights = weight(b, F32, &[groups * outputs, members, 2, 3]);
+                let op = Op::Convolution { sliding: sliding(2, stride, 1, padding), groups };
+                let bias = weight(b, F32, &[groups * outputs, 1, 1]);
+                let sums = b.add(b.instruction(op, &[image, weights]), bias)?;
+                b.move_axis(if stride == 1 { b.max(sums, -1.0) } else { b.tanh(sums) }, 1, 3)
+            });
+        }
+    }
+}
+
+#[test]
+fn taps_in_the_padding_are_skipped_unless_a_weight_makes_nan_of_them() {
+    for first in [0.5, f32::INFINITY] {
+        check(EXACT, &[1, 9, 40], |b, n| {
+            let weights =
+                Tensor::from_fn(
+                    &[20, 8, 3, 3],
+                    |at| if at == 0 { first } else { (at % 5) as f32 },
+                )?;
+            let op = Op::Convolution { sliding: sliding(2, 1, 12, 12), groups: 1 };
+            b.instruction(
+                op,
+                &[input(b, F32, [1.into(), 8.into(), 14.into(), n]), b.literal(weights)?],
+            )
+        });
+    }
+}
+
+#[test]
 fn pooling_in_either_layout() {
     for kind in [ReduceKind::Max, ReduceKind::Sum] {
         for order in [[0, 1, 2, 3], [0, 3, 1, 2]] {

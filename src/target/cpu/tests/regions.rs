@@ -155,6 +155,22 @@ fn rows_share_lookups_that_lie_close_together_or_far_apart() {
 }
 
 #[test]
+fn lookups_by_row_by_lane_and_by_both_fill_only_their_part_of_a_result() {
+    let shapes =
+        [([150, 1], [1, 141]), ([1, 37], [9, 1]), ([9, 37], [9, 37]), ([150, 1], [150, 1])];
+    for (dtype, index_type) in [(F32, I32), (F32, I64), (F16, I32), (F64, I64)] {
+        for (lines, places) in shapes {
+            check(EXACT, &[1, 3], |b, n| {
+                let indices = |shape| b.cast(b.div(input(b, I32, shape), 8), index_type);
+                let image = input(b, dtype, [n, 16.into(), 17.into()]);
+                let picked = b.gather(image, 1, &[indices(lines)?, indices(places)?])?;
+                b.concat(&[picked, input(b, dtype, b.shape(picked))], 2)
+            });
+        }
+    }
+}
+
+#[test]
 fn activations_and_their_near_misses() {
     type Formula = fn(&Builder, Value, Value) -> Result<Value>;
     let formulas: [Formula; 8] = [

@@ -5,7 +5,7 @@ use std::ops::Range;
 use fearless_simd::prelude::*;
 
 use super::lookup::Lookup;
-use super::{BLOCK, Chain, Size, Tile, View};
+use super::{BLOCK, Chain, Size, Tile, ValueId, View};
 use crate::plan::BufferId;
 use crate::target::cpu::finish::Matrix;
 use crate::target::cpu::nest::{Guard, Index};
@@ -46,17 +46,10 @@ pub struct Gather {
 
 impl Place {
     #[inline]
-    fn view(&self, tile: &Tile, first: isize, row_stride: isize) -> View {
+    pub(super) fn view(&self, tile: &Tile, first: isize, row_stride: isize) -> View {
         let bytes = self.element_bytes as isize;
         let start = tile.frame.element(self.buffer, first.wrapping_mul(bytes));
         View { start, row: row_stride * bytes, block: BLOCK * self.element_bytes }
-    }
-
-    /// The tile where it lies in the buffer, if its rows are contiguous.
-    #[inline]
-    pub(super) fn contiguous(&self, tile: &Tile) -> Option<View> {
-        let (first, row_stride, lane_stride) = tile.locate(&self.index);
-        (lane_stride == 1).then(|| self.view(tile, first, row_stride))
     }
 
     /// # Safety
@@ -107,24 +100,52 @@ impl Place {
 }
 
 impl Gather {
-    /// Gives the elements where they lie if that is possible, and otherwise copies them to `own`,
-    /// where it writes no lane past `size`.
+    /// Points the value's view at the elements where they lie if that is possible, and otherwise copies
+    /// them to it, and writes no lane past `size`.
     ///
     /// # Safety
-    /// Wherever the guards and lookups allow a read, it is within the buffer. `own` has room for `size`.
+    /// Wherever the guards and lookups allow a read, it is within the buffer. The view has room for `size`.
     #[inline]
-    pub(super) unsafe fn load(&self, tile: &Tile, size: Size, views: &[View], own: View) -> View {
+    pub(super) unsafe fn load(&self, tile: &Tile, size: Size, views: &mut [View], value: ValueId) {
         let (first, row_stride, lane_stride) = tile.locate(&self.place.index);
-        if lane_stride == 1 && self.lookups.is_empty() && self.is_unguarded(tile, size) {
+        let is_one_jump = |lookup: &Lookup| {
+            let indices = &views[lookup.indices];
+            indices.block == 0 && (indices.row == 0 || size.rows == 1)
+        };
+        if self.lookups.iter().all(is_one_jump)
+            && self.is_unguarded(tile, size)
+            // SAFETY: the caller's promise.
+            && let Some(moved) = unsafe { self.look_up(tile, views, 0, 0) }
+        {
+            let (first, buffer) = (first + moved, self.place.buffer);
             // A last, partial block reads on into the buffer, but never past its end.
             let last_row = first + (row_stride * (size.rows as isize - 1)).max(0);
-            if last_row as usize + size.lanes.next_multiple_of(BLOCK) <= self.buffer_elements {
-                return self.place.view(tile, first, row_stride);
+            let end = last_row as usize + size.lanes.next_multiple_of(BLOCK);
+            if lane_stride == 1 && end <= self.buffer_elements {
+                views[value] = self.place.view(tile, first, row_stride);
+                return;
+            }
+            let own = &views[value];
+            if self.place.element_bytes == 4 && row_stride == 1 && own.block != 0 && size.rows > 2 {
+                let from = Matrix { start: tile.frame.element(buffer, first), stride: lane_stride };
+                let turned = Size { rows: size.lanes, lanes: size.rows };
+                // SAFETY: the caller's promise.
+                unsafe {
+                    transpose(
+                        tile.frame.isa,
+                        turned,
+                        |lane| from.at(lane, 0),
+                        size.lanes,
+                        |row| own.at(row, 0),
+                    )
+                };
+                return;
             }
         }
         // SAFETY: the caller's promise.
-        unsafe { by_size!(self.place.element_bytes, self.copy_as(tile, size, views, own)) };
-        own
+        unsafe {
+            by_size!(self.place.element_bytes, self.copy_as(tile, size, views, &views[value]))
+        };
     }
 
     /// Whether every guard holds at all four corners, and so throughout.
@@ -138,29 +159,17 @@ impl Gather {
         })
     }
 
-    unsafe fn copy_as<T: bytemuck::Pod>(&self, tile: &Tile, size: Size, views: &[View], own: View) {
+    unsafe fn copy_as<T: bytemuck::Pod>(
+        &self,
+        tile: &Tile,
+        size: Size,
+        views: &[View],
+        own: &View,
+    ) {
         let (first, row_stride, lane_stride) = tile.locate(&self.place.index);
         let fill: T = bytemuck::pod_read_unaligned(self.fill.bytes());
         let looks_up_lanes = self.lookups.iter().any(|lookup| views[lookup.indices].block != 0);
         let guards = if self.is_unguarded(tile, size) { &[] } else { &self.guards[..] };
-        if size_of::<T>() == 4
-            && row_stride == 1
-            && own.block != 0
-            && size.rows > 2
-            && guards.is_empty()
-            && self.lookups.is_empty()
-        {
-            let from = |lane: usize| {
-                tile.frame
-                    .element::<f32>(self.place.buffer, first + lane as isize * lane_stride)
-                    .cast_const()
-            };
-            let turned = Size { rows: size.lanes, lanes: size.rows };
-            // SAFETY: the caller's promise.
-            return unsafe {
-                transpose(tile.frame.isa, turned, from, size.lanes, |row| own.at(row, 0))
-            };
-        }
         let is_dense =
             size_of::<T>() == 4 && matches!(lane_stride, 1 | 2) && self.lookups.is_empty();
         // SAFETY: the caller's promise.
@@ -263,7 +272,7 @@ unsafe fn copy_words<S: Simd>(
     every_other: bool,
     spans: &Spans,
     fill: f32,
-    to: View,
+    to: &View,
 ) {
     let (lanes, fill) = (S::f32s::LEN, S::f32s::splat(simd, fill));
     for row in 0..spans.size.rows {

@@ -120,8 +120,12 @@ unsafe fn sweep<S: Simd>(
     let lanes = S::f32s::LEN;
     for first in (0..size.rows).step_by(ROWS) {
         // The last row stands in for any that a group lacks.
-        let rows: [_; ROWS] = std::array::from_fn(|at| (first + at).min(size.rows - 1));
-        let [from, to] = [x, out].map(|view| rows.map(|row| view.at::<f32>(row, 0)));
+        let (mut from, mut to) =
+            ([std::ptr::null_mut::<f32>(); ROWS], [std::ptr::null_mut::<f32>(); ROWS]);
+        for at in 0..ROWS {
+            let row = (first + at).min(size.rows - 1);
+            (from[at], to[at]) = (x.at(row, 0), out.at(row, 0));
+        }
         for lane in (0..size.lanes).step_by(lanes) {
             let mut values = [S::f32s::splat(simd, 0.0); ROWS];
             // SAFETY: the caller's promise.

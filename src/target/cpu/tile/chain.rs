@@ -119,6 +119,10 @@ impl Chain {
     /// # Safety
     /// The operands' views cover `size` in whole blocks, and `out` covers it.
     pub(super) unsafe fn apply(&self, isa: Isa, views: &[View], out: &View, size: Size) {
+        // SAFETY: the caller's promise.
+        if size.lanes >= GROUP / 2 * BLOCK && unsafe { self.apply_alone(isa, views, out, size) } {
+            return;
+        }
         let (whole, blocks) = (size.lanes / BLOCK, size.lanes.div_ceil(BLOCK));
         // Memory is best walked along the lanes, unless many registers would then idle.
         let runs_down =
@@ -140,6 +144,27 @@ impl Chain {
                 };
             }
         })
+    }
+
+    /// One cheap link needs no choosing, and is a plain loop. Says whether the chain is that.
+    #[inline]
+    unsafe fn apply_alone(&self, isa: Isa, views: &[View], out: &View, size: Size) -> bool {
+        let (&[(link, [a, ..])], false) = (&self.links[..], self.narrows) else { return false };
+        let all = [&views[self.first], &views[a], out];
+        macro_rules! sweep {
+            (|$x:ident, $a:ident| $formula:expr) => {
+                // SAFETY: the caller's promise.
+                dispatch!(isa, simd => unsafe { sweep(simd, all, size, #[inline(always)] |$x, $a| $formula) })
+            };
+        }
+        match link {
+            Link::Add => sweep!(|x, a| x + a),
+            Link::Sub => sweep!(|x, a| x - a),
+            Link::Mul => sweep!(|x, a| x * a),
+            Link::Square => sweep!(|x, _a| x * x),
+            _ => return false,
+        }
+        true
     }
 
     #[inline(always)]
@@ -254,6 +279,28 @@ impl Chain {
                     write!(store, line.count, count);
                 }
             }
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn sweep<S: Simd>(
+    simd: S,
+    [x, a, out]: [&View; 3],
+    size: Size,
+    formula: impl Fn(S::f32s, S::f32s) -> S::f32s,
+) {
+    let width = S::f32s::LEN;
+    let steps = [x, a].map(|view| if view.block == 0 { 0 } else { width });
+    for row in 0..size.rows {
+        let (mut x, mut a, to) = (x.at::<f32>(row, 0), a.at::<f32>(row, 0), out.at::<f32>(row, 0));
+        for lane in (0..size.lanes).step_by(width) {
+            // SAFETY: the caller's promise.
+            unsafe {
+                let value = formula(simd::load(simd, x, width), simd::load(simd, a, width));
+                simd::store(simd, to.add(lane), size.lanes - lane, value);
+            }
+            (x, a) = (x.wrapping_add(steps[0]), a.wrapping_add(steps[1]));
         }
     }
 }

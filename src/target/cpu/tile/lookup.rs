@@ -180,7 +180,7 @@ impl Gather {
         tile: &Tile,
         size: Size,
         views: &[View],
-        own: View,
+        own: &View,
     ) -> bool {
         let is_small = self.buffer_elements <= i32::MAX as usize
             && self.lookups.iter().all(|lookup| lookup.bound <= i32::MAX as isize);
@@ -196,7 +196,7 @@ impl Gather {
         tile: &Tile,
         size: Size,
         views: &[View],
-        own: View,
+        own: &View,
     ) -> bool {
         let (corner, row_stride, lane_stride) = tile.locate(&self.place.index);
         let is_by_row = |lookup: &&Lookup| size.rows > 1 && views[lookup.indices].row != 0;
@@ -220,7 +220,7 @@ impl Gather {
                     buffer: tile.frame.element(self.place.buffer, 0),
                     buffer_elements: self.buffer_elements,
                     bases,
-                    to: View { start: own.at(top, 0), ..own },
+                    to: View { start: own.at(top, 0), ..*own },
                 };
                 if own.block == 0 {
                     rows.each()

@@ -195,7 +195,7 @@ impl Program {
                 let tile = Tile { frame, tiling: &self.tiling, counters, size, is_first };
                 for &value in &pass.live {
                     // SAFETY: operands come first, and `emit` gave each value room for a whole tile.
-                    unsafe { self.execute(value, &tile, memory, &mut registers.views, product) };
+                    unsafe { self.execute(value, &tile, memory, &mut registers.views, &product) };
                 }
                 is_first = false;
                 let step = |position| self.tiling.step(position);
@@ -214,33 +214,31 @@ impl Program {
         tile: &Tile,
         memory: *mut u8,
         views: &mut [View],
-        product: View,
+        product: &View,
     ) {
         let Instruction { action, varies, destination, is_only_stored, offset, row, block, .. } =
             &self.instructions[value];
-        let (own, size) = (
-            View { start: memory.wrapping_add(*offset), row: *row, block: *block },
-            varies.within(tile.size),
-        );
+        let size = varies.within(tile.size);
+        // Views change in place and go by reference: copying one that was just written waits for all earlier stores.
+        let own = &mut views[value];
+        (own.start, own.row, own.block) = (memory.wrapping_add(*offset), *row, *block);
+        if let Some(place) = destination
+            && (tile.size.lanes.is_multiple_of(BLOCK)
+                || (*is_only_stored && !matches!(action, Action::Map(..))))
+            && let (first, row_stride, 1) = tile.locate(&place.index)
+        {
+            *own = place.view(tile, first, row_stride);
+        }
         // SAFETY: the caller's promises, passed on.
         unsafe {
-            views[value] = match action {
+            match action {
                 Action::Constant(at) => {
-                    View { start: self.constants.as_ptr().add(*at).cast_mut(), ..View::NONE }
+                    *own = View { start: self.constants.as_ptr().add(*at).cast_mut(), ..View::NONE }
                 }
-                Action::Product => product,
-                _ => {
-                    let fits = tile.size.lanes.is_multiple_of(BLOCK)
-                        || (*is_only_stored && !matches!(action, Action::Map(..)));
-                    let place = destination.as_ref().filter(|_| fits);
-                    let room = place.and_then(|place| place.contiguous(tile)).unwrap_or(own);
-                    match action {
-                        Action::Load(gather) => gather.load(tile, size, views, room),
-                        _ => room,
-                    }
-                }
-            };
-            // Views go by reference: copying one that was just written waits for all earlier stores.
+                Action::Product => *own = *product,
+                Action::Load(gather) => gather.load(tile, size, views, value),
+                _ => {}
+            }
             let out = &views[value];
             match action {
                 Action::Index(index) => access::count(index, tile, size, out),
