@@ -116,12 +116,20 @@ fn summary(tensor: &Tensor) -> String {
     if tensor.len() <= SHOWN {
         return start.trim_end().into();
     }
-    let finite = || tensor.scalars().filter(|value| value.to_f64().is_finite());
-    let order = |a: &Scalar, b: &Scalar| a.to_f64().total_cmp(&b.to_f64());
-    let count = finite().count();
+    let (mut least, mut greatest) = ((f64::INFINITY, 0), (f64::NEG_INFINITY, 0));
+    // Shares of the mean cannot overflow, as a sum could.
+    let (mut count, mut shares, share) = (0, 0.0, 1.0 / tensor.len() as f64);
+    for (value, position) in
+        tensor.scalars().map(Scalar::to_f64).zip(0..).filter(|it| it.0.is_finite())
+    {
+        least = if value < least.0 { (value, position) } else { least };
+        greatest = if value > greatest.0 { (value, position) } else { greatest };
+        (count, shares) = (count + 1, shares + value * share);
+    }
     let mut notes = Vec::new();
-    if let (Some(min), Some(max)) = (finite().min_by(order), finite().max_by(order)) {
-        let mean = finite().map(|value| value.to_f64() / count as f64).sum::<f64>();
+    if count > 0 {
+        let (min, max) = (tensor.get(least.1), tensor.get(greatest.1));
+        let mean = shares / (count as f64 * share);
         notes.push(format!("min {min}, max {max}, mean {}", significant(mean)));
     }
     if count < tensor.len() {

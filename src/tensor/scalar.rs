@@ -18,9 +18,11 @@ impl Scalar {
     }
 
     /// Reads one element from the start of `source`.
+    #[inline]
     pub fn from_bytes(dtype: DType, source: &[u8]) -> Self {
         let mut bytes = [0; 8];
-        bytes[..dtype.size()].copy_from_slice(&source[..dtype.size()]);
+        // A copy of a known length is no call.
+        with_element!(dtype, T => bytes[..size_of::<T>()].copy_from_slice(&source[..size_of::<T>()]));
         Self { dtype, bytes }
     }
 
@@ -55,12 +57,18 @@ impl Scalar {
         u64::from_le_bytes(self.bytes)
     }
 
+    #[inline]
     pub fn to_f64(self) -> f64 {
-        with_element!(self.dtype, T => Element::to_f64(bytemuck::pod_read_unaligned::<T>(self.bytes())))
+        with_element!(self.dtype, T => Element::to_f64(self.read::<T>()))
     }
 
     pub fn to_i128(self) -> i128 {
-        with_element!(self.dtype, T => bytemuck::pod_read_unaligned::<T>(self.bytes()).to_i128())
+        with_element!(self.dtype, T => self.read::<T>().to_i128())
+    }
+
+    #[inline(always)]
+    fn read<T: Element>(self) -> T {
+        bytemuck::pod_read_unaligned(&self.bytes[..size_of::<T>()])
     }
 
     pub fn cast(self, to: DType) -> Self {

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use fearless_simd::prelude::*;
+
 use super::micro::{Operation, panel_width};
 use super::problem::Problem;
 use crate::ir::Sizes;
@@ -234,23 +236,29 @@ impl Packer {
                 };
                 let size = Size { rows: columns.len(), lanes: order.len() };
                 simd::transpose(self.isa, size, from, to.stride as usize, |at| to.at(order[at], 0));
-            } else if is_contiguous(columns) {
-                // Rows lie too far apart for the processor to foresee.
-                let later = self.rows.iter().skip(16).chain(&self.rows);
-                let rows = rows.zip(later).map(|(row, later)| {
-                    let start = source.cast::<f32>().wrapping_offset(later + columns[0]);
-                    Matrix { start, stride: 0 }.prefetch(Size { rows: 1, lanes: columns.len() });
-                    row
-                });
-                gather(
-                    source,
-                    self.dtype,
-                    rows,
-                    columns[0]..columns[0] + columns.len() as isize,
-                    to,
-                );
+            } else if self.dtype == DType::F32 && is_contiguous(columns) {
+                let first = source.cast::<f32>().wrapping_offset(columns[0]);
+                dispatch!(self.isa, simd => self.copy_rows(simd, first, columns.len(), to));
             } else {
                 gather(source, self.dtype, rows, columns.iter().copied(), to);
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn copy_rows<S: Simd>(&self, simd: S, first: *mut f32, columns: usize, to: Matrix) {
+        // Rows lie too far apart for the processor to foresee.
+        let later = self.rows.iter().skip(16).chain(&self.rows);
+        for (position, (&row, &later)) in self.rows.iter().zip(later).enumerate() {
+            Matrix { start: first.wrapping_offset(later), stride: 0 }
+                .prefetch(Size { rows: 1, lanes: columns });
+            for lane in (0..to.stride as usize).step_by(S::f32s::LEN) {
+                let from = first.wrapping_offset(row).wrapping_add(lane);
+                // SAFETY: the caller's promise.
+                unsafe {
+                    let words = simd::load(simd, from, columns.saturating_sub(lane));
+                    simd::store(simd, to.at(position, lane), to.stride as usize - lane, words);
+                }
             }
         }
     }
