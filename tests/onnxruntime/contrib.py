@@ -143,7 +143,7 @@ def quantized_layers() -> Iterator[Case]:
         "QEmbedLayerNormalization", ids, ids % 2, *tables, mask, *steps, *offsets, outputs=2
     )
 
-    for sides, per_gate in (1, ()), (2, (12,)):
+    for sides, per_gate in (1, ()), (2, ()), (1, (12,)), (2, (12,)):
         w, r = (Constant(whole(np.int8, -64, 64, sides, rows, 12)) for rows in (5, 3))
         scale, zero = (
             Constant(abs(normal(sides, *per_gate)) / 50),

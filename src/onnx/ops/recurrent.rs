@@ -37,7 +37,8 @@ fn plain_layer(b: &Builder, node: &Node, kind: Kind) -> Result<Vec<Value>> {
 /// The whole input, and the state at each step, are rounded to 8 bits over their own ranges.
 fn quantized_lstm(b: &Builder, node: &Node) -> Result<Vec<Value>> {
     let weights = |position: usize, scale: usize| {
-        let spread = |x| b.unsqueeze(x, 1);
+        // There is a parameter for each direction, or for each of its columns.
+        let spread = |x| if b.rank(x) == 1 { b.along(x, 0, 3) } else { b.unsqueeze(x, 1) };
         b.transpose(
             Quantization::at(b, node, scale)?
                 .arranged(b, &spread)?
