@@ -172,11 +172,9 @@ impl Gather {
         let guards = if self.is_unguarded(tile, size) { &[] } else { &self.guards[..] };
         let is_dense =
             size_of::<T>() == 4 && matches!(lane_stride, 1 | 2) && self.lookups.is_empty();
+        let is_whole = !is_dense && guards.is_empty();
         // SAFETY: the caller's promise.
-        if !is_dense
-            && guards.is_empty()
-            && unsafe { self.look_up_tile::<T>(tile, size, views, own) }
-        {
+        if is_whole && unsafe { self.look_up_tile::<T>(tile, size, views, own) } {
             return;
         }
         let spans = Spans::new(guards, tile, size);

@@ -184,9 +184,13 @@ impl Gather {
     ) -> bool {
         let is_small = self.buffer_elements <= i32::MAX as usize
             && self.lookups.iter().all(|lookup| lookup.bound <= i32::MAX as isize);
+        if !is_small {
+            return false;
+        }
         // SAFETY: the caller's promise.
-        is_small
-            && dispatch!(tile.frame.isa, simd => unsafe { self.look_up_rows::<_, T>(simd, tile, size, views, own) })
+        dispatch!(tile.frame.isa, simd => unsafe {
+            self.look_up_rows::<_, T>(simd, tile, size, views, own)
+        })
     }
 
     #[inline(always)]
