@@ -71,6 +71,8 @@ fn on_codes(rewrite: &Rewrite, node: NodeId, backend: &dyn Backend) -> Outcome<P
     require(x.varies_only_along(module, None), "the input has several scales")?;
     require(w.varies_only_along(module, Some(weight_axis)), "a scale varies within a sum")?;
     require(x.is_float8 == w.is_float8, "the codes are of two kinds")?;
+    let is_depthwise = matches!(op, Op::Convolution { groups: 2.., .. }) && shape[1] == 1;
+    require(!is_depthwise || x.scale.or(w.scale).is_some(), "it multiplies bare codes already")?;
 
     let sums = if x.is_float8 {
         require(backend.has_float8_products(), "the target has no fp8 products")?;

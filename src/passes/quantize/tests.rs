@@ -266,3 +266,12 @@ fn a_depthwise_convolution_of_codes_is_exact_in_floats_unless_it_is_long() {
     assert_eq!(types(3), [F32]);
     assert!(types(259).iter().all(|&dtype| dtype == I8));
 }
+
+#[test]
+fn a_depthwise_convolution_of_bare_codes_is_left_alone() {
+    let ops = optimized(|g| {
+        let weights = g.cast(g.weights(I8, &[4, 1, 1, 3]), F32)?;
+        padded_convolution(g, g.cast(g.input(I8, &[1, 2, 2, 9]), F32)?, weights, 2)
+    });
+    assert_eq!(ops, "convert convolution");
+}

@@ -82,10 +82,12 @@ pub fn min<S: Simd>(simd: S, a: S::f32s, b: S::f32s) -> S::f32s {
     b.is_nan().select(b, lower(simd, a, b))
 }
 
+/// Adding this to a small number rounds it, and leaves the whole number in the low bits.
+pub const SHIFT: f32 = (3 << 22) as f32;
+
 /// The nearest whole number to a small `x`, by addition, which every instruction set has.
 #[inline(always)]
 fn nearest<S: Simd>(x: S::f32s) -> S::f32s {
-    const SHIFT: f32 = (3 << 22) as f32;
     (x + SHIFT) - SHIFT
 }
 

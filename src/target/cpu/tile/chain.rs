@@ -57,6 +57,9 @@ pub enum Link {
     FromU8,
 }
 
+/// Links, each with its operands.
+pub type Links = [(Link, [ValueId; 3])];
+
 pub struct Chain {
     pub first: ValueId,
     pub links: Vec<(Link, [ValueId; 3])>,

@@ -109,7 +109,7 @@ impl Action {
             Self::Absorbed | Self::Constant(_) | Self::Product | Self::Index(_) => Vec::new(),
             Self::Load(gather) => gather.lookups.iter().map(|lookup| lookup.indices).collect(),
             Self::Map(_, operands) => operands.to_vec(),
-            Self::Chain(chain) => chain
+            Self::Chain(chain) | Self::Rounding(_, chain) => chain
                 .links
                 .iter()
                 .flat_map(|(_, operands)| *operands)

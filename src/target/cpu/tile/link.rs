@@ -1,8 +1,9 @@
 //! Joins a tile program's operations on 32-bit values into chains.
 
 use super::activation::{self, Activation};
-use super::chain::{Chain, Link};
-use super::{Action, Instruction, Program, ValueId};
+use super::chain::{Chain, Link, Links};
+use super::rounding::Rounding;
+use super::{Action, Instruction, Program, ValueId, Varies};
 use crate::DType::{self, *};
 use crate::ir::ScalarOp::{self, *};
 
@@ -48,6 +49,23 @@ fn links_for(op: ScalarOp, dtype: DType, side: usize) -> Option<&'static [Link]>
     })
 }
 
+impl Chain {
+    /// What must be added to the chain for it to do `links` next.
+    fn extension(
+        &self,
+        links: &[Link],
+        operands: Option<[ValueId; 3]>,
+    ) -> Vec<(Link, [ValueId; 3])> {
+        let operands = operands.unwrap_or([self.first; 3]);
+        let is_widened = matches!(
+            (self.links.last(), links.first()),
+            (Some((Link::ToI8, _)), Some(Link::FromI8))
+                | (Some((Link::ToU8, _)), Some(Link::FromU8))
+        );
+        links[usize::from(is_widened)..].iter().map(|&link| (link, operands)).collect()
+    }
+}
+
 impl Program {
     pub(super) fn link(&mut self) {
         let mut readers = vec![0; self.instructions.len()];
@@ -63,7 +81,10 @@ impl Program {
                 self.link_one(value, &|operand| pass.contains(&operand) && readers[operand] == 1);
                 self.instructions[value].is_only_stored = readers[value] == 1;
             }
-            pass.clone().for_each(|value| self.recognize_activation(value));
+            for value in pass.clone() {
+                self.recognize_activation(value);
+                self.recognize_rounding(value);
+            }
             let is_live =
                 |&value: &ValueId| !matches!(self.instructions[value].action, Action::Absorbed);
             self.passes[position].live = pass.filter(is_live).collect();
@@ -94,9 +115,14 @@ impl Program {
                 [(a, b), (b, a)].into_iter().enumerate().filter_map(way).collect()
             }
         };
-        let continues = |(running, _, operands): &&(ValueId, _, Option<[ValueId; 3]>)| {
+        let continues = |(running, links, operands): &&(ValueId, &[Link], Option<[ValueId; 3]>)| {
             let earlier = &self.instructions[*running];
-            matches!(earlier.action, Action::Chain(_))
+            let Action::Chain(chain) = &earlier.action else { return false };
+            let spoils_rounding = self.rounding(chain.first, &chain.links).is_some() && {
+                let longer = [&chain.links[..], &chain.extension(links, *operands)].concat();
+                self.rounding(chain.first, &longer).is_none()
+            };
+            !spoils_rounding
                 && is_private(*running)
                 && earlier.varies == self.instructions[value].varies
                 && !operands.iter().flatten().any(|operand| operand == running)
@@ -117,13 +143,7 @@ impl Program {
         if compared.is_some() {
             self.absorb(a);
         }
-        let operands = operands.unwrap_or([chain.first; 3]);
-        let is_widened = matches!(
-            (chain.links.last(), links.first()),
-            (Some((Link::ToI8, _)), Some(Link::FromI8))
-                | (Some((Link::ToU8, _)), Some(Link::FromU8))
-        );
-        chain.links.extend(links[usize::from(is_widened)..].iter().map(|&link| (link, operands)));
+        chain.links.extend(chain.extension(links, operands));
         chain.narrows = self.instructions[value].element_bytes == 1;
         self.instructions[value].action = Action::Chain(chain);
     }
@@ -145,6 +165,20 @@ impl Program {
             && let Some(activation) = Activation::of(chain, constant)
         {
             self.instructions[value].action = Action::Activation(activation, chain.first);
+        }
+    }
+
+    fn rounding(&self, first: ValueId, links: &Links) -> Option<Rounding> {
+        Rounding::of(first, links, &|value| self.instructions[value].varies == Varies::default())
+    }
+
+    fn recognize_rounding(&mut self, value: ValueId) {
+        if let Action::Chain(chain) = &self.instructions[value].action
+            && let Some(rounding) = self.rounding(chain.first, &chain.links)
+            && rounding.ends_like(chain)
+            && let Action::Chain(chain) = self.absorb(value)
+        {
+            self.instructions[value].action = Action::Rounding(rounding.into(), chain);
         }
     }
 

@@ -13,6 +13,7 @@ mod fold;
 mod link;
 mod lookup;
 mod ops;
+mod rounding;
 
 use std::ops::Range;
 
@@ -22,6 +23,7 @@ use chain::Chain;
 pub use emit::lookups_in;
 use fold::Fold;
 use ops::Map;
+use rounding::Rounding;
 
 use super::memory::{Frame, Scratch};
 use super::nest::{Index, Nest};
@@ -127,6 +129,8 @@ enum Action {
     Map(Map, [ValueId; 3]),
     Chain(Chain),
     Activation(Activation, ValueId),
+    /// The chain serves where the rounding declines.
+    Rounding(Box<Rounding>, Chain),
     Fold(Fold, ValueId),
     Store(Place, ValueId),
 }
@@ -245,6 +249,11 @@ impl Program {
                 Action::Chain(chain) => chain.apply(tile.frame.isa, views, out, size),
                 Action::Activation(activation, x) => {
                     activation.apply(tile.frame.isa, &views[*x], out, size)
+                }
+                Action::Rounding(rounding, chain) => {
+                    if !rounding.apply(tile.frame.isa, views, out, size) {
+                        chain.apply(tile.frame.isa, views, out, size)
+                    }
                 }
                 Action::Map(map, [a, b, c]) => {
                     map.apply(
