@@ -10,6 +10,9 @@ use crate::plan::{Affine, Expr, ExprId, Lookup, Region, Role};
 /// The elements in a tile. A few tiles of f32 fit in the first-level cache.
 const TILE: usize = 2048;
 
+/// The elements in a tile that goes from memory to memory. It shares the cost of starting one.
+const STREAMED_TILE: usize = 4 * TILE;
+
 /// A reduced loop up to this long stays in one tile, so that nothing along it is computed twice.
 const LONGEST_ROW: usize = 1 << 16;
 
@@ -50,8 +53,19 @@ impl Tiles {
     pub fn of(region: &Region, binder: &Binder) -> Result<Self> {
         let nest = Nest::new(&region.loops, &body_affines(region, None), binder.sizes)?;
         let nest = nest.with_at_least(2, Role::Row);
-        let (tiling, work) = (choose_tiling(region, &nest, binder)?, nest.extent(Role::Reduced));
-        Ok(Self::new(Program::new(region, None, nest, tiling, binder)?, work))
+        let program = |elements| {
+            let tiling = choose_tiling(region, &nest, elements, binder)?;
+            Program::new(region, None, nest.clone(), tiling, binder)
+        };
+        let points = nest.loops.iter().fold(1, |all, each| each.extent.saturating_mul(all));
+        let (usual, terms) = (program(TILE)?, nest.extent(Role::Reduced));
+        if usual.is_streamed() && points / binder.threads >= 2 * STREAMED_TILE {
+            let larger = program(STREAMED_TILE)?;
+            if larger.is_streamed() {
+                return Ok(Self::new(larger, terms));
+            }
+        }
+        Ok(Self::new(usual, terms))
     }
 
     /// Each result sums `terms` values.
@@ -91,7 +105,7 @@ impl Tiles {
 }
 
 /// Tries every pair of loops against a rough count of cycles for each point.
-fn choose_tiling(region: &Region, nest: &Nest, binder: &Binder) -> Result<Tiling> {
+fn choose_tiling(region: &Region, nest: &Nest, elements: usize, binder: &Binder) -> Result<Tiling> {
     let loads = region.loads().map(|load| (&load.access, &load.lookups[..]));
     let accesses = loads.chain(region.stores.iter().map(|store| (&store.access, &[][..])));
     let indices = accesses.map(|(it, lookups)| Ok((nest.index(&it.at, binder.sizes)?, lookups)));
@@ -121,15 +135,15 @@ fn choose_tiling(region: &Region, nest: &Nest, binder: &Binder) -> Result<Tiling
         let widest = match () {
             _ if reduced.contains(&lane_loop) && lanes == sweep && lanes <= LONGEST_ROW => lanes,
             // Leaves room for enough rows to use all of each cache line that is crossed.
-            _ if transposes => TILE / rows.min(2 * BLOCK) / BLOCK * BLOCK,
+            _ if transposes => elements / rows.min(2 * BLOCK) / BLOCK * BLOCK,
             // Leaves room for rows to be reduced in registers, or to share the lanes' indices.
             _ if reduced.contains(&row_loop) || by_lane(row_loop, lane_loop).any(|it| !it) => {
-                TILE / rows.min(BLOCK) / BLOCK * BLOCK
+                elements / rows.min(BLOCK) / BLOCK * BLOCK
             }
-            _ => TILE,
+            _ => elements,
         };
         let lanes = lanes.div_ceil(lanes.div_ceil(widest)).next_multiple_of(BLOCK).min(lanes);
-        let rows = rows.div_ceil(rows.div_ceil((TILE / lanes.next_multiple_of(BLOCK)).max(1)));
+        let rows = rows.div_ceil(rows.div_ceil((elements / lanes.next_multiple_of(BLOCK)).max(1)));
         Tiling { row_loop, lane_loop, size: Size { rows, lanes } }
     };
     let cost = |&Tiling { row_loop, lane_loop, size }: &Tiling| {

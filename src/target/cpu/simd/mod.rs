@@ -25,7 +25,7 @@ use crate::{Error, Result};
 const VARIABLE: &str = "HIPWRIGHT_CPU_ISA";
 
 /// The number of rows and lanes in a tile.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Size {
     pub rows: usize,
     pub lanes: usize,

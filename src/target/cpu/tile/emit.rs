@@ -63,6 +63,21 @@ impl Program {
         self.instructions.len()
     }
 
+    /// Whether no whole tile of values waits in cache: each is read where it lies, and then written
+    /// where it belongs or reduced.
+    pub fn is_streamed(&self) -> bool {
+        let lies_along_lanes = |place: &Place| place.index.strides[self.tiling.lane_loop] == 1;
+        let whole = self.tiling.size;
+        let mut all = self.instructions.iter().filter(|it| it.varies.within(whole) == whole);
+        all.all(|instruction| match &instruction.action {
+            Action::Absorbed | Action::Fold(..) | Action::Store(..) => true,
+            Action::Load(Gather { place, guards, lookups, .. }) => {
+                lies_along_lanes(place) && guards.is_empty() && lookups.is_empty()
+            }
+            _ => instruction.destination.as_ref().is_some_and(lies_along_lanes),
+        })
+    }
+
     /// Gives each value memory, reusing that of dead ones so that a tile stays in cache.
     fn allocate(&mut self) {
         let mut last_use: Vec<_> = (0..self.instructions.len()).collect();
