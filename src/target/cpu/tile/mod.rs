@@ -251,7 +251,8 @@ impl Program {
                     activation.apply(tile.frame.isa, &views[*x], out, size)
                 }
                 Action::Rounding(rounding, chain) => {
-                    if !rounding.apply(tile.frame.isa, views, out, size) {
+                    let is_done = rounding.apply(tile.frame.isa, views, out, size);
+                    if !is_done {
                         chain.apply(tile.frame.isa, views, out, size)
                     }
                 }
