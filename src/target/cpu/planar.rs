@@ -32,6 +32,8 @@ pub struct Planar {
     weights: Option<Operand>,
     /// Each with what the taps add to its index.
     guards: Vec<(Guard, Vec<isize>)>,
+    /// Each tap's reach, if it is the same in all tiles, as it is where a tile is a whole image.
+    fixed_reaches: Option<Vec<Reach>>,
 }
 
 struct Operand {
@@ -75,8 +77,21 @@ impl Planar {
             (Tiling { row_loop, lane_loop, size: Size { rows, lanes } }, image.taps.len());
         let program =
             Program::new(region, Some(window.sums), nest.without(Role::Reduced), tiling, binder)?;
-        let operation = window.operation;
-        Ok(Some(Self { tiles: Tiles::new(program, terms), operation, image, weights, guards }))
+        let (tiles, operation) = (Tiles::new(program, terms), window.operation);
+        let mut planar = Self { tiles, operation, image, weights, guards, fixed_reaches: None };
+        planar.fixed_reaches = planar.reaches_of_every_tile();
+        Ok(Some(planar))
+    }
+
+    fn reaches_of_every_tile(&self) -> Option<Vec<Reach>> {
+        let Program { nest, tiling, .. } = &self.tiles.program;
+        let origin = vec![0; nest.loops.len()];
+        let mut divided = (0..origin.len()).filter(|&at| nest.loops[at].extent > tiling.step(at));
+        let changes_reach = |at: usize| {
+            at >= tiling.row_loop || self.guards.iter().any(|it| it.0.index.strides[at] != 0)
+        };
+        let reach = |tap| self.reach(tap, &origin, tiling.size_at(nest, &origin));
+        (!divided.any(changes_reach)).then(|| (0..self.image.taps.len()).map(reach).collect())
     }
 
     /// # Safety
@@ -88,9 +103,11 @@ impl Planar {
             self.tiles.run(frame, workspace, &|counters, size, room| {
                 let (count, taps) = (largest.rows * largest.lanes, self.image.taps.len());
                 let sums = room.reserve::<f32>(count + taps * size_of::<Reach>() / 4);
-                let reaches = sums.add(count).cast::<Reach>();
-                (0..taps).for_each(|tap| reaches.add(tap).write(self.reach(tap, counters, size)));
-                let reaches = std::slice::from_raw_parts(reaches, taps);
+                let reaches = self.fixed_reaches.as_deref().unwrap_or_else(|| {
+                    let own = sums.add(count).cast::<Reach>();
+                    (0..taps).for_each(|tap| own.add(tap).write(self.reach(tap, counters, size)));
+                    std::slice::from_raw_parts(own, taps)
+                });
                 let corner = |of: &Operand| frame.element::<f32>(of.buffer, of.index.at(counters)).cast_const();
                 let weights = self.weights.as_ref().map(|of| (corner(of), &of.taps[..]));
                 let tile = Tile { of: self, image: corner(&self.image), weights, size, reaches, sums };

@@ -10,8 +10,9 @@ use crate::plan::{Affine, Expr, ExprId, Lookup, Region, Role};
 /// The elements in a tile. A few tiles of f32 fit in the first-level cache.
 const TILE: usize = 2048;
 
-/// The elements in a tile that goes from memory to memory. It shares the cost of starting one.
-const STREAMED_TILE: usize = 4 * TILE;
+/// The elements in a tile that goes from memory to memory, or whose rows are each reduced whole.
+/// They share the cost of starting a tile, and of what is computed once for each row.
+const LARGE_TILE: usize = 4 * TILE;
 
 /// A reduced loop up to this long stays in one tile, so that nothing along it is computed twice.
 const LONGEST_ROW: usize = 1 << 16;
@@ -53,14 +54,19 @@ impl Tiles {
     pub fn of(region: &Region, binder: &Binder) -> Result<Self> {
         let nest = Nest::new(&region.loops, &body_affines(region, None), binder.sizes)?;
         let nest = nest.with_at_least(2, Role::Row);
-        let program = |elements| {
-            let tiling = choose_tiling(region, &nest, elements, binder)?;
-            Program::new(region, None, nest.clone(), tiling, binder)
-        };
+        let program = |tiling| Program::new(region, None, nest.clone(), tiling, binder);
+        let (usual, terms) =
+            (choose_tiling(region, &nest, TILE, binder)?, nest.extent(Role::Reduced));
         let points = nest.loops.iter().fold(1, |all, each| each.extent.saturating_mul(all));
-        let (usual, terms) = (program(TILE)?, nest.extent(Role::Reduced));
-        if usual.is_streamed() && points / binder.threads >= 2 * STREAMED_TILE {
-            let larger = program(STREAMED_TILE)?;
+        let fills = |threads: usize| points / threads >= 2 * LARGE_TILE;
+        if terms > 1 && usual.size.lanes == terms && usual.lane_loop + 1 == nest.loops.len() {
+            let tiling = if fills(binder.threads) { with_more_rows(usual, &nest) } else { usual };
+            return Ok(Self::new(program(tiling)?, terms));
+        }
+        // Here the tiles set the order of a sum, which must not follow the number of threads.
+        let (usual, threads) = (program(usual)?, if terms > 1 { 8 } else { binder.threads });
+        if usual.is_streamed() && fills(threads) {
+            let larger = program(choose_tiling(region, &nest, LARGE_TILE, binder)?)?;
             if larger.is_streamed() {
                 return Ok(Self::new(larger, terms));
             }
@@ -102,6 +108,12 @@ impl Tiles {
             }
         });
     }
+}
+
+fn with_more_rows(tiling: Tiling, nest: &Nest) -> Tiling {
+    let (all, lanes) = (nest.loops[tiling.row_loop].extent, tiling.size.lanes);
+    let most = (LARGE_TILE / lanes.next_multiple_of(BLOCK)).max(1);
+    Tiling { size: Size { rows: all.div_ceil(all.div_ceil(most)), lanes }, ..tiling }
 }
 
 /// Tries every pair of loops against a rough count of cycles for each point.

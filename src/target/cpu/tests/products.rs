@@ -254,7 +254,7 @@ fn pooling_in_either_layout() {
         for order in [[0, 1, 2, 3], [0, 3, 1, 2]] {
             check_with(
                 EXACT,
-                &[3, 21],
+                &[3, 21, 300],
                 |inputs| {
                     if kind == ReduceKind::Max {
                         add_extremes(inputs)

@@ -17,13 +17,25 @@ fn mixed_module() -> (Module, [Tensor; 1]) {
 
 #[test]
 fn results_do_not_depend_on_the_number_of_threads() {
-    let (module, inputs) = mixed_module();
-    let [one, many] = [1, 5].map(|threads| {
-        let mut runner =
-            cpu(Isa::available()[0], threads).compile(module.clone()).unwrap().runner().unwrap();
-        run(&mut *runner, &module, &Sizes::new(), &inputs).unwrap()
-    });
-    assert_eq!(one, many);
+    let sums = |(shape, axes): (&[usize], &[usize])| {
+        let b = Builder::new();
+        let result = b.reduce(ReduceKind::Sum, input(&b, F32, shape.to_vec()), axes).unwrap();
+        (b.finish(vec![result]), [Tensor::from_fn(shape, |at| (at as f32).sin()).unwrap()])
+    };
+    let reductions: [(&[usize], &[usize]); 5] = [
+        (&[3000, 64], &[0]),
+        (&[300, 256], &[1]),
+        (&[2, 5000, 16], &[1]),
+        (&[40, 9, 150], &[0, 2]),
+        (&[70001], &[0]),
+    ];
+    for (module, inputs) in reductions.map(sums).into_iter().chain([mixed_module()]) {
+        let [one, many] = [1, 5].map(|threads| {
+            let compiled = cpu(Isa::available()[0], threads).compile(module.clone()).unwrap();
+            run(&mut *compiled.runner().unwrap(), &module, &Sizes::new(), &inputs).unwrap()
+        });
+        assert!(one == many, "{module}");
+    }
 }
 
 thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
