@@ -19,10 +19,14 @@ pub use settings::{Settings, within};
 use crate::exec::{Call, Context, Executable, ParameterMap, StepProfile};
 use crate::target::gpu::interop::Exchange;
 use crate::target::{Argument, DeviceTensor, NativeStream, Target};
-use crate::{Error, ErrorKind, Result, Tensor};
+use crate::tensor::Recycler;
+use crate::{DType, Error, ErrorKind, Result, Tensor};
 
 /// How many idle contexts may each be kept for one of the callers' streams.
 const MOST_STREAMS: usize = 16;
+
+/// The allocator itself keeps smaller blocks at hand.
+const LEAST_RECYCLED_BYTES: usize = 16 << 10;
 
 /// A compiled program that threads and streams share, with one copy of its weights.
 ///
@@ -48,6 +52,8 @@ pub struct Session {
     shares_device: AtomicBool,
     /// Each context that no run is using, with the caller's stream that it served last.
     idle: Mutex<Vec<(Option<NativeStream>, Context)>>,
+    /// For each parameter, the copies that were made of its arguments.
+    copies: Vec<Mutex<Recycler>>,
 }
 
 /// How a run on a GPU meets the caller's own memory and work. Other targets take the default.
@@ -87,7 +93,26 @@ impl Results {
 impl Session {
     /// `device` is the GPU that the program was compiled for, if any.
     pub fn new(executable: Executable, device: usize) -> Self {
-        Self { executable, device, shares_device: false.into(), idle: Mutex::default() }
+        let copies = executable.parameters().iter().map(|_| Mutex::default()).collect();
+        Self { executable, device, shares_device: false.into(), idle: Mutex::default(), copies }
+    }
+
+    /// As [`Tensor::from_bytes`], but in the memory of a parameter's earlier arguments, if that is free.
+    pub fn copy_argument(
+        &self,
+        parameter: &str,
+        dtype: DType,
+        shape: &[usize],
+        bytes: &[u8],
+    ) -> Result<Tensor> {
+        let position = || self.executable.parameters().iter().position(|it| it.0 == parameter);
+        let Some(position) = (bytes.len() >= LEAST_RECYCLED_BYTES).then(position).flatten() else {
+            return Tensor::from_bytes(dtype, shape, bytes);
+        };
+        let recycler = || self.copies[position].lock().unwrap_or_else(PoisonError::into_inner);
+        let mut copy = Tensor::copied(dtype, shape, bytes, || recycler().take(dtype, shape))?;
+        recycler().lend(&mut copy);
+        Ok(copy)
     }
 
     pub fn executable(&self) -> &Executable {

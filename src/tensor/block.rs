@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::ops::Range;
+use std::sync::atomic::AtomicBool;
 
 use super::Pages;
 
@@ -19,6 +20,8 @@ pub(super) struct Block {
     /// First, so that it is dropped before the words.
     pub pin: Option<Pin>,
     memory: Memory,
+    /// Whether one of its holders is a recycler.
+    pub is_lent: AtomicBool,
 }
 
 enum Memory {
@@ -27,6 +30,10 @@ enum Memory {
 }
 
 impl Block {
+    fn new(memory: Memory) -> Self {
+        Self { pin: None, memory, is_lent: false.into() }
+    }
+
     pub fn zeroed(bytes: usize) -> Option<Self> {
         Self::aligned(bytes, if bytes >= 4 * LINE { LINE } else { 8 })
     }
@@ -40,9 +47,7 @@ impl Block {
     pub fn for_weights(bytes: usize) -> Option<Self> {
         match bytes < PAGE {
             true => Self::zeroed(bytes),
-            false => {
-                Some(Self { pin: None, memory: Memory::Pages(Pages::for_loading(bytes).ok()?) })
-            }
+            false => Some(Self::new(Memory::Pages(Pages::for_loading(bytes).ok()?))),
         }
     }
 
@@ -53,17 +58,27 @@ impl Block {
         prefer_huge_pages(&words);
         let skipped = words.as_ptr().align_offset(alignment).min(spare);
         words.truncate(skipped + bytes.div_ceil(8));
-        Some(Self { pin: None, memory: Memory::Heap { words, skipped } })
+        Some(Self::new(Memory::Heap { words, skipped }))
     }
 
     pub fn of_word(word: u64) -> Self {
-        Self { pin: None, memory: Memory::Heap { words: vec![word], skipped: 0 } }
+        Self::new(Memory::Heap { words: vec![word], skipped: 0 })
     }
 
     pub fn bytes(&self) -> &[u8] {
         match &self.memory {
             Memory::Heap { words, skipped } => bytemuck::cast_slice(&words[*skipped..]),
             Memory::Pages(pages) => pages.bytes(),
+        }
+    }
+
+    /// Where the bytes start. It comes from no reference to them, so it may be written through.
+    pub fn address(&self) -> *mut u8 {
+        match &self.memory {
+            Memory::Heap { words, skipped } => {
+                words.as_ptr().wrapping_add(*skipped).cast_mut().cast()
+            }
+            Memory::Pages(pages) => pages.as_ptr::<u8>().cast_mut(),
         }
     }
 

@@ -7,6 +7,7 @@ pub mod msgpack;
 mod narrow;
 pub mod npy;
 mod pages;
+mod recycler;
 mod scalar;
 mod strided;
 
@@ -20,6 +21,7 @@ pub use half::{bf16, f16};
 pub use narrow::{Minifloat, Narrow};
 use ndarray::{ArrayBase, ArrayViewD, Data, Dimension};
 pub(crate) use pages::Pages;
+pub(crate) use recycler::Recycler;
 pub use scalar::Scalar;
 pub use strided::{dense_strides, strided_bytes, strided_offset};
 
@@ -57,7 +59,11 @@ impl Tensor {
         Ok(tensor)
     }
 
-    fn allocated(dtype: DType, shape: &[usize], block: fn(usize) -> Option<Block>) -> Result<Self> {
+    fn allocated(
+        dtype: DType,
+        shape: &[usize],
+        block: impl FnOnce(usize) -> Option<Block>,
+    ) -> Result<Self> {
         let block = dtype.bytes_for(shape).and_then(block).ok_or_else(|| {
             let message = format!("a {dtype} tensor of shape {shape:?} does not fit in memory");
             Error::new(ErrorKind::OutOfMemory, message)
@@ -67,6 +73,16 @@ impl Tensor {
 
     /// Copies little-endian elements.
     pub fn from_bytes(dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<Self> {
+        Self::copied(dtype, shape, bytes, || Self::zeros(dtype, shape))
+    }
+
+    /// As [`Self::from_bytes`], into the tensor that `room` gives.
+    pub(crate) fn copied(
+        dtype: DType,
+        shape: &[usize],
+        bytes: &[u8],
+        room: impl FnOnce() -> Result<Self>,
+    ) -> Result<Self> {
         let needed = dtype.bytes_for(shape);
         if needed != Some(bytes.len()) {
             let found = bytes.len();
@@ -74,7 +90,7 @@ impl Tensor {
                 format!("{found} bytes of data do not fill a {dtype} tensor of shape {shape:?}");
             return Err(Error::invalid_input(message));
         }
-        let mut tensor = Self::zeros(dtype, shape)?;
+        let mut tensor = room()?;
         tensor.bytes_mut().copy_from_slice(bytes);
         Ok(tensor)
     }

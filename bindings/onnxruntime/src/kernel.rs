@@ -8,7 +8,7 @@ use std::time::Duration;
 use hipwright::exec::ParameterMap;
 use hipwright::onnx::ElementType;
 use hipwright::session::{Model, RunOptions, Session, Settings, within};
-use hipwright::{Error, Result, Tensor};
+use hipwright::{Error, Result};
 use ort_sys::{OrtKernelContext, OrtStatusPtr as Status};
 
 use crate::abi::{self, Kernel, Object};
@@ -79,8 +79,8 @@ impl Part {
                 view_tensor(value)?
             };
             let shape: Vec<_> = shape.into_iter().map(|length| length as usize).collect();
-            let tensor =
-                Tensor::from_bytes(ElementType::from_code(code)?.storage(), &shape, bytes)?;
+            let dtype = ElementType::from_code(code)?.storage();
+            let tensor = self.session.copy_argument(name, dtype, &shape, bytes)?;
             arguments.insert(name.clone(), tensor.into());
         }
         let results =

@@ -6,7 +6,9 @@ use std::{ptr, slice};
 use hipwright::onnx::ElementType;
 use hipwright::tensor::Narrow;
 use hipwright::{DType, Tensor};
-use numpy::npyffi::{_PyArray_GET_ITEM_DATA, NpyTypes, PY_ARRAY_API, get_type_object, npy_intp};
+use numpy::npyffi::{
+    _PyArray_GET_ITEM_DATA, NPY_ARRAY_CARRAY, NpyTypes, PY_ARRAY_API, get_type_object, npy_intp,
+};
 use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -83,6 +85,14 @@ fn data(array: &Bound<PyUntypedArray>) -> *mut u8 {
 
 /// Copies anything that NumPy can view as an array, whatever its strides.
 pub fn to_tensor(value: &Bound<PyAny>) -> PyResult<Tensor> {
+    to_tensor_with(value, Tensor::from_bytes)
+}
+
+/// As [`to_tensor`], with `copy` in the place of [`Tensor::from_bytes`].
+pub fn to_tensor_with(
+    value: &Bound<PyAny>,
+    copy: impl FnOnce(DType, &[usize], &[u8]) -> hipwright::Result<Tensor>,
+) -> PyResult<Tensor> {
     let py = value.py();
     let array = match value.cast::<PyUntypedArray>() {
         Ok(array) if array.is_c_contiguous() => array.clone(),
@@ -95,7 +105,7 @@ pub fn to_tensor(value: &Bound<PyAny>) -> PyResult<Tensor> {
         // SAFETY: the array is contiguous, and lives until the copy has been made.
         _ => unsafe { slice::from_raw_parts(data(&array), length) },
     };
-    let mut tensor = Tensor::from_bytes(element.storage(), array.shape(), bytes).map_err(raise)?;
+    let mut tensor = copy(element.storage(), array.shape(), bytes).map_err(raise)?;
     match element {
         ElementType::Plain(DType::Bool) => {
             tensor.bytes_mut().iter_mut().for_each(|it| *it = (*it).min(1))
@@ -112,11 +122,21 @@ pub fn to_tensor(value: &Bound<PyAny>) -> PyResult<Tensor> {
     Ok(tensor.with_narrow(element.narrow()))
 }
 
-/// A writable array that owns a copy of the elements.
-pub fn to_array<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Bound<'py, PyAny>> {
+/// Keeps an array's elements alive.
+#[pyclass(frozen, module = "hipwright._native")]
+struct Storage {
+    _tensor: Tensor,
+}
+
+/// A writable array whose elements nothing else sees. It takes over a large tensor's, if it can.
+pub fn to_array(py: Python<'_>, mut tensor: Tensor) -> PyResult<Bound<'_, PyAny>> {
+    const LEAST_ADOPTED_BYTES: usize = 16 << 10;
     let dtype = dtype(py, ElementType::new(tensor.dtype(), tensor.narrow()))?;
     let mut shape: Vec<_> = tensor.shape().iter().map(|&length| length as npy_intp).collect();
-    // SAFETY: NumPy takes over the type's reference, and allocates as many bytes as the tensor has.
+    let adopted = (tensor.bytes().len() >= LEAST_ADOPTED_BYTES).then(|| tensor.exclusive_address());
+    let adopted = adopted.flatten();
+    // SAFETY: NumPy takes over the references to the type and to the storage, which never uses its
+    // tensor. Given no address, NumPy allocates as many bytes as the tensor has.
     unsafe {
         let array = PY_ARRAY_API.PyArray_NewFromDescr(
             py,
@@ -125,13 +145,20 @@ pub fn to_array<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Bound<'py, Py
             shape.len() as c_int,
             shape.as_mut_ptr(),
             ptr::null_mut(),
-            ptr::null_mut(),
-            0,
+            adopted.unwrap_or_default().cast(),
+            adopted.map_or(0, |_| NPY_ARRAY_CARRAY),
             ptr::null_mut(),
         );
         let array = Bound::from_owned_ptr_or_err(py, array)?;
-        data(array.cast_unchecked())
-            .copy_from_nonoverlapping(tensor.bytes().as_ptr(), tensor.bytes().len());
-        Ok(array)
+        if adopted.is_none() {
+            data(array.cast_unchecked())
+                .copy_from_nonoverlapping(tensor.bytes().as_ptr(), tensor.bytes().len());
+            return Ok(array);
+        }
+        let storage = Bound::new(py, Storage { _tensor: tensor })?.into_ptr();
+        match PY_ARRAY_API.PyArray_SetBaseObject(py, array.as_ptr().cast(), storage) {
+            0 => Ok(array),
+            _ => Err(PyErr::fetch(py)),
+        }
     }
 }

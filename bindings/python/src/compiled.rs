@@ -132,7 +132,13 @@ impl Compiled {
     ) -> PyResult<Argument> {
         let (format, argument) = match self.borrow(value, stream)? {
             Some(lent) => (lent.element.narrow(), lent.tensor.into()),
-            None => arrays::to_tensor(value).map(|tensor| (tensor.narrow(), tensor.into()))?,
+            None => {
+                let name = port.map_or("", |port| &port.name);
+                let tensor = arrays::to_tensor_with(value, |dtype, shape, bytes| {
+                    self.session.copy_argument(name, dtype, shape, bytes)
+                })?;
+                (tensor.narrow(), tensor.into())
+            }
         };
         // Narrow formats all travel as bytes, so the run itself cannot tell one from another.
         match (port, format) {
@@ -176,7 +182,7 @@ impl Compiled {
         let mut values = values.into_iter();
         let output = |port: &Port| {
             let mut own = values.by_ref().take(port.tensors).map(|value| match value {
-                Argument::Host(tensor) => arrays::to_array(py, &tensor.with_narrow(port.narrow)),
+                Argument::Host(tensor) => arrays::to_array(py, tensor.with_narrow(port.narrow)),
                 Argument::Device(tensor) => on_device(tensor, port),
             });
             match port.is_sequence && !(port.is_optional && port.tensors == 0) {

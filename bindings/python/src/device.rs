@@ -217,7 +217,7 @@ impl DeviceArray {
             exchange.wait_for(exchange.stream())?;
             tensor.download()
         };
-        arrays::to_array(py, &py.detach(download).map_err(raise)?.with_narrow(element.narrow()))
+        arrays::to_array(py, py.detach(download).map_err(raise)?.with_narrow(element.narrow()))
     }
 
     /// Overwrites the elements with those of a host array of the same type and shape.

@@ -102,7 +102,7 @@ impl Listing {
         position: usize,
     ) -> PyResult<Option<Bound<'py, PyAny>>> {
         match self.0.main.instructions().nth(position).map(|(_, it)| &it.op) {
-            Some(Op::Literal(tensor)) => arrays::to_array(py, tensor).map(Some),
+            Some(Op::Literal(tensor)) => arrays::to_array(py, tensor.clone()).map(Some),
             _ => Ok(None),
         }
     }

@@ -60,7 +60,7 @@ mod _native {
     ) -> PyResult<Bound<'py, PyAny>> {
         let element = arrays::element_type(dtype)?;
         let tensor = hipwright::inputs::random(element.storage(), &shape, seed).map_err(raise)?;
-        arrays::to_array(dtype.py(), &tensor)
+        arrays::to_array(dtype.py(), tensor)
     }
 
     #[pyfunction]
@@ -70,7 +70,7 @@ mod _native {
 
     #[pyfunction]
     fn load_argument(py: Python<'_>, path: PathBuf) -> PyResult<Bound<'_, PyAny>> {
-        arrays::to_array(py, &msgpack::read(&path).map_err(raise)?)
+        arrays::to_array(py, msgpack::read(&path).map_err(raise)?)
     }
 
     #[pyfunction]

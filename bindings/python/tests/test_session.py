@@ -71,6 +71,28 @@ def test_types_and_shapes_survive(name: str, shape: tuple[int, ...]) -> None:
     assert y.flags.writeable
 
 
+def test_large_results_are_the_caller_s_own_to_keep_and_to_write() -> None:
+    text = """g (float[n] x) => (float[n] y, float[n] twin, float[n] same, float[9000] fixed) {
+        y = Neg(x)
+        twin = Identity(y)
+        same = Identity(x)
+        length = Constant<value_ints = [9000]>()
+        fixed = ConstantOfShape(length)
+    }"""
+    session, kept = hipwright.InferenceSession(graphs.model(text)), []
+    for run, length in enumerate([9000] * 9 + [9001, 9002, 6000, 30000, 9000] * 3):
+        x = np.arange(run, run + length, dtype=np.float32)
+        results = session.run(None, {"x": x})
+        for found, wanted in zip(results, [-x, -x, x, np.zeros(9000, np.float32)], strict=True):
+            assert_array_equal(found, wanted, strict=True)
+            found[:] = run + 1
+        assert x[0] == run
+        if run % 3 == 0:
+            kept += [(found[5:], run + 1) for found in results]
+    del session
+    assert all((view == value).all() for view, value in kept)
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from the making of ONNX's cases
 def test_onnx_s_own_runner_drives_the_backend() -> None:
     names = "|".join(
