@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use hipwright::onnx::ElementType;
+use hipwright::session::Session;
 use hipwright::target::gpu::interop::Exchange;
 use hipwright::target::{self, DeviceTensor};
 use hipwright::tensor::{Narrow, msgpack};
@@ -37,7 +38,7 @@ pub type Parameters = BTreeMap<String, Argument>;
 impl Argument {
     /// Takes over `tensor`'s bytes, which C may then write.
     fn owning(shape: Shape, mut tensor: Tensor) -> Self {
-        let address = tensor.bytes_mut().as_mut_ptr();
+        let address = tensor.exclusive_address().unwrap_or_else(|| tensor.bytes_mut().as_mut_ptr());
         Self { shape, address, memory: Memory::Host { _owner: Arc::new(tensor) } }
     }
 
@@ -56,9 +57,22 @@ impl Argument {
             return tensor.download();
         }
         let Shape { lengths, strides, .. } = &self.shape;
+        Tensor::from_strided(self.shape.dtype(), lengths, strides, self.host_bytes()?)
+    }
+
+    /// As [`Self::to_host`], in memory that the session recycles where a plain copy will do.
+    pub fn copy_for(&self, session: &Session, parameter: &str) -> Result<Tensor> {
+        let (dtype, is_on_device) = (self.shape.dtype(), matches!(self.memory, Memory::Device(_)));
+        if is_on_device || dtype == DType::Bool || !self.shape.is_standard() {
+            return self.to_host();
+        }
+        session.copy_argument(parameter, dtype, &self.shape.lengths, self.host_bytes()?)
+    }
+
+    /// The memory must not be a device's.
+    fn host_bytes(&self) -> Result<&[u8]> {
         // SAFETY: whoever made the argument vouched for a buffer of its shape.
-        let bytes = unsafe { list(self.address, self.shape.bytes()?) }?;
-        Tensor::from_strided(self.shape.dtype(), lengths, strides, bytes)
+        unsafe { list(self.address, self.shape.bytes()?) }
     }
 
     pub fn to_device(&self, exchange: &Exchange) -> Result<DeviceTensor> {

@@ -254,7 +254,9 @@ extern "C" fn migraphx_quantize_int8_options_add_calibration_data(
     options: Option<&mut Calibration>,
     batch: Option<&Parameters>,
 ) -> Status {
-    change(options, |batches| on_host(given(batch)?).map(|batch| batches.push(batch)))
+    change(options, |batches| {
+        on_host(given(batch)?, |argument, _| argument.to_host()).map(|batch| batches.push(batch))
+    })
 }
 
 #[unsafe(no_mangle)]

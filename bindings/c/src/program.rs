@@ -8,7 +8,7 @@ use hipwright::exec::ParameterMap;
 use hipwright::onnx::Bytes;
 use hipwright::session::{Model, RunOptions, output_position, within};
 use hipwright::target::{EightBit, NativeStream, Precision};
-use hipwright::{Error, Result};
+use hipwright::{Error, Result, Tensor};
 
 use crate::argument::{Argument, Arguments, Parameters};
 use crate::call::{Out, Status, Text, answer, c_text, change, create, given, guard, handle, list};
@@ -50,7 +50,7 @@ impl Program {
                 }
             }
         } else {
-            arguments = on_host(parameters)?;
+            arguments = on_host(parameters, |argument, name| argument.copy_for(session, name))?;
         }
         let results = within(self.timeout, || session.run(&arguments, &options))?;
         let ports = &results.executable.ports().outputs;
@@ -73,11 +73,14 @@ fn place(parameter: &str) -> String {
 }
 
 /// Copies of arguments that lie on the host.
-pub fn on_host(parameters: &Parameters) -> Result<ParameterMap> {
-    let copy = |(name, argument): (&String, &Argument)| {
-        Ok((name.clone(), argument.to_host().map_err(|error| error.at(place(name)))?.into()))
+pub fn on_host(
+    parameters: &Parameters,
+    copy: impl Fn(&Argument, &str) -> Result<Tensor>,
+) -> Result<ParameterMap> {
+    let entry = |(name, argument): (&String, &Argument)| {
+        Ok((name.clone(), copy(argument, name).map_err(|error| error.at(place(name)))?.into()))
     };
-    parameters.iter().map(copy).collect()
+    parameters.iter().map(entry).collect()
 }
 
 handle!(Program, migraphx_program_destroy, migraphx_program_assign_to);
