@@ -105,21 +105,30 @@ pub fn to_tensor_with(
         // SAFETY: the array is contiguous, and lives until the copy has been made.
         _ => unsafe { slice::from_raw_parts(data(&array), length) },
     };
-    let mut tensor = copy(element.storage(), array.shape(), bytes).map_err(raise)?;
-    match element {
-        ElementType::Plain(DType::Bool) => {
-            tensor.bytes_mut().iter_mut().for_each(|it| *it = (*it).min(1))
-        }
+    // A recycled copy is shared, so changing it afterwards would copy it again.
+    let (dtype, shape) = (element.storage(), array.shape());
+    let tensor = match element {
+        ElementType::Plain(DType::Bool) => changed_copy(dtype, shape, bytes, |byte| byte.min(1)),
         ElementType::Narrow(narrow @ (Narrow::Int4 | Narrow::Int2)) => {
             // NumPy keeps only the low bits, where tensors hold the value.
             let spare = 8 - narrow.bits();
-            let extend =
-                |byte: &mut u8| *byte = ((*byte << spare).cast_signed() >> spare).cast_unsigned();
-            tensor.bytes_mut().iter_mut().for_each(extend);
+            let extend = |byte: u8| ((byte << spare).cast_signed() >> spare).cast_unsigned();
+            changed_copy(dtype, shape, bytes, extend)
         }
-        _ => {}
-    }
-    Ok(tensor.with_narrow(element.narrow()))
+        _ => copy(dtype, shape, bytes),
+    };
+    Ok(tensor.map_err(raise)?.with_narrow(element.narrow()))
+}
+
+fn changed_copy(
+    dtype: DType,
+    shape: &[usize],
+    bytes: &[u8],
+    change: impl Fn(u8) -> u8,
+) -> hipwright::Result<Tensor> {
+    let mut tensor = Tensor::from_bytes(dtype, shape, bytes)?;
+    tensor.bytes_mut().iter_mut().for_each(|byte| *byte = change(*byte));
+    Ok(tensor)
 }
 
 /// Keeps an array's elements alive.

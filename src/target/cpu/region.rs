@@ -14,6 +14,9 @@ const TILE: usize = 2048;
 /// They share the cost of starting a tile, and of what is computed once for each row.
 const LARGE_TILE: usize = 4 * TILE;
 
+/// Stands in for the number of threads where tiles set the order of a sum, which must not follow it.
+const ASSUMED_THREADS: usize = 8;
+
 /// A reduced loop up to this long stays in one tile, so that nothing along it is computed twice.
 const LONGEST_ROW: usize = 1 << 16;
 
@@ -63,8 +66,8 @@ impl Tiles {
             let tiling = if fills(binder.threads) { with_more_rows(usual, &nest) } else { usual };
             return Ok(Self::new(program(tiling)?, terms));
         }
-        // Here the tiles set the order of a sum, which must not follow the number of threads.
-        let (usual, threads) = (program(usual)?, if terms > 1 { 8 } else { binder.threads });
+        let threads = if terms > 1 { ASSUMED_THREADS } else { binder.threads };
+        let usual = program(usual)?;
         if usual.is_streamed() && fills(threads) {
             let larger = program(choose_tiling(region, &nest, LARGE_TILE, binder)?)?;
             if larger.is_streamed() {
@@ -111,9 +114,14 @@ impl Tiles {
 }
 
 fn with_more_rows(tiling: Tiling, nest: &Nest) -> Tiling {
-    let (all, lanes) = (nest.loops[tiling.row_loop].extent, tiling.size.lanes);
-    let most = (LARGE_TILE / lanes.next_multiple_of(BLOCK)).max(1);
-    Tiling { size: Size { rows: all.div_ceil(all.div_ceil(most)), lanes }, ..tiling }
+    let size = tile_size(nest.loops[tiling.row_loop].extent, tiling.size.lanes, LARGE_TILE);
+    Tiling { size, ..tiling }
+}
+
+/// Shares `rows` evenly among tiles of about so many `elements`.
+fn tile_size(rows: usize, lanes: usize, elements: usize) -> Size {
+    let most = (elements / lanes.next_multiple_of(BLOCK)).max(1);
+    Size { rows: rows.div_ceil(rows.div_ceil(most)), lanes }
 }
 
 /// Tries every pair of loops against a rough count of cycles for each point.
@@ -155,8 +163,7 @@ fn choose_tiling(region: &Region, nest: &Nest, elements: usize, binder: &Binder)
             _ => elements,
         };
         let lanes = lanes.div_ceil(lanes.div_ceil(widest)).next_multiple_of(BLOCK).min(lanes);
-        let rows = rows.div_ceil(rows.div_ceil((elements / lanes.next_multiple_of(BLOCK)).max(1)));
-        Tiling { row_loop, lane_loop, size: Size { rows, lanes } }
+        Tiling { row_loop, lane_loop, size: tile_size(rows, lanes, elements) }
     };
     let cost = |&Tiling { row_loop, lane_loop, size }: &Tiling| {
         let (rows, lanes) = (size.rows as f32, size.lanes as f32);
