@@ -1,5 +1,6 @@
 """Compile and run ONNX models, through MIGraphX's interface or ONNX Runtime's."""
 
+from . import _native, _worker
 from ._arguments import (
     allocate_gpu,
     argument,
@@ -24,6 +25,7 @@ from ._options import (
     get_available_providers,
     get_device,
     ort_plugin_path,
+    set_default_logger_severity,
 )
 from ._program import get_target, gpu_sync, program, target
 from ._quantize import (
@@ -34,10 +36,12 @@ from ._quantize import (
     quantize_int4_weights,
     quantize_int8,
 )
-from ._session import InferenceSession
+from ._session import InferenceSession, ModelMetadata, NodeArg
 from ._shape import shape
 
 __version__ = VERSION
+
+_native.start_workers_with(_worker.command(_native.__file__))
 
 __all__ = [
     "DeviceArray",
@@ -47,6 +51,8 @@ __all__ = [
     "HipwrightError",
     "IOBinding",
     "InferenceSession",
+    "ModelMetadata",
+    "NodeArg",
     "OrtValue",
     "RunOptions",
     "SessionOptions",
@@ -81,6 +87,7 @@ __all__ = [
     "quantize_int8",
     "save",
     "save_buffer",
+    "set_default_logger_severity",
     "shape",
     "target",
     "to_gpu",

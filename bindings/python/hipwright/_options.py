@@ -1,6 +1,7 @@
 """ONNX Runtime's options and providers."""
 
 import enum
+import logging
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -64,6 +65,11 @@ def get_available_providers() -> list[str]:
 def ort_plugin_path() -> str:
     """The library to give to `onnxruntime.register_execution_provider_library`."""
     return _native.__file__
+
+
+def set_default_logger_severity(severity: int) -> None:
+    """From 0, verbose, to 4, fatal. It sets the level of the `hipwright` logger."""
+    logging.getLogger("hipwright").setLevel(logging.DEBUG + 10 * severity)
 
 
 def get_device() -> str:

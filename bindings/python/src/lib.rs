@@ -18,6 +18,7 @@ mod _native {
     use std::path::PathBuf;
 
     use hipwright::target::Target;
+    use hipwright::target::gpu::compiler;
     use hipwright::tensor::msgpack;
     use pyo3::prelude::*;
 
@@ -71,6 +72,16 @@ mod _native {
     #[pyfunction]
     fn load_argument(py: Python<'_>, path: PathBuf) -> PyResult<Bound<'_, PyAny>> {
         arrays::to_array(py, msgpack::read(&path).map_err(raise)?)
+    }
+
+    #[pyfunction]
+    fn start_workers_with(command: Vec<OsString>) {
+        compiler::start_workers_with(command);
+    }
+
+    #[pyfunction]
+    fn serve_if_asked(arguments: Vec<OsString>) {
+        compiler::serve_if_asked(&arguments);
     }
 
     #[pyfunction]

@@ -8,6 +8,8 @@ import functools
 import multiprocessing
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
@@ -239,3 +241,13 @@ def test_a_cache_folder_that_cannot_be_written_is_no_obstacle(
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
     monkeypatch.setenv("HOME", "/proc")
     assert_array_equal(migraphx.InferenceSession(graphs.DOUBLE).run(None, {"x": X})[0], 2 * X)
+
+
+def test_kernels_compile_in_child_processes(example: Path, tmp_path: Path) -> None:
+    if len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("one core has no use for them")
+    words = ["compile", str(example), "--gpu", "--log-level", "debug"]
+    environment = os.environ | {"HIPWRIGHT_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "hipwright", *words]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    assert "compiling in process" in done.stderr

@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use std::sync::{Mutex, OnceLock, mpsc};
 use std::thread;
 
-pub use worker::serve_if_worker;
+pub use worker::{serve_if_asked, serve_if_worker, start_workers_with};
 
 use self::cache::Cache;
 use self::rtc::Rtc;

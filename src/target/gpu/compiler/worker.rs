@@ -1,11 +1,12 @@
 //! Compiling in child processes. hipRTC holds one lock for a whole compile and NVRTC for part of
 //! one, so threads alone leave cores idle.
 //!
-//! A worker is this program, started again. Messages are a length and that many bytes: the parent
-//! sends a source, and the worker answers with a log and an image, empty on failure.
+//! A worker is this program, started again. Messages are a length and that many bytes. The worker
+//! greets once it has loaded the compiler, and answers each source with a log and an image, empty on failure.
 
+use std::ffi::OsString;
 use std::io::{self, Read, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{self, Child, Command, Stdio};
 use std::sync::OnceLock;
 use std::{env, thread};
@@ -16,35 +17,45 @@ use crate::target::gpu::driver::library;
 
 const WORKER_FLAG: &str = "--kernel-compiler-worker";
 
-/// This program's file, once it has shown that it can serve as a worker.
-static PROGRAM: OnceLock<PathBuf> = OnceLock::new();
+/// A program and its first arguments, which together reach [`serve_if_asked`].
+static COMMAND: OnceLock<Vec<OsString>> = OnceLock::new();
 
 /// Lets kernels compile in child processes of this program. Call it first in `main`: in a child it
 /// serves the parent and never returns. Without it, kernels compile on threads.
 pub fn serve_if_worker() {
-    let arguments: Vec<_> = env::args_os().skip(1).collect();
-    if let [flag, architecture, path] = &arguments[..]
-        && flag == WORKER_FLAG
-    {
-        let path = Path::new(path);
-        if let Ok(architecture) = architecture.to_string_lossy().parse()
-            && let Ok(library) = library::open(path)
-            && let Ok(rtc) = Rtc::new(architecture, library, path)
-        {
-            let server =
-                thread::Builder::new().stack_size(COMPILER_STACK_BYTES).spawn(move || serve(&rtc));
-            let _ = server.map(thread::JoinHandle::join);
-        }
-        process::exit(0);
-    }
+    serve_if_asked(&Vec::from_iter(env::args_os().skip(1)));
     if let Ok(program) = env::current_exe() {
-        PROGRAM.get_or_init(|| program);
+        start_workers_with(vec![program.into()]);
     }
+}
+
+/// For a library that has no `main`: `command` gives its further arguments to [`serve_if_asked`].
+pub fn start_workers_with(command: Vec<OsString>) {
+    COMMAND.get_or_init(|| command);
+}
+
+/// If these are a worker's arguments, it serves the parent and ends the process.
+pub fn serve_if_asked(arguments: &[OsString]) {
+    let [flag, architecture, path] = arguments else { return };
+    if flag != WORKER_FLAG {
+        return;
+    }
+    let path = Path::new(path);
+    if let Ok(architecture) = architecture.to_string_lossy().parse()
+        && let Ok(library) = library::open(path)
+        && let Ok(rtc) = Rtc::new(architecture, library, path)
+    {
+        let server =
+            thread::Builder::new().stack_size(COMPILER_STACK_BYTES).spawn(move || serve(&rtc));
+        let _ = server.map(thread::JoinHandle::join);
+    }
+    process::exit(0);
 }
 
 /// Answers until the parent closes the pipe.
 fn serve(rtc: &Rtc) -> io::Result<()> {
     let (mut input, mut output) = (io::stdin().lock(), io::stdout().lock());
+    send(&mut output, WORKER_FLAG.as_bytes())?;
     loop {
         let source = receive(&mut input)?;
         let outcome = rtc.compile(&String::from_utf8_lossy(&source));
@@ -68,9 +79,13 @@ impl Worker {
     }
 
     fn start(rtc: &Rtc) -> Option<Self> {
-        let mut command = Command::new(PROGRAM.get()?);
-        command.arg(WORKER_FLAG).arg(rtc.architecture.to_string()).arg(&rtc.path);
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().ok().map(Self)
+        let (program, arguments) = COMMAND.get()?.split_first()?;
+        let mut command = Command::new(program);
+        command.args(arguments).arg(WORKER_FLAG).arg(rtc.architecture.to_string()).arg(&rtc.path);
+        let mut worker = Self(command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().ok()?);
+        let greeting = receive(worker.0.stdout.as_mut()?).ok()?;
+        tracing::debug!("compiling in process {}", worker.0.id());
+        (greeting == WORKER_FLAG.as_bytes()).then_some(worker)
     }
 
     fn exchange(&mut self, source: &str) -> io::Result<CodeObject> {
