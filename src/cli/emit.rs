@@ -43,7 +43,14 @@ struct OutputFlags {
 impl OutputFlags {
     /// Where to save the program, if that is what was asked for.
     fn saves_to(&self) -> Option<&Path> {
-        self.output.as_deref().filter(|_| !(self.text || self.json || self.draws()))
+        self.output.as_deref().filter(|_| !(self.text || self.is_json() || self.draws()))
+    }
+
+    fn is_json(&self) -> bool {
+        let suffix = self.output.as_deref().and_then(Path::extension);
+        self.json
+            || (suffix.is_some_and(|it| it == "json")
+                && !(self.text || self.binary || self.draws()))
     }
 
     fn draws(&self) -> bool {
@@ -93,7 +100,7 @@ impl Read {
         if self.model.optimize || self.stop_after.is_some() {
             program.main = self.optimized(&program)?;
         }
-        let contents = match (self.output.draws(), self.output.json) {
+        let contents = match (self.output.draws(), self.output.is_json()) {
             (true, _) => self.output.drawing(&program),
             (_, true) => format!("{:#}\n", render::program_json(&program)).into(),
             _ => text_of(&program, &self.model),
@@ -156,7 +163,7 @@ impl Compile {
             }
             return WholeFile::save(model.whole, (Some(target), options), path);
         }
-        let text = match self.output.json {
+        let text = match self.output.is_json() {
             true => {
                 let steps: Vec<_> = executable.steps().iter().map(render::step_json).collect();
                 format!("{:#}\n", json!({ "target": target.to_string(), "steps": steps })).into()

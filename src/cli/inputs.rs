@@ -130,14 +130,24 @@ pub fn read_folder(folder: &Path, program: &Program) -> crate::Result<HashMap<St
     let has_numbered = !numbered.is_empty();
     let mut tensors: HashMap<_, _> = numbered.into_iter().flatten().collect();
     // A name never becomes a path, since it may hold `/` or `..`.
+    let mut strays = Vec::new();
     for path in file::entries(folder)? {
         let stem = path.file_name().and_then(|name| name.to_str()?.strip_suffix(".npy"));
-        if let Some((_, name, _)) = program.main.parameters().find(|it| Some(it.1) == stem) {
-            tensors.insert(name.into(), npy::read(&path)?);
+        match program.main.parameters().find(|it| Some(it.1) == stem) {
+            Some((_, name, _)) => _ = tensors.insert(name.into(), npy::read(&path)?),
+            None => strays.extend(stem.map(|stem| format!("{stem}.npy"))),
         }
     }
     if !has_numbered && tensors.is_empty() && !program.ports.inputs.is_empty() {
         return Err(Error::io(folder, "there is no data for any input").help(FOLDER_LAYOUT));
+    }
+    let names = program.main.parameters().map(|(_, name, _)| name);
+    let missing = Vec::from_iter(names.filter(|&name| !tensors.contains_key(name)));
+    if !missing.is_empty() && !strays.is_empty() {
+        tracing::warn!(
+            "{} has no file for {missing:?}, and no input is named as {strays:?}",
+            folder.display()
+        );
     }
     Ok(tensors)
 }

@@ -1,7 +1,7 @@
 //! `perf`: MIGraphX's report, with each step's arithmetic rate, memory rate and ONNX nodes.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
@@ -13,8 +13,8 @@ use super::figures::{Samples, milliseconds, significant};
 use super::report::{self, Destination, Report, Roof};
 use super::run::{RunFlags, warm_up};
 use super::{render, timeline};
-use crate::exec::{Executable, StepProfile};
-use crate::target::StepInfo;
+use crate::exec::{Executable, ParameterMap, StepProfile};
+use crate::target::{Argument, StepInfo};
 
 #[derive(clap::Args)]
 pub struct Perf {
@@ -74,7 +74,8 @@ impl Perf {
         self.write_summary(out, &steps, &costs, in_steps)?;
         let between = Samples::new(profiles.iter().map(|run| time_between_steps(run)).collect());
         let totals = Samples::new(totals);
-        self.write_totals(out, &totals, in_steps, between.typical())?;
+        let batch = self.flags.model.sizes.batch.unwrap_or_else(|| batch_of(&inputs));
+        write_totals(out, &totals, batch, in_steps, between.typical())?;
         profiles.sort_by_key(|run| span(run));
         let median = &profiles[profiles.len() / 2];
         if let Some(path) = &self.trace {
@@ -84,7 +85,7 @@ impl Perf {
             let roof = Roof::measure(product_type, executable.target(), &options)?;
             destination.write(&self.report(
                 &executable,
-                &totals,
+                (&totals, batch),
                 (&steps, &costs),
                 median,
                 roof,
@@ -96,7 +97,7 @@ impl Perf {
     fn report<'a>(
         &self,
         executable: &Executable,
-        totals: &Samples,
+        (totals, batch): (&Samples, usize),
         (steps, costs): (&'a [StepInfo], &[Cost]),
         run: &[StepProfile],
         roof: Roof,
@@ -123,7 +124,7 @@ impl Perf {
             target: executable.target().to_string(),
             device: executable.backend().description(),
             iterations: self.iterations.get(),
-            batch: self.flags.model.sizes.batch.unwrap_or(1),
+            batch,
             total_ms: ms(totals.typical()),
             percentiles_ms: [0, 50, 90, 95, 99, 100]
                 .map(|it| (it, ms(totals.percentile(it))))
@@ -160,32 +161,39 @@ impl Perf {
         }
         Ok(())
     }
+}
 
-    fn write_totals(
-        &self,
-        out: &mut dyn Write,
-        totals: &Samples,
-        in_steps: Duration,
-        between_steps: Duration,
-    ) -> Result<()> {
-        let (total, batch) = (totals.typical(), self.flags.model.sizes.batch.unwrap_or(1));
-        let [min, median, p90, p95, p99, max] =
-            [0, 50, 90, 95, 99, 100].map(|percent| milliseconds(totals.percentile(percent)));
-        let [typical, mean] = [total, totals.mean()].map(milliseconds);
-        writeln!(out, "\nBatch size: {batch}")?;
-        writeln!(out, "Rate: {} inferences/sec", significant(batch as f64 / total.as_secs_f64()))?;
-        writeln!(
-            out,
-            "Total time: {typical} (Min: {min}, Max: {max}, Mean: {mean}, Median: {median})"
-        )?;
-        writeln!(out, "Percentiles (90%, 95%, 99%): ({p90}, {p95}, {p99})")?;
-        writeln!(out, "Total instructions time: {}", milliseconds(in_steps))?;
-        let outside = significant((total.as_secs_f64() - in_steps.as_secs_f64()) * 1e3);
-        writeln!(out, "Overhead time: {}, {outside}ms", milliseconds(between_steps))?;
-        let [between, outside] = [share(between_steps, total), 100.0 - share(in_steps, total)]
-            .map(|it| it.round() as i64);
-        Ok(writeln!(out, "Overhead: {between}%, {outside}%")?)
-    }
+/// The first size of the inputs that have several axes, if they agree.
+fn batch_of(inputs: &ParameterMap) -> usize {
+    let shapes = inputs.values().map(Argument::shape).filter(|shape| shape.len() > 1);
+    let sizes = BTreeSet::from_iter(shapes.map(|shape| shape[0]));
+    sizes.first().copied().filter(|_| sizes.len() == 1).unwrap_or(1)
+}
+
+fn write_totals(
+    out: &mut dyn Write,
+    totals: &Samples,
+    batch: usize,
+    in_steps: Duration,
+    between_steps: Duration,
+) -> Result<()> {
+    let total = totals.typical();
+    let [min, median, p90, p95, p99, max] =
+        [0, 50, 90, 95, 99, 100].map(|percent| milliseconds(totals.percentile(percent)));
+    let [typical, mean] = [total, totals.mean()].map(milliseconds);
+    writeln!(out, "\nBatch size: {batch}")?;
+    writeln!(out, "Rate: {} inferences/sec", significant(batch as f64 / total.as_secs_f64()))?;
+    writeln!(
+        out,
+        "Total time: {typical} (Min: {min}, Max: {max}, Mean: {mean}, Median: {median})"
+    )?;
+    writeln!(out, "Percentiles (90%, 95%, 99%): ({p90}, {p95}, {p99})")?;
+    writeln!(out, "Total instructions time: {}", milliseconds(in_steps))?;
+    let outside = significant((total.as_secs_f64() - in_steps.as_secs_f64()) * 1e3);
+    writeln!(out, "Overhead time: {}, {outside}ms", milliseconds(between_steps))?;
+    let [between, outside] =
+        [share(between_steps, total), 100.0 - share(in_steps, total)].map(|it| it.round() as i64);
+    Ok(writeln!(out, "Overhead: {between}%, {outside}%")?)
 }
 
 fn typical_costs(steps: usize, profiles: &[Vec<StepProfile>]) -> Vec<Cost> {

@@ -42,6 +42,9 @@ impl SizeFlags {
     /// For a saved program, whose import has not seen these flags.
     pub fn warn_of_unused(&self, program: &Program) -> Result<(), Misuse> {
         let open = unknown_sizes(&Generator::for_program(program), &Sizes::new());
+        if self.batch.is_some() && open.is_empty() {
+            tracing::warn!("--batch has no effect: the program was saved with fixed sizes");
+        }
         for name in self.import_options()?.dim_params.keys() {
             if !open.contains(&Symbol::new(name)) {
                 tracing::warn!("--dim-param has no effect: no size named {name:?} was left open");

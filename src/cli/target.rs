@@ -131,10 +131,15 @@ impl TargetFlags {
     /// Where and how to compile a model. A saved program's settings stand in for absent flags.
     pub fn settings(&self, model: &Model, sizes: &Sizes) -> Result<(Target, CompileOptions)> {
         let (target, mut options) = self.with_saved(model, sizes)?;
-        if self.gemm_overrides.is_some() && matches!(target, Target::Cpu | Target::Ref) {
-            tracing::warn!(
-                "the overrides have no effect: the {target} target has no choice of kernels"
-            );
+        let for_gpus = [
+            ("--gemm-overrides", self.gemm_overrides.is_some()),
+            ("--exhaustive-tune", self.exhaustive_tune),
+            ("--dump-kernels", self.dump_kernels.is_some()),
+        ];
+        for (flag, is_given) in for_gpus {
+            if is_given && matches!(target, Target::Cpu | Target::Ref) {
+                tracing::warn!("{flag} has no effect: the {target} target compiles no kernels");
+            }
         }
         if self.quantization.calibrates() {
             let ranges = self.quantization.calibrate(&model.program, target, &options)?;

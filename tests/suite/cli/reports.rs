@@ -18,6 +18,13 @@ fn time_prints_one_line() {
 }
 
 #[test]
+fn perf_counts_the_batch_that_the_inputs_have() {
+    let report = hipwright("perf models/example.onnx --cpu -n 1 --input-dim @image 3 3 64 64");
+    assert_holds(&report.stdout(), &["Batch size: 3\n"]);
+    assert_holds(&hipwright("perf --test --cpu -n 1").stdout(), &["Batch size: 1\n"]);
+}
+
+#[test]
 fn perf_prints_the_report_that_scripts_expect() {
     let report = hipwright("perf models/example.onnx --cpu -n 4 --batch 2").stdout();
     let (steps, rest) = report.split_once("\nSummary:\n").unwrap();

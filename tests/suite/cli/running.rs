@@ -24,6 +24,21 @@ fn numpy_files_go_in_and_come_out() {
 }
 
 #[test]
+fn a_misnamed_input_file_and_an_idle_flag_are_pointed_out() {
+    let scratch = tempdir().unwrap();
+    for name in ["a.npy", "B.npy"] {
+        npy::write(&scratch.path().join(name), &Tensor::from_fn(&[4, 5], |_| 1f32).unwrap())
+            .unwrap();
+    }
+    let printed =
+        hipwright("run --test --cpu --exhaustive-tune --inputs").arg(scratch.path()).exits(0);
+    assert_holds(
+        &printed.stderr,
+        &["no file for [\"b\"]", "B.npy", "--exhaustive-tune has no effect"],
+    );
+}
+
+#[test]
 fn test_data_goes_in_and_comes_out_in_graph_order() {
     let (case, scratch) = ("tests/cases/attention_with_unusual_scales", tempdir().unwrap());
     hipwright(&format!("run {case}/model.onnx --cpu --inputs {case}/test_data_set_0 --outputs"))
