@@ -17,6 +17,11 @@ import hipwright
 
 TINY = """<ir_version: 10, opset_import: ["" : 21]>
     g (float[1, 8] x) => (float[1, 8] y) { a = Add(x, x)  y = Relu(a) }"""
+# It does little but write a result of 16 times its input's size.
+ENLARGING = """<ir_version: 10, opset_import: ["" : 21]>
+    g (float[1, 3, {0}, {0}] x) => (float[1, 3, {1}, {1}] y) <float[4] by = {{1, 1, 4, 4}}> {{
+        y = Resize(x, "", by)
+    }}"""
 
 Feed = dict[str, np.ndarray]
 
@@ -61,6 +66,10 @@ def main(target: str, *folders: str) -> None:
     ort.register_execution_provider_library("hipwright", hipwright.ort_plugin_path())
     tiny = onnx.parser.parse_model(TINY).SerializeToString()
     compare("tiny", tiny, [np.linspace(-1, 1, 8, dtype=np.float32)[None]], target, peer=True)
+    for side in 32, 128, 320:
+        model = onnx.parser.parse_model(ENLARGING.format(side, 4 * side)).SerializeToString()
+        image = np.random.default_rng(0).random((1, 3, side, side), np.float32)
+        compare(f"a result of {16 * image.nbytes / 1e6:.1f} MB", model, [image], target, peer=False)
     for folder in map(Path, folders):
         files = sorted(folder.glob("test_data_set_0/input_*.pb"))
         inputs = [onnx.numpy_helper.to_array(onnx.load_tensor(file)) for file in files]

@@ -1,11 +1,15 @@
 //! What a caller with streams and buffers of its own asks of one run.
 
 use super::schedule::{Schedule, StageId};
-use crate::Result;
 use crate::target::{DeviceTensor, NativeStream};
+use crate::{DType, Result, Tensor};
 
 /// Holds a stream back until the arguments are ready. Given no stream, it holds the host back.
 pub(crate) type Gate<'a> = &'a dyn Fn(Option<NativeStream>) -> Result<()>;
+
+/// May give the host tensor in which to write the result at a position. It is asked at most once for
+/// each, when the result's type and shape are final.
+pub type Placer<'a> = &'a dyn Fn(usize, DType, &[usize]) -> Result<Option<Tensor>>;
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Call<'a> {
@@ -23,6 +27,7 @@ pub(crate) struct Call<'a> {
     /// By result, a buffer that is also one argument, and overlaps nothing else. Only a cache is
     /// written there.
     pub updated: &'a [Option<DeviceTensor>],
+    pub place: Option<Placer<'a>>,
 }
 
 impl Call<'_> {
@@ -42,7 +47,25 @@ impl Call<'_> {
         buffer_among(self.destinations, schedule, place)
     }
 
-    /// The same among the buffers that are arguments too.
+    /// The caller's host tensor for a result of stage `id`, if it has one.
+    pub(super) fn placed(
+        &self,
+        schedule: &Schedule,
+        (id, position): (StageId, usize),
+        dtype: DType,
+        shape: &[usize],
+    ) -> Result<Option<Tensor>> {
+        let Some(place) = self.place.filter(|_| schedule.closing.contains(&id)) else {
+            return Ok(None);
+        };
+        let slot = schedule.stages[id].outputs[position];
+        let output = (schedule.main.outputs.iter().zip(&schedule.sources))
+            .position(|(&copied, &source)| copied == slot || source == slot);
+        let tensor = output.map_or(Ok(None), |output| place(output, dtype, shape))?;
+        Ok(tensor.filter(|tensor| (tensor.dtype(), tensor.shape()) == (dtype, shape)))
+    }
+
+    /// As [`Self::destination`], among the buffers that are arguments too.
     pub(super) fn updated(
         &self,
         schedule: &Schedule,

@@ -229,10 +229,15 @@ impl Run<'_> {
             stage.sizes = Some(sizes.clone());
         }
         let offer = |(position, (ty, shape)): (usize, (&Type, &Vec<usize>))| {
-            let buffer = self.request.destination(&self.shared.schedule, (id, position))?;
-            ((buffer.dtype(), buffer.shape()) == (ty.dtype, shape)).then(|| buffer.clone().into())
+            let (schedule, result) = (&self.shared.schedule, (id, position));
+            if !on_device {
+                return Ok(self.request.placed(schedule, result, ty.dtype, shape)?.map(Into::into));
+            }
+            let fits = |it: &&DeviceTensor| (it.dtype(), it.shape()) == (ty.dtype, shape);
+            Ok(self.request.destination(schedule, result).filter(fits).map(|it| it.clone().into()))
         };
-        let mut placed: Vec<_> = types.iter().zip(&stage.shapes).enumerate().map(offer).collect();
+        let offers = types.iter().zip(&stage.shapes).enumerate().map(offer);
+        let mut placed = offers.collect::<Result<Vec<Option<Argument>>>>()?;
         let (mut sizes, mut is_cache) = (Cow::Borrowed(sizes), vec![false; inputs.len()]);
         for set in caches {
             self.place_caches(id, set, &mut inputs, &mut placed, sizes.to_mut())?;
@@ -324,6 +329,10 @@ impl Run<'_> {
         if interrupt::is_limited() {
             // A copy cannot be abandoned, but this wait can.
             self.state.wait()?;
+        }
+        let schedule = &self.shared.schedule;
+        if let Some(mut to) = self.request.placed(schedule, (id, 0), from.dtype(), from.shape())? {
+            return self.state.runner(busy)?.copy_to_host(from, &mut to).map(|()| to.into());
         }
         let mut to = self.state.stages[id].results[0].destination(&*self.shared.backend, from)?;
         self.state.runner(busy)?.copy_to_host(from, &mut to)?;

@@ -26,6 +26,7 @@ use std::sync::Arc;
 
 pub use calibrate::calibrate;
 pub(crate) use call::Call;
+pub use call::Placer;
 pub use context::StepProfile;
 use listing::Listing;
 pub(crate) use params::fill_param_map_at;

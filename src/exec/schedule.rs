@@ -22,6 +22,8 @@ pub(super) struct Schedule {
     pub sources: Vec<Slot>,
     /// Whether data says where some cache is written.
     pub overwrites_caches: bool,
+    /// `main`'s last segment and offload copies, unless a later stage could send a run to a variant.
+    pub closing: Vec<StageId>,
 }
 
 impl Schedule {
@@ -41,7 +43,18 @@ impl Schedule {
             Action::Segment { compiled, .. } => compiled.caches().iter().any(|set| set.overwrites),
             _ => false,
         });
-        Self { stages, main, sources, overwrites_caches }
+        let mut closing = Vec::new();
+        for &id in main.stages.iter().rev() {
+            match &stages[id].action {
+                Action::Drive(it) if it.instruction.op == Op::CopyToHost => closing.push(id),
+                Action::Segment { .. } => {
+                    closing.push(id);
+                    break;
+                }
+                _ => break,
+            }
+        }
+        Self { stages, main, sources, overwrites_caches, closing }
     }
 }
 

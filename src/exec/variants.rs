@@ -231,13 +231,14 @@ impl Context {
     ) -> Result<Vec<Argument>> {
         loop {
             self.switch_to(&findings)?;
-            let results = self.current().enqueue(arguments, call)?;
+            let place = call.place.filter(|_| self.executable().0.pending.is_none());
+            let results = self.current().enqueue(arguments, Call { place, ..call })?;
             let (Some(Pending::Answer), [answer]) = (self.executable().0.pending, &results[..])
             else {
                 return Ok(results);
             };
             self.wait()?;
-            findings.answers.push(answer.to_host()?);
+            findings.answers.push(answer.to_host()?.into_owned());
         }
     }
 

@@ -43,6 +43,7 @@ pub(super) fn run(
         grows_caches: options.grows_caches && stay,
         destinations: &overlapping(0, &options.outputs, arguments),
         updated: &overlapping(1, &options.outputs, arguments),
+        place: None,
     };
     let mut results = context.enqueue_call(&aligned, call)?;
     let own = context.stream().unwrap_or(source);

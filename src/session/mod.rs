@@ -16,17 +16,13 @@ pub use interface::{Interface, Signature, output_position};
 pub use model::Model;
 pub use settings::{Settings, within};
 
-use crate::exec::{Call, Context, Executable, ParameterMap, StepProfile};
+use crate::exec::{Call, Context, Executable, ParameterMap, Placer, StepProfile};
 use crate::target::gpu::interop::Exchange;
 use crate::target::{Argument, DeviceTensor, NativeStream, Target};
-use crate::tensor::Recycler;
-use crate::{DType, Error, ErrorKind, Result, Tensor};
+use crate::{Error, ErrorKind, Result, Tensor};
 
 /// How many idle contexts may each be kept for one of the callers' streams.
 const MOST_STREAMS: usize = 16;
-
-/// The allocator itself keeps smaller blocks at hand.
-const LEAST_RECYCLED_BYTES: usize = 16 << 10;
 
 /// A compiled program that threads and streams share, with one copy of its weights.
 ///
@@ -52,8 +48,6 @@ pub struct Session {
     shares_device: AtomicBool,
     /// Each context that no run is using, with the caller's stream that it served last.
     idle: Mutex<Vec<(Option<NativeStream>, Context)>>,
-    /// For each parameter, the copies that were made of its arguments.
-    copies: Vec<Mutex<Recycler>>,
 }
 
 /// How a run on a GPU meets the caller's own memory and work. Other targets take the default.
@@ -93,26 +87,7 @@ impl Results {
 impl Session {
     /// `device` is the GPU that the program was compiled for, if any.
     pub fn new(executable: Executable, device: usize) -> Self {
-        let copies = executable.parameters().iter().map(|_| Mutex::default()).collect();
-        Self { executable, device, shares_device: false.into(), idle: Mutex::default(), copies }
-    }
-
-    /// As [`Tensor::from_bytes`], but in the memory of a parameter's earlier arguments, if that is free.
-    pub fn copy_argument(
-        &self,
-        parameter: &str,
-        dtype: DType,
-        shape: &[usize],
-        bytes: &[u8],
-    ) -> Result<Tensor> {
-        let position = || self.executable.parameters().iter().position(|it| it.0 == parameter);
-        let Some(position) = (bytes.len() >= LEAST_RECYCLED_BYTES).then(position).flatten() else {
-            return Tensor::from_bytes(dtype, shape, bytes);
-        };
-        let recycler = || self.copies[position].lock().unwrap_or_else(PoisonError::into_inner);
-        let mut copy = Tensor::copied(dtype, shape, bytes, || recycler().take(dtype, shape))?;
-        recycler().lend(&mut copy);
-        Ok(copy)
+        Self { executable, device, shares_device: false.into(), idle: Mutex::default() }
     }
 
     pub fn executable(&self) -> &Executable {
@@ -135,7 +110,26 @@ impl Session {
     }
 
     /// Runs the program. With offload copy, each argument may be on the host or on the device.
+    /// Nothing refers to a [borrowed](Tensor::viewing) one afterwards.
     pub fn run(&self, arguments: &ParameterMap, options: &RunOptions) -> Result<Results> {
+        let Results { executable, values } = self.run_call(arguments, options, Call::default())?;
+        Ok(Results { executable, values: values.into_iter().map(Argument::into_owned).collect() })
+    }
+
+    /// Runs the program on the host's buffers. Results that `place` was not asked about may lie
+    /// anywhere, even in an argument.
+    pub fn run_placing(&self, arguments: &ParameterMap, place: Placer) -> Result<Results> {
+        let call = Call { place: Some(place), ..Call::default() };
+        self.run_call(arguments, &RunOptions::default(), call)
+    }
+
+    /// `plain` is the call to make if no device buffers are shared.
+    fn run_call(
+        &self,
+        arguments: &ParameterMap,
+        options: &RunOptions,
+        plain: Call,
+    ) -> Result<Results> {
         let shares_device = options.stream.is_some()
             || options.results_on_device
             || !options.outputs.is_empty()
@@ -147,7 +141,7 @@ impl Session {
         let mut context = self.take_context(options.stream)?;
         let values = match exchange {
             Some(exchange) => device::run(exchange, &mut context, arguments, options),
-            None => context.enqueue_call(arguments, Call::default()),
+            None => context.enqueue_call(arguments, plain),
         };
         let values = values.and_then(|values| match options.stream {
             Some(_) => Ok(values),

@@ -175,6 +175,14 @@ impl Argument {
         }
     }
 
+    /// Copies a host tensor that is [borrowed](Tensor::viewing).
+    pub fn into_owned(self) -> Self {
+        match self {
+            Self::Host(tensor) => tensor.into_owned().into(),
+            on_device => on_device,
+        }
+    }
+
     pub fn as_host(&self) -> Result<&Tensor> {
         match self {
             Self::Host(tensor) => Ok(tensor),

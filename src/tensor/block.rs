@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 
 use super::Pages;
+use super::borrowed::Borrowed;
 
 /// The size of a cache line.
 const LINE: usize = 64;
@@ -27,6 +28,7 @@ pub(super) struct Block {
 enum Memory {
     Heap { words: Vec<u64>, skipped: usize },
     Pages(Pages),
+    Borrowed(Borrowed),
 }
 
 impl Block {
@@ -65,10 +67,19 @@ impl Block {
         Self::new(Memory::Heap { words: vec![word], skipped: 0 })
     }
 
+    pub fn borrowing(memory: Borrowed) -> Self {
+        Self::new(Memory::Borrowed(memory))
+    }
+
+    pub fn is_borrowed(&self) -> bool {
+        matches!(self.memory, Memory::Borrowed(_))
+    }
+
     pub fn bytes(&self) -> &[u8] {
         match &self.memory {
             Memory::Heap { words, skipped } => bytemuck::cast_slice(&words[*skipped..]),
             Memory::Pages(pages) => pages.bytes(),
+            Memory::Borrowed(memory) => memory.bytes(),
         }
     }
 
@@ -79,6 +90,7 @@ impl Block {
                 words.as_ptr().wrapping_add(*skipped).cast_mut().cast()
             }
             Memory::Pages(pages) => pages.as_ptr::<u8>().cast_mut(),
+            Memory::Borrowed(memory) => memory.address(),
         }
     }
 
@@ -86,6 +98,7 @@ impl Block {
         match &mut self.memory {
             Memory::Heap { words, skipped } => bytemuck::cast_slice_mut(&mut words[*skipped..]),
             Memory::Pages(pages) => pages.bytes_mut(),
+            Memory::Borrowed(memory) => memory.bytes_mut(),
         }
     }
 
@@ -114,7 +127,7 @@ impl Clone for Block {
     fn clone(&self) -> Self {
         let (bytes, layout) = (self.bytes(), std::alloc::Layout::for_value(self.bytes()));
         let copy = match self.memory {
-            Memory::Heap { .. } => Self::zeroed(bytes.len()),
+            Memory::Heap { .. } | Memory::Borrowed(_) => Self::zeroed(bytes.len()),
             Memory::Pages(_) => Self::for_weights(bytes.len()),
         };
         let mut copy = copy.unwrap_or_else(|| std::alloc::handle_alloc_error(layout));

@@ -1,6 +1,7 @@
 //! Tensors in host memory.
 
 mod block;
+mod borrowed;
 mod dtype;
 mod float8;
 pub mod msgpack;
@@ -73,16 +74,6 @@ impl Tensor {
 
     /// Copies little-endian elements.
     pub fn from_bytes(dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<Self> {
-        Self::copied(dtype, shape, bytes, || Self::zeros(dtype, shape))
-    }
-
-    /// As [`Self::from_bytes`], into the tensor that `room` gives.
-    pub(crate) fn copied(
-        dtype: DType,
-        shape: &[usize],
-        bytes: &[u8],
-        room: impl FnOnce() -> Result<Self>,
-    ) -> Result<Self> {
         let needed = dtype.bytes_for(shape);
         if needed != Some(bytes.len()) {
             let found = bytes.len();
@@ -90,7 +81,7 @@ impl Tensor {
                 format!("{found} bytes of data do not fill a {dtype} tensor of shape {shape:?}");
             return Err(Error::invalid_input(message));
         }
-        let mut tensor = room()?;
+        let mut tensor = Self::zeros(dtype, shape)?;
         tensor.bytes_mut().copy_from_slice(bytes);
         Ok(tensor)
     }

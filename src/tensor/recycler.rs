@@ -7,7 +7,7 @@ use std::sync::atomic::{Ordering, fence};
 use super::{Block, DType, Tensor};
 use crate::Result;
 
-/// The tensors that were handed out for one result or argument.
+/// The tensors that were handed out for one result.
 #[derive(Default)]
 pub(crate) struct Recycler {
     lent: Vec<Loan>,

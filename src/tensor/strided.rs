@@ -46,10 +46,14 @@ impl Tensor {
                 element.copy_from_slice(&bytes[offset * size..][..size]);
             }
         }
-        if dtype == DType::Bool {
-            tensor.bytes_mut().iter_mut().for_each(|byte| *byte = (*byte).min(1));
+        Ok(tensor.with_plain_booleans())
+    }
+
+    pub(super) fn with_plain_booleans(mut self) -> Self {
+        if self.dtype == DType::Bool {
+            self.bytes_mut().iter_mut().for_each(|byte| *byte = (*byte).min(1));
         }
-        Ok(tensor)
+        self
     }
 }
 

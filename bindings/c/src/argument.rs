@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use hipwright::onnx::ElementType;
-use hipwright::session::Session;
 use hipwright::target::gpu::interop::Exchange;
 use hipwright::target::{self, DeviceTensor};
 use hipwright::tensor::{Narrow, msgpack};
@@ -60,13 +59,17 @@ impl Argument {
         Tensor::from_strided(self.shape.dtype(), lengths, strides, self.host_bytes()?)
     }
 
-    /// As [`Self::to_host`], in memory that the session recycles where a plain copy will do.
-    pub fn copy_for(&self, session: &Session, parameter: &str) -> Result<Tensor> {
-        let (dtype, is_on_device) = (self.shape.dtype(), matches!(self.memory, Memory::Device(_)));
-        if is_on_device || dtype == DType::Bool || !self.shape.is_standard() {
+    /// As [`Self::to_host`], without a copy where it can.
+    ///
+    /// # Safety
+    /// The tensor is only read, and has gone when the caller of the library is returned to.
+    pub unsafe fn view(&self) -> Result<Tensor> {
+        if matches!(self.memory, Memory::Device(_)) || !self.shape.is_standard() {
             return self.to_host();
         }
-        session.copy_argument(parameter, dtype, &self.shape.lengths, self.host_bytes()?)
+        let (dtype, bytes) = (self.shape.dtype(), self.host_bytes()?);
+        // SAFETY: passed on to the caller.
+        unsafe { Tensor::viewing(dtype, &self.shape.lengths, bytes, Box::new(())) }
     }
 
     /// The memory must not be a device's.

@@ -8,7 +8,7 @@ use hipwright::onnx::{Extent, ImportOptions};
 use hipwright::target::gpu::driver::Device;
 use hipwright::{Error, Result};
 
-use crate::argument::Parameters;
+use crate::argument::{Argument, Parameters};
 use crate::call::{Out, Status, Text, answer, change, create, given, guard, handle, list};
 use crate::program::on_host;
 use crate::shape::Ranges;
@@ -255,7 +255,7 @@ extern "C" fn migraphx_quantize_int8_options_add_calibration_data(
     batch: Option<&Parameters>,
 ) -> Status {
     change(options, |batches| {
-        on_host(given(batch)?, |argument, _| argument.to_host()).map(|batch| batches.push(batch))
+        on_host(given(batch)?, Argument::to_host).map(|batch| batches.push(batch))
     })
 }
 

@@ -50,7 +50,8 @@ impl Program {
                 }
             }
         } else {
-            arguments = on_host(parameters, |argument, name| argument.copy_for(session, name))?;
+            // SAFETY: the run only reads its arguments, and keeps nothing of them.
+            arguments = on_host(parameters, |argument| unsafe { argument.view() })?;
         }
         let results = within(self.timeout, || session.run(&arguments, &options))?;
         let ports = &results.executable.ports().outputs;
@@ -72,13 +73,13 @@ fn place(parameter: &str) -> String {
     format!("parameter `{}`", parameter.escape_debug())
 }
 
-/// Copies of arguments that lie on the host.
+/// Arguments that lie on the host.
 pub fn on_host(
     parameters: &Parameters,
-    copy: impl Fn(&Argument, &str) -> Result<Tensor>,
+    tensor: impl Fn(&Argument) -> Result<Tensor>,
 ) -> Result<ParameterMap> {
     let entry = |(name, argument): (&String, &Argument)| {
-        Ok((name.clone(), copy(argument, name).map_err(|error| error.at(place(name)))?.into()))
+        Ok((name.clone(), tensor(argument).map_err(|error| error.at(place(name)))?.into()))
     };
     parameters.iter().map(entry).collect()
 }

@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use hipwright::exec::ParameterMap;
 use hipwright::onnx::ElementType;
-use hipwright::session::{Model, RunOptions, Session, Settings, within};
-use hipwright::{Error, Result};
+use hipwright::session::{Model, Session, Settings, within};
+use hipwright::target::Argument;
+use hipwright::{DType, Error, Result, Tensor};
 use ort_sys::{OrtKernelContext, OrtStatusPtr as Status};
 
 use crate::abi::{self, Kernel, Object};
@@ -80,32 +81,63 @@ impl Part {
             };
             let shape: Vec<_> = shape.into_iter().map(|length| length as usize).collect();
             let dtype = ElementType::from_code(code)?.storage();
-            let tensor = self.session.copy_argument(name, dtype, &shape, bytes)?;
+            // SAFETY: an input stays as it is during the call, and the run keeps nothing of it.
+            let tensor = unsafe { Tensor::viewing(dtype, &shape, bytes, Box::new(())) }?;
             arguments.insert(name.clone(), tensor.into());
         }
-        let results =
-            within(self.timeout, || self.session.run(&arguments, &RunOptions::default()))?;
-        for (position, result) in results.values.iter().enumerate() {
-            let tensor = result.as_host()?;
-            let shape: Vec<_> = tensor.shape().iter().map(|&length| length as i64).collect();
-            // SAFETY: the node has this output, and its size is checked before it is written.
-            unsafe {
-                let value =
-                    get!(KernelContext_GetOutput(context, position, shape.as_ptr(), shape.len()))?;
-                let length = get!(GetTensorSizeInBytes(value))?;
-                if length != tensor.bytes().len() {
-                    return Err(Error::internal(format!(
-                        "output {position} has another type in ONNX Runtime"
-                    )));
-                }
-                if length > 0 {
-                    get!(GetTensorMutableData(value))?
-                        .cast::<u8>()
-                        .copy_from(tensor.bytes().as_ptr(), length);
-                }
+        // An application may bind one buffer to an input and to an output.
+        let is_apart = |result: &Tensor| {
+            let own = result.bytes().as_ptr_range();
+            let inputs = arguments.values().flat_map(Argument::as_host);
+            inputs
+                .map(|it| it.bytes().as_ptr_range())
+                .all(|it| it.end <= own.start || own.end <= it.start)
+        };
+        // SAFETY: the node has an output for each result, which nothing else uses during the call.
+        let place = |position, dtype, shape: &[usize]| unsafe {
+            let start = output(context, position, dtype, shape)?;
+            Ok(Tensor::over(dtype, shape, start, Box::new(())).filter(is_apart))
+        };
+        let results = within(self.timeout, || self.session.run_placing(&arguments, &place))?;
+        let mut misplaced = Vec::new();
+        for (position, result) in results.to_host()?.into_iter().enumerate() {
+            // SAFETY: as above.
+            let start = unsafe { output(context, position, result.dtype(), result.shape()) }?;
+            if !result.is_empty() && start.cast_const() != result.bytes().as_ptr() {
+                misplaced.push((start, result.into_owned()));
             }
         }
+        for (start, result) in misplaced {
+            // SAFETY: the output has the result's size.
+            unsafe {
+                start.copy_from_nonoverlapping(result.bytes().as_ptr(), result.bytes().len())
+            };
+        }
         Ok(())
+    }
+}
+
+/// Where ONNX Runtime wants a result. Asking again for the same shape gives the same place.
+///
+/// # Safety
+/// `context` is that of a call of a node that has this output.
+unsafe fn output(
+    context: *mut OrtKernelContext,
+    position: usize,
+    dtype: DType,
+    shape: &[usize],
+) -> Result<*mut u8> {
+    let lengths: Vec<_> = shape.iter().map(|&length| length as i64).collect();
+    // SAFETY: passed on to the caller.
+    unsafe {
+        let value =
+            get!(KernelContext_GetOutput(context, position, lengths.as_ptr(), shape.len()))?;
+        if Some(get!(GetTensorSizeInBytes(value))?) != dtype.bytes_for(shape) {
+            return Err(Error::internal(format!(
+                "output {position} has another type in ONNX Runtime"
+            )));
+        }
+        Ok(get!(GetTensorMutableData(value))?.cast())
     }
 }
 

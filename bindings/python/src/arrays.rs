@@ -85,14 +85,11 @@ fn data(array: &Bound<PyUntypedArray>) -> *mut u8 {
 
 /// Copies anything that NumPy can view as an array, whatever its strides.
 pub fn to_tensor(value: &Bound<PyAny>) -> PyResult<Tensor> {
-    to_tensor_with(value, Tensor::from_bytes)
+    view(value).map(Tensor::into_owned)
 }
 
-/// As [`to_tensor`], with `copy` in the place of [`Tensor::from_bytes`].
-pub fn to_tensor_with(
-    value: &Bound<PyAny>,
-    copy: impl FnOnce(DType, &[usize], &[u8]) -> hipwright::Result<Tensor>,
-) -> PyResult<Tensor> {
+/// The same without a copy, where it can. The tensor must only be read.
+pub fn view(value: &Bound<PyAny>) -> PyResult<Tensor> {
     let py = value.py();
     let array = match value.cast::<PyUntypedArray>() {
         Ok(array) if array.is_c_contiguous() => array.clone(),
@@ -100,35 +97,22 @@ pub fn to_tensor_with(
     };
     let element = element_of(&array.dtype())?;
     let length = array.len() * element.storage().size();
-    let bytes = match length {
-        0 => &[],
-        // SAFETY: the array is contiguous, and lives until the copy has been made.
-        _ => unsafe { slice::from_raw_parts(data(&array), length) },
+    let (dtype, shape, owner) = (element.storage(), array.shape(), array.clone().unbind());
+    // SAFETY: the array is contiguous, and the tensor keeps it. As with NumPy's own functions, the
+    // user's other threads must leave it alone meanwhile.
+    let tensor = unsafe {
+        let bytes = if length == 0 { &[] } else { slice::from_raw_parts(data(&array), length) };
+        Tensor::viewing(dtype, shape, bytes, Box::new(owner))
     };
-    // A recycled copy is shared, so changing it afterwards would copy it again.
-    let (dtype, shape) = (element.storage(), array.shape());
-    let tensor = match element {
-        ElementType::Plain(DType::Bool) => changed_copy(dtype, shape, bytes, |byte| byte.min(1)),
-        ElementType::Narrow(narrow @ (Narrow::Int4 | Narrow::Int2)) => {
-            // NumPy keeps only the low bits, where tensors hold the value.
-            let spare = 8 - narrow.bits();
-            let extend = |byte: u8| ((byte << spare).cast_signed() >> spare).cast_unsigned();
-            changed_copy(dtype, shape, bytes, extend)
-        }
-        _ => copy(dtype, shape, bytes),
-    };
-    Ok(tensor.map_err(raise)?.with_narrow(element.narrow()))
-}
-
-fn changed_copy(
-    dtype: DType,
-    shape: &[usize],
-    bytes: &[u8],
-    change: impl Fn(u8) -> u8,
-) -> hipwright::Result<Tensor> {
-    let mut tensor = Tensor::from_bytes(dtype, shape, bytes)?;
-    tensor.bytes_mut().iter_mut().for_each(|byte| *byte = change(*byte));
-    Ok(tensor)
+    let mut tensor = tensor.map_err(raise)?;
+    if let ElementType::Narrow(narrow @ (Narrow::Int4 | Narrow::Int2)) = element {
+        // NumPy keeps only the low bits, where tensors hold the value.
+        let spare = 8 - narrow.bits();
+        let extend = |byte: u8| ((byte << spare).cast_signed() >> spare).cast_unsigned();
+        tensor = tensor.into_owned();
+        tensor.bytes_mut().iter_mut().for_each(|byte| *byte = extend(*byte));
+    }
+    Ok(tensor.with_narrow(element.narrow()))
 }
 
 /// Keeps an array's elements alive.

@@ -63,7 +63,11 @@ impl Compiled {
     }
 
     fn warm_up(&self, py: Python, samples: Vec<Bound<PyDict>>) -> PyResult<()> {
-        let convert = |sample| self.arguments(sample, &mut RunOptions::default());
+        // The work may go on after Ctrl-C, when the arrays are the user's again.
+        let own = |(name, argument): (String, Argument)| (name, argument.into_owned());
+        let convert = |sample| {
+            Ok(self.arguments(sample, &mut RunOptions::default())?.into_iter().map(own).collect())
+        };
         let samples = samples.iter().map(convert).collect::<PyResult<Vec<_>>>()?;
         let session = self.session.clone();
         interruptibly(py, move || session.warm_up(&samples))
@@ -133,10 +137,7 @@ impl Compiled {
         let (format, argument) = match self.borrow(value, stream)? {
             Some(lent) => (lent.element.narrow(), lent.tensor.into()),
             None => {
-                let name = port.map_or("", |port| &port.name);
-                let tensor = arrays::to_tensor_with(value, |dtype, shape, bytes| {
-                    self.session.copy_argument(name, dtype, shape, bytes)
-                })?;
+                let tensor = arrays::view(value)?;
                 (tensor.narrow(), tensor.into())
             }
         };

@@ -161,7 +161,7 @@ impl DeviceArray {
             let elements = dlpack::import(array, exchange, exchange.stream())?;
             return Ok(Self::of(elements, exchange, Some(exchange.stream())));
         }
-        let tensor = arrays::to_tensor(array)?;
+        let tensor = arrays::view(array)?;
         let element = ElementType::new(tensor.dtype(), tensor.narrow());
         Self::make(array.py(), (device, element), |exchange| exchange.upload(&tensor))
     }
@@ -222,7 +222,7 @@ impl DeviceArray {
 
     /// Overwrites the elements with those of a host array of the same type and shape.
     fn assign(&self, array: &Bound<PyAny>) -> PyResult<()> {
-        let (exchange, from) = (self.0.exchange, arrays::to_tensor(array)?);
+        let (exchange, from) = (self.0.exchange, arrays::view(array)?);
         let tensor = self.0.dense()?.writable()?;
         if (from.dtype(), from.shape()) != (tensor.dtype(), tensor.shape()) {
             return Err(PyValueError::new_err(format!("cannot assign {from:?} to {tensor:?}")));

@@ -133,6 +133,31 @@ def test_a_failed_run_is_an_error_and_the_session_goes_on() -> None:
     assert lookup.run(None, {"i": np.array([2])})[0].tolist() == [7]
 
 
+TARGETS = ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_one_buffer_may_be_bound_to_an_input_and_an_output(target: str) -> None:
+    graph = """g (float[64, 64] x) => (float[64, 64] turned, float[4096] flat)
+        <int64[1] all = {4096}> { turned = Transpose(x)  flat = Reshape(x, all) }"""
+    ours = session(graphs.model(graph), on=target)
+    before = np.arange(4096, dtype=np.float32).reshape(64, 64)
+    x, flat, binding = before.copy(), np.zeros(4096, np.float32), ours.io_binding()
+    binding.bind_cpu_input("x", x)
+    binding.bind_output("turned", "cpu", 0, np.float32, x.shape, x.ctypes.data)
+    binding.bind_output("flat", "cpu", 0, np.float32, flat.shape, flat.ctypes.data)
+    ours.run_with_iobinding(binding)
+    assert_array_equal(x, before.T)
+    assert_array_equal(flat, before.ravel())
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_result_is_placed_only_once_its_shape_is_known(target: str) -> None:
+    ours, x = session(graphs.STEERED, on=target), np.arange(15, dtype=np.float32).reshape(5, 3)
+    for axis in 0, 1, 0:
+        assert_array_equal(ours.run(None, {"x": x, "axes": np.array([axis])})[0], x.sum(axis))
+
+
 @pytest.mark.gpu
 def test_the_gpu_is_offered_and_takes_a_cache_folder(tmp_path: Path) -> None:
     ours = session(graphs.DOUBLE, on="gpu", tuning="off", cache_dir=str(tmp_path))

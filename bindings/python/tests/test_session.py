@@ -167,3 +167,13 @@ def test_a_newcomer_s_mistakes_are_explained(
         session.run(None, {"image": images.astype(np.float64)})
     with pytest.raises(ValueError, match="batch axis"):
         session.run(None, {"image": images[0]})
+
+
+def test_no_result_shares_the_memory_of_an_argument() -> None:
+    graph = "g (float[n] x) => (float[n] same, float[n] y) { same = Identity(x)  y = Neg(x) }"
+    session = hipwright.InferenceSession(graphs.model(graph), providers=["CPUExecutionProvider"])
+    for skipped in 0, 1:
+        x = np.ones(10_000, np.float32)[skipped:]
+        same, y = session.run(None, {"x": x})
+        x[:] = 5
+        assert (same == 1).all() and (y == -1).all()
