@@ -7,7 +7,12 @@
 // `Shape::PARTS` threads share a row. Each holds `Shape::ITEMS` packs at a time; with `Shape::HOLDS`
 // those cover the row, which is then read only once.
 
-template <class Body, class Shape> struct Reduction {
+// `Peers` merges the totals of blocks that share rows within one launch.
+struct NoPeers {
+  template <int PASS, class Reduction> DEVICE void merge(Reduction&) {}
+};
+
+template <class Body, class Shape, class Peers = NoPeers> struct Reduction {
   typedef typename Body::Totals Totals;
   static constexpr bool ACROSS = Body::LANES_ARE_ROWS;
   static constexpr int PARTS = Shape::PARTS, ITEMS = Shape::ITEMS, SLOTS = Shape::THREADS / PARTS;
@@ -27,6 +32,7 @@ template <class Body, class Shape> struct Reduction {
   typename Body::Inputs inputs[ITEMS];
   Totals totals;
   typename Body::Derived derived;
+  Peers peers;
 
   // A block takes the columns of one of `slices` slices.
   template <class Wait> DEVICE Reduction(const Params& p, index_t block, int slice, int slices, Wait wait) : p(p) {
@@ -101,6 +107,7 @@ template <class Body, class Shape> struct Reduction {
       copy<PASS>(totals, partial[0][slot]);
       UNROLL for (int warp = 1; warp < WARPS; ++warp) merge<PASS>(totals, partial[warp][slot]);
     }
+    peers.template merge<PASS>(*this);
     Body::derive(p, Tag<PASS + 1>{}, row, 0, row_inputs, totals, derived);
   }
 

@@ -30,13 +30,15 @@ DEVICE void accumulate_narrow(Sum (&sums)[Knobs::SLABS][Knobs::COLUMNS / 2], Sta
   auto previous = stages.at;
   const auto multiply_stage = [&](bool is_first, auto meanwhile) {
     stages.await();
-    const u64 left = matrix_descriptor(stages.left()), right = matrix_descriptor(stages.right(), Knobs::PANELS ? Layout<Knobs>::PANEL_BYTES : 16);
+    constexpr int RIGHT_ROW = Knobs::STREAMED_COLUMNS > 0 ? ROW_BYTES / 2 : ROW_BYTES, ROW_STEPS = RIGHT_ROW / 32;
+    const u64 left = matrix_descriptor(stages.left());
+    const u64 right = matrix_descriptor<RIGHT_ROW>(stages.right(), Knobs::PANELS ? Layout<Knobs>::PANEL_BYTES : 16);
     UNROLL for (int slab = 0; slab < Knobs::SLABS; ++slab) pin(sums[slab]);
     multiply_begin();
     UNROLL for (int k = 0; k < 4; ++k) {
       UNROLL for (int slab = 0; slab < Knobs::SLABS; ++slab) {
         const u64 rows = left + slab * 64 * ROW_BYTES / 16 + k * (Knobs::LEFT_PANELS ? ROW_BYTES : 2);
-        const u64 columns = right + k * (Knobs::PANELS ? ROW_BYTES : 2);
+        const u64 columns = right + (Knobs::PANELS ? k * ROW_BYTES : k / ROW_STEPS * Knobs::COLUMNS * RIGHT_ROW / 16 + k % ROW_STEPS * 2);
         multiply<typename Knobs::Element, Knobs::COLUMNS, Knobs::PANELS, Knobs::LEFT_PANELS>(sums[slab], rows, columns, k > 0 || !is_first);
       }
     }

@@ -15,7 +15,9 @@
 //   GATHER, REREADS     threads gather the left operand; windows overlap, so L1 should keep it
 //   PANELS              the right operand's columns are contiguous, and it loads as square panels
 //   LEFT_PANELS         the same for the left operand's rows
-//   TRADES              the right operand is not packed, so threads swap sums to get runs of four
+//   STREAMED_COLUMNS    the weights lie as stream.hip reads them, in tiles so wide. A stage has two
+//                       of its steps, one after the other, each with rows of 64 bytes
+//   TRADES              the right operand's columns are in order, so threads swap sums to get runs of four
 //   UNALIGNED           rows of results are not aligned, so a thread stores single elements
 //   SPLITS_RIGHT        the f32 right operand arrives whole, and `split_stages` makes its planes
 //   PROMOTES            each stage's fp8 products are added up outside the matrix cores

@@ -12,6 +12,16 @@ template <int LINES, int SHARERS, int SIDE = 64> DEVICE void load_panels(u32 to,
   UNROLL for (int first = 0; first < LINES; first += SIDE) load_lines<SIDE, SHARERS>(to + first * ROW_BYTES, map, barrier, x + first, y, z);
 }
 
+// The same for a slice of weights that are streamed in tiles of `TILE` lines.
+template <int LINES, int SHARERS, int TILE> DEVICE void load_steps(u32 to, const TensorMap& map, u32 barrier, int slice, int line) {
+  const int skipped = blockIdx.x % SHARERS * (LINES / SHARERS), tile = u32(line + skipped) / TILE;
+  FOR_HALVES {
+    const u32 place = to + (h * LINES + skipped) * (ROW_BYTES / 2);
+    if constexpr (SHARERS == 1) load_tile(place, map, barrier, 0, (2 * slice + h) * TILE, tile);
+    else multicast_tile((1 << SHARERS) - 1, place, map, barrier, 0, (2 * slice + h) * TILE, tile);
+  }
+}
+
 // Loads the left operand with the copy engine. One thread does it all.
 template <class Knobs> struct TileLoader {
   typedef Layout<Knobs> Shared;
@@ -62,10 +72,13 @@ DEVICE void produce(const Params& p, Layout<Knobs> shared, const Schedule<Knobs,
     if constexpr (Knobs::PANELS) {
       load_panels<Knobs::COLUMNS, Knobs::DOWN, Shared::DEPTH>(shared.right(at) + (Shared::PLANES - 1) * Shared::PLANE_BYTES, Knobs::right_map(p),
                                                               shared.filled(at), int(tile.column), slice * Shared::DEPTH, int(tile.batch));
-    }
-    UNROLL for (int plane = 0; !Knobs::PANELS && plane < Shared::LOADED_PLANES; ++plane) {
-      load_lines<Knobs::COLUMNS, Knobs::DOWN>(shared.right(at) + plane * Shared::PLANE_BYTES, Knobs::right_map(p), shared.filled(at),
-                                              slice * Shared::DEPTH, int(tile.column), int(tile.batch) * Shared::LOADED_PLANES + plane);
+    } else if constexpr (Knobs::STREAMED_COLUMNS > 0) {
+      load_steps<Knobs::COLUMNS, Knobs::DOWN, Knobs::STREAMED_COLUMNS>(shared.right(at), Knobs::right_map(p), shared.filled(at), slice, int(tile.column));
+    } else {
+      UNROLL for (int plane = 0; plane < Shared::LOADED_PLANES; ++plane) {
+        load_lines<Knobs::COLUMNS, Knobs::DOWN>(shared.right(at) + plane * Shared::PLANE_BYTES, Knobs::right_map(p), shared.filled(at),
+                                                slice * Shared::DEPTH, int(tile.column), int(tile.batch) * Shared::LOADED_PLANES + plane);
+      }
     }
   };
 
@@ -75,9 +88,11 @@ DEVICE void produce(const Params& p, Layout<Knobs> shared, const Schedule<Knobs,
   if (drives_engine()) {
     for (u32 step = 0; step < early; ++step) load_right({step}, tile, schedule.first_slice + step);
     for (u32 step = early; Knobs::RIGHT_IS_CONSTANT && step < least(schedule.slices, 4 * early); ++step) {
-      UNROLL for (int plane = 0; plane < Shared::LOADED_PLANES; ++plane) {
-        const int z = int(tile.batch) * Shared::LOADED_PLANES + plane;
-        prefetch_tile(Knobs::right_map(p), (schedule.first_slice + step) * Shared::DEPTH, int(tile.column), z);
+      const int slice = schedule.first_slice + step, column = int(tile.column);
+      if constexpr (constexpr int TILE = Knobs::STREAMED_COLUMNS; TILE > 0) {
+        FOR_HALVES prefetch_tile(Knobs::right_map(p), 0, (2 * slice + h) * TILE, column / TILE);
+      } else {
+        FOR_LANES(Shared::LOADED_PLANES) prefetch_tile(Knobs::right_map(p), slice * Shared::DEPTH, column, int(tile.batch) * Shared::LOADED_PLANES + lane);
       }
     }
   }

@@ -134,6 +134,9 @@ impl Sample {
             Self::new("attention", F32, |s| s.attention(70)),
             Self::new("attention of one query", F16, |s| s.attention(1)),
             Self::new("softmax", F32, |s| s.input(&[37, 300]).and_then(|x| s.b.softmax(x, &[1]))),
+            Self::new("long softmax", F32, |s| {
+                s.input(&[3, 9001]).and_then(|x| s.b.softmax(x, &[1]))
+            }),
             Self::new("column sums", F16, |s| {
                 s.input(&[3000, 24]).and_then(|x| s.b.reduce(ReduceKind::Sum, x, &[0]))
             }),

@@ -169,7 +169,8 @@ fn check_families(
         let (mut solutions, mut families) = (sample.solutions(options)?, BTreeSet::new());
         solutions.retain(|name| {
             // These knobs choose another main loop, for which one sample is enough.
-            let main_loop = ["ping-pong", "direct"].map(|knob| name.contains(knob));
+            let main_loop =
+                ["ping-pong", "direct", "splitting", "ranks"].map(|knob| name.contains(knob));
             families.insert(engine_of(name).to_owned())
                 | main_loops.insert((engine_of(name).to_owned(), main_loop))
         });

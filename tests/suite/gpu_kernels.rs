@@ -202,6 +202,22 @@ pub fn reductions_over_the_same_rows_share_a_pass() {
 }
 
 #[test]
+fn a_cluster_shares_long_rows() {
+    everywhere(NVIDIA, || {
+        for (dtype, length) in [(F32, 20_001), (F16, 32_768), (F32, 2049)] {
+            let case = Case { specials_every: Some(2 * length + 9), ..Case::new() };
+            let (b, x) = (&case.b, case.input(dtype, [5, length]));
+            let outputs = vec![b.softmax(x, &[1]), b.reduce(ReduceKind::Max, x, &[1])];
+            case.check(&["ranks=2", "ranks=8"], outputs);
+        }
+        let case = Case { lengths: &[900, 1, 0], expected: Some(900), ..Case::new() };
+        let x = case.input(F32, [Dim::symbol("n"), 44.into()]);
+        let outputs = vec![case.b.reduce(ReduceKind::Sum, x, &[0])];
+        case.check(&["ranks=4"], outputs);
+    });
+}
+
+#[test]
 fn the_largest_blocks_hold_a_long_row() {
     everywhere(BOTH, || {
         let case = Case::new();

@@ -85,6 +85,27 @@ fn f32_is_split_in_the_kernel_however_it_lies() {
 }
 
 #[test]
+fn large_f32_filters_are_split_in_each_run() {
+    everywhere(NVIDIA, || {
+        let c = Case { roundings: 256.0, ..Case::new() };
+        let inputs = [c.image(F32, [1, 1024, 3, 3]), c.weight(F32, &[704, 1024, 3, 3])];
+        let y = c.b.instruction(Op::Convolution { sliding: sliding(1, 1, 1), groups: 1 }, &inputs);
+        c.check(&["splitting"], vec![y]);
+    });
+}
+
+#[test]
+fn many_rows_read_the_weights_that_few_stream() {
+    everywhere(NVIDIA, || {
+        for [depth, width] in [[1416, 190], [520, 1000]] {
+            let c = Case { lengths: &[1, 30, 150], expected: None, roundings: 32.0, ..Case::new() };
+            let y = linear(&c, c.input(F16, [Dim::symbol("n"), depth.into()]), [depth, width]);
+            c.check(&["", "64x96"], vec![y]);
+        }
+    });
+}
+
+#[test]
 fn convolutions_are_gathered() {
     let convolve = |c: &Case, dtype: DType, channels: usize, sliding, groups: usize| {
         let inputs = [

@@ -1,4 +1,4 @@
-//! Caches are bounded: runs at ever new sizes leave the memory in use flat.
+//! Weights are kept once, and caches are bounded: runs at ever new sizes leave the memory in use flat.
 #![cfg(target_os = "linux")]
 
 use std::path::Path;
@@ -6,13 +6,15 @@ use std::process::Command;
 use std::{env, fs, thread};
 
 use hipwright::exec::{Executable, ParameterMap};
-use hipwright::ir::Dim;
+use hipwright::ir::{Dim, Op, Program, Value};
 use hipwright::session::{Model, RunOptions};
 use hipwright::target::gpu::driver::Device;
 use hipwright::target::{CompileOptions, Target};
-use hipwright::{Tensor, inputs, onnx};
+use hipwright::{DType, Tensor, inputs, onnx};
 
 use crate::command::Invocation;
+use crate::emulator::on_each;
+use crate::gpu_case::{Case, NVIDIA, compile, sliding};
 use crate::support::{data_folder, or_skip};
 
 const DECODER_STEP: &str = "tests/cases/cache_grows_from_empty";
@@ -94,6 +96,30 @@ fn shared_by_threads(target: Target) {
     let in_use = Vec::from_iter((0..ROUNDS).map(round));
     println!("bytes after each round: {in_use:?}");
     assert!(in_use[ROUNDS - 1] <= in_use[ROUNDS / 4] + SLACK, "memory grew: {in_use:?}");
+}
+
+#[test]
+fn weights_are_on_the_device_about_once() {
+    let held = |case: Case, output: Value| {
+        let device = Device::open(0).unwrap();
+        let before = device.allocated_bytes();
+        let _kept = compile(&Program::from(case.b.finish(vec![output])), Target::Gpu, "");
+        device.allocated_bytes() - before
+    };
+    on_each(NVIDIA, || {
+        let case = Case::new();
+        let rows = case.input(DType::F16, [Dim::symbol("batch"), 1024.into()]);
+        let y = case.b.matmul(rows, case.weight(DType::F16, &[1024, 1024])).unwrap();
+        assert_eq!(held(case, y), 2 << 20);
+
+        // Together these filters are too large to keep split.
+        let (case, filter) = (Case::new(), [256, 256, 3, 3]);
+        let y = (0..11).fold(case.image(DType::F32, [1, 256, 14, 14]), |x, _| {
+            let convolution = Op::Convolution { sliding: sliding(1, 1, 1), groups: 1 };
+            case.b.instruction(convolution, &[x, case.weight(DType::F32, &filter)]).unwrap()
+        });
+        assert_eq!(held(case, y), 11 * 4 * filter.iter().product::<usize>());
+    });
 }
 
 /// Starts the calling test again in a process of its own, where no other test uses memory.

@@ -18,6 +18,7 @@ pub mod interop;
 mod moments;
 pub mod opencl;
 mod opened;
+mod packing;
 mod program;
 mod repeater;
 mod runner;

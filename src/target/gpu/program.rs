@@ -46,8 +46,11 @@ impl Program {
         }
         plan.steps.iter().for_each(|step| tracing::trace!("planned {step}"));
         let stand_ins = buckets::for_plan(module, &plan, &gpu.options.expected_sizes, &gpu.facts);
-        let posed =
-            Posed::new(&plan, &stand_ins, &gpu.facts, |buffer| moments.get(&buffer).copied());
+        let packings = super::packing::allot(&plan, &stand_ins, &gpu.facts);
+        let posed = Posed::new(&plan, &stand_ins, &gpu.facts, |buffer, operand| {
+            (operand.moment_parts, operand.packing) =
+                (moments.get(&buffer).copied(), packings[buffer]);
+        });
         let choices =
             timed("choosing kernels", || tuning::choose(gpu, &posed.distinct, &posed.runs))?;
         choices

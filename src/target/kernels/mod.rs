@@ -31,5 +31,5 @@ pub use index::PrintSizes;
 pub use kernel::{Field, Kernel};
 pub use loops::{Lanes, Loops, power_of_two_factor};
 pub use points::Points;
-pub use problem::{Candidate, Forecast, INDEX_LIMIT, Machine, Operand, Problem, Solution};
+pub use problem::{Candidate, Forecast, INDEX_LIMIT, Machine, Operand, Packing, Problem, Solution};
 pub use text::{dump_file, file_stem, indent, stored_type};

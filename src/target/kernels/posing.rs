@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 use super::choice::Choice;
 use super::linker::Linker;
 use super::steps::Step;
-use super::{Machine, Problem, file_stem};
+use super::{Machine, Operand, Problem, file_stem};
 use crate::ir::Sizes;
 use crate::plan::{self, BufferId, Plan};
 use crate::target::StepInfo;
@@ -32,7 +32,7 @@ impl<'a, D: Machine> Posed<'a, D> {
         plan: &'a Plan,
         stand_ins: &'a [Sizes],
         device: &'a D,
-        moment_parts: impl Fn(BufferId) -> Option<usize>,
+        annotate: impl Fn(BufferId, &mut Operand),
     ) -> Self {
         let (mut distinct, mut numbers, mut posed) = (Vec::new(), FxHashMap::default(), Vec::new());
         let mut runs: Vec<_> =
@@ -40,7 +40,7 @@ impl<'a, D: Machine> Posed<'a, D> {
         for step in &plan.steps {
             let (mut problem, originals) = Problem::new(plan, step, device);
             for (operand, original) in problem.buffers.iter_mut().zip(&originals) {
-                operand.moment_parts = moment_parts(*original);
+                annotate(*original, operand);
             }
             let counts = problem.counts();
             let mut chosen = Vec::new();

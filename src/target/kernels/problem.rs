@@ -19,6 +19,24 @@ pub struct Operand {
     pub is_constant: bool,
     /// For a buffer of rows' moments, which `moments::gather` describes, the parts in a row.
     pub moment_parts: Option<usize>,
+    pub packing: Packing,
+}
+
+impl Operand {
+    pub fn new(dtype: DType, elements: Dim, is_constant: bool) -> Self {
+        Self { dtype, elements, is_constant, moment_parts: None, packing: Packing::Tight }
+    }
+}
+
+/// How a weight may be laid out, so that a program's weights take little more than their own size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Packing {
+    /// In any way that takes about its own size.
+    Tight,
+    /// In up to twice its size.
+    Roomy,
+    /// In the order of the kernel that streams it for few rows, which those for more must read too.
+    Streamed,
 }
 
 /// A device for which kernels are written, in one language.
@@ -59,11 +77,12 @@ impl<'a, D: Machine> Problem<'a, D> {
             originals.extend(known.is_none().then_some(*buffer));
             *buffer = known.unwrap_or(originals.len() - 1);
         }
-        let buffers = originals.iter().map(|&id| &plan.buffers[id]).map(|buffer| Operand {
-            dtype: buffer.dtype,
-            elements: buffer.elements.clone(),
-            is_constant: matches!(buffer.home, Home::Constant(_)),
-            moment_parts: None,
+        let buffers = originals.iter().map(|&id| &plan.buffers[id]).map(|buffer| {
+            Operand::new(
+                buffer.dtype,
+                buffer.elements.clone(),
+                matches!(buffer.home, Home::Constant(_)),
+            )
         });
         let buffers = buffers.collect();
         (Self { work, buffers, device, sizes: Sizes::new(), is_wide: false }, originals)
@@ -149,12 +168,7 @@ impl<'a, D: Machine> Solution<'a, D> {
 
     /// Adds an uninitialised buffer that lives while the step runs.
     pub fn scratch(&mut self, dtype: DType, elements: Dim) -> BufferId {
-        self.problem.buffers.push(Operand {
-            dtype,
-            elements,
-            is_constant: false,
-            moment_parts: None,
-        });
+        self.problem.buffers.push(Operand::new(dtype, elements, false));
         self.problem.buffers.len() - 1
     }
 

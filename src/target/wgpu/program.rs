@@ -50,7 +50,7 @@ impl Program {
     pub fn compile(target: &Wgpu, module: &Module) -> Result<Self> {
         let (plan, facts) = (plan::plan(module)?, target.facts);
         let stand_ins = buckets::for_plan(module, &plan, &target.options.expected_sizes, facts);
-        let mut posed = Posed::new(&plan, &stand_ins, facts, |_| None);
+        let mut posed = Posed::new(&plan, &stand_ins, facts, |_, _| {});
         posed.distinct.iter_mut().try_for_each(keep_indices_short)?;
         let choices = choose(target, &posed.distinct)?;
         let mut linker = Linker::new(&plan);

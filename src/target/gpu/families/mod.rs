@@ -18,7 +18,7 @@ pub(super) use attention::has_kernel as has_attention_kernel;
 pub(super) use cores::Core;
 pub use cores::trial::kernel as core_trial;
 pub(super) use packed::has_kernel as has_packed_kernel;
-pub(super) use stream::{takes_norm, takes_second};
+pub(super) use stream::{is_streamed, takes_norm, takes_second};
 
 use super::codegen::{Candidate, Machine, Printer, Problem, Solution, function};
 use super::driver::DeviceFacts;
@@ -62,9 +62,14 @@ pub fn candidates<'a>(problem: &'a Problem) -> Result<Vec<Candidate<'a>>> {
 
 fn products<'a>(problem: &'a Problem, region: &'a Region) -> Result<Vec<Candidate<'a>>> {
     let mut all = hopper::candidates(problem, region);
+    let shares_weights = !all.is_empty() && stream::shared_cut(problem, region).is_some();
     extend_as_reserves(&mut all, cores::contraction::candidates(problem, region));
-    all.extend(contraction::candidates(problem, region)?);
-    all.extend(deep::candidates(problem, region)?);
+    let mut plain = contraction::candidates(problem, region)?;
+    plain.extend(deep::candidates(problem, region)?);
+    match shares_weights {
+        true => extend_as_reserves(&mut all, plain),
+        false => all.extend(plain),
+    }
     let mut streams =
         Vec::from_iter(stream::candidate(problem, None, std::slice::from_ref(region)));
     match stream::prevails(problem, region) {

@@ -13,6 +13,7 @@ use crate::target::gpu::codegen::{
     stored_type,
 };
 use crate::target::gpu::driver::DeviceFacts;
+use crate::target::kernels::Packing;
 use crate::{DType, Result};
 
 pub const NAME: &str = "stream";
@@ -41,7 +42,7 @@ const LARGE: usize = 1 << 20;
 
 /// How the weights are cut up. It follows from their shape alone, so all buckets share one copy.
 #[derive(Clone, Copy)]
-struct Cut {
+pub struct Cut {
     depth: usize,
     columns: usize,
     units: usize,
@@ -61,8 +62,17 @@ impl Cut {
         Self { depth, columns, units, steps, blocks }
     }
 
+    pub fn tile_columns(self) -> usize {
+        UNIT * self.units
+    }
+
     fn tiles(self) -> usize {
-        self.columns.div_ceil(UNIT * self.units)
+        self.columns.div_ceil(self.tile_columns())
+    }
+
+    /// The packed weights' extents: a step's terms, a tile's columns in each of its steps, and tiles.
+    pub fn extents(self) -> [usize; 3] {
+        [STEP, self.chunks() * WARPS * self.steps * self.tile_columns(), self.tiles()]
     }
 
     fn chunks(self) -> usize {
@@ -91,6 +101,17 @@ impl Cut {
 /// shows nothing of what this one gains in a run.
 pub fn prevails(problem: &Problem, region: &Region) -> bool {
     cut(problem, region).is_some_and(|cut| cut.depth * cut.columns >= LARGE)
+}
+
+/// Whether the kernel takes weights that are too large to keep a second copy of.
+pub fn is_streamed(problem: &Problem, region: &Region) -> bool {
+    cut(problem, region).is_some_and(|cut| cut.depth * cut.columns >= LARGE / 4)
+}
+
+/// The cut of weights that this kernel streams at some sizes, and others must read as it does.
+pub fn shared_cut(problem: &Problem, region: &Region) -> Option<Cut> {
+    let weights = &problem.buffers[region.contraction.as_ref()?.right.access.buffer];
+    cut_for_any_rows(problem, region).filter(|_| weights.packing == Packing::Streamed)
 }
 
 /// Whether the kernel for a product can also be that of the step before, which makes its left rows.
@@ -161,6 +182,11 @@ pub fn candidate<'a>(
 
 /// Nothing for a product that the kernel does not take.
 fn cut(problem: &Problem, region: &Region) -> Option<Cut> {
+    let rows = problem.likely(&region.extent(Role::Row));
+    cut_for_any_rows(problem, region).filter(|_| rows <= MOST_ROWS as f64)
+}
+
+fn cut_for_any_rows(problem: &Problem, region: &Region) -> Option<Cut> {
     let Some(Contraction { left, right, gaps: None }) = &region.contraction else { return None };
     let weights = &problem.buffers[right.access.buffer];
     let size = |role| usize::try_from(region.extent(role).constant()?).ok().filter(|&it| it > 0);
@@ -169,7 +195,7 @@ fn cut(problem: &Problem, region: &Region) -> Option<Cut> {
     let is_taken = takes_weights(problem.device, weights.dtype)
         && weights.is_constant
         && region.loops_of(Role::Batch).is_empty()
-        && problem.likely(&region.extent(Role::Row)) <= MOST_ROWS as f64
+        && problem.buffers.iter().all(|buffer| buffer.moment_parts.is_none())
         && lanes.run(&left.access.at, PIECE) == PIECE
         && left.guards.is_empty()
         && strides(region, right).is_some();
@@ -257,7 +283,7 @@ fn build(
 }
 
 /// Copies the weights into the kernel's order, with zeros past their ends.
-fn pack(solution: &mut Solution, region: &Region, cut: Cut) -> Result<BufferId> {
+pub fn pack(solution: &mut Solution, region: &Region, cut: Cut) -> Result<BufferId> {
     let right = &operands(region).right;
     // Each loop's extent, and how far it moves along the depth and along the columns.
     let nest = [

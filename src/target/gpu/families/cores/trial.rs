@@ -15,12 +15,7 @@ pub fn kernel(device: &DeviceFacts) -> Option<Kernel> {
     let types = [DType::F16, DType::BF16, DType::F32, DType::F64, DType::I8, DType::F8].into_iter();
     let types: Vec<_> =
         types.filter(|&it| Core::of(device, it).is_some()).map(stored_type).collect();
-    let verdicts = Operand {
-        dtype: DType::Bool,
-        elements: core.wave.into(),
-        is_constant: false,
-        moment_parts: None,
-    };
+    let verdicts = Operand::new(DType::Bool, core.wave.into(), false);
     let work = Work::Region(Region::default());
     let problem =
         Problem { work, buffers: vec![verdicts], device, sizes: Sizes::new(), is_wide: false };

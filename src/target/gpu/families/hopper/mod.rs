@@ -118,6 +118,7 @@ fn workload(
         is_split_finely: left.is_fine,
         has_panels: route == Route::AsItLies && right.lies_as_panels(),
         has_left_panels: !gathers && left.lies_as_panels(),
+        streamed_columns: route.streamed_columns(),
         shares_weights: region.extent(Role::Row).constant().is_none(),
         is_unaligned: lanes.count < 4
             && columns > 64
@@ -184,7 +185,10 @@ fn build(
     work: &Workload,
 ) -> Result<()> {
     let region = left.region;
-    let unpacked = right.as_it_lies().filter(|_| route == Route::AsItLies);
+    let in_order = match route {
+        Route::AsItLies => right.as_it_lies(),
+        _ => right.streamed(solution)?,
+    };
     // A run fills 16 bytes of what is stored, where the tile's width and the packing allow it.
     let stored = region
         .stores
@@ -195,14 +199,14 @@ fn build(
     let widest = match () {
         () if tiling.turns_patches(work) => 1,
         // Four threads then fill a sector of 32 bytes.
-        () if unpacked.is_some() => (widest / 2).clamp(LEAST_RUN, 2 * LEAST_RUN),
+        () if in_order.is_some() => (widest / 2).clamp(LEAST_RUN, 2 * LEAST_RUN),
         () if work.writes_moments => 8,
         () => widest,
     };
     let lanes = epilogue_lanes(region, widest);
     let run = lanes.max(LEAST_RUN);
-    let trades = unpacked.is_some() && run > LEAST_RUN;
-    let right_matrices = unpacked.map_or_else(|| right.pack(solution, run, route), Ok)?;
+    let trades = in_order.is_some() && run > LEAST_RUN;
+    let right_matrices = in_order.map_or_else(|| right.pack(solution, run, route), Ok)?;
     let left_matrices = match left.as_it_lies() {
         _ if work.gathers => None,
         None => Some(left.pack(solution, LEAST_RUN, Route::Packed)?),
@@ -276,6 +280,7 @@ fn build(
             ("TRADES", &trades),
             ("PANELS", &work.has_panels),
             ("LEFT_PANELS", &has_left_panels),
+            ("STREAMED_COLUMNS", &work.streamed_columns.unwrap_or(0)),
             ("FINELY", &work.is_split_finely),
             ("SPLITS_RIGHT", &work.splits_right),
             ("SPLITTER_REGISTERS", &SPLITTER_REGISTERS),

@@ -9,7 +9,7 @@ use crate::target::gpu::codegen::{
     stored_type,
 };
 use crate::target::gpu::driver::{Swizzle, TensorMapLayout};
-use crate::target::gpu::families::{POINT, chunks};
+use crate::target::gpu::families::{POINT, chunks, stream};
 use crate::{DType, Result};
 
 const PACK: &str = include_str!("../../../../../kernels/hopper_contraction/pack.hip");
@@ -54,6 +54,8 @@ pub struct Matrices {
     sizes: [Dim; 3],
     /// Between lines and between batches.
     strides: [Dim; 2],
+    /// For streamed weights, the columns of a tile. Their depth is a step, and their batches are tiles.
+    streamed_columns: Option<usize>,
 }
 
 impl Matrices {
@@ -62,6 +64,11 @@ impl Matrices {
         source.read_map(self.buffer, move |address, sizes| {
             let bytes =
                 |elements: &Dim| Ok((elements.evaluate_extent(sizes)? * self.dtype.size()) as u64);
+            let lines = lines.evaluate_extent(sizes)?;
+            let (tile, swizzle) = match self.streamed_columns {
+                Some(columns) => ([depth / 2, columns, lines / columns], Swizzle::Bytes64),
+                None => ([depth, lines, 1], Swizzle::Bytes128),
+            };
             Ok(TensorMapLayout {
                 dtype: self.dtype,
                 address: address + bytes(&self.offset)?,
@@ -71,8 +78,8 @@ impl Matrices {
                     .map(|size| Ok(size.evaluate_extent(sizes)? as u64))
                     .collect::<Result<_>>()?,
                 byte_strides: self.strides.iter().map(bytes).collect::<Result<_>>()?,
-                tile: vec![depth as u32, lines.evaluate_extent(sizes)? as u32, 1],
-                swizzle: Swizzle::Bytes128,
+                tile: tile.map(|extent| extent as u32).into(),
+                swizzle,
             })
         })
     }
@@ -142,6 +149,7 @@ impl Operand<'_> {
             offset,
             sizes,
             strides: [line, batch],
+            streamed_columns: None,
         })
     }
 
@@ -165,6 +173,20 @@ impl Operand<'_> {
     /// Defines the struct `Left` of `GatherLoader`.
     pub fn define_gather(&self, source: &mut Source) {
         chunks::define_addresses(source, self.region, "Left", self.load, self.lines);
+    }
+
+    /// Packs weights as the kernel for few rows does, if that reads them too.
+    pub fn streamed(&self, solution: &mut Solution) -> Result<Option<Matrices>> {
+        let Some(cut) = stream::shared_cut(&solution.problem, self.region) else { return Ok(None) };
+        let sizes = cut.extents().map(Dim::from);
+        Ok(Some(Matrices {
+            buffer: stream::pack(solution, self.region, cut)?,
+            dtype: self.dtype,
+            offset: Dim::ZERO,
+            strides: [sizes[0].clone(), &sizes[0] * &sizes[1]],
+            sizes,
+            streamed_columns: Some(cut.tile_columns()),
+        }))
     }
 
     /// Adds the kernel of `pack.hip`, and gives what it writes.
@@ -251,6 +273,7 @@ impl Operand<'_> {
             offset: Dim::ZERO,
             sizes: [depth, lines, batches * planes],
             strides,
+            streamed_columns: None,
         })
     }
 

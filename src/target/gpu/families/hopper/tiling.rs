@@ -57,6 +57,8 @@ pub struct Workload {
     pub has_panels: bool,
     /// The same for the left operand's rows, which then load whole however few there are.
     pub has_left_panels: bool,
+    /// The right operand comes in tiles of so many columns, which a block loads whole.
+    pub streamed_columns: Option<usize>,
     /// Whether other sizes get tilings of their own. All must then pack the weights alike.
     pub shares_weights: bool,
     /// Whether rows of results are contiguous, but start where vector stores cannot.
@@ -162,6 +164,9 @@ impl Tiling {
         (is_plain || (self.split == 1 && !work.is_f32 && !work.promotes))
             && self.split <= work.slices
             && (!work.has_panels || self.columns.is_multiple_of(work.panel_columns()))
+            && work
+                .streamed_columns
+                .is_none_or(|tile| self.columns.is_multiple_of(tile * self.down))
             && (self.across == 1 || !work.gathers)
             && self.stages(work) >= 2
             && self.spare_registers(work).is_some_and(|spare| {

@@ -9,13 +9,21 @@ use crate::plan::{Expr, ExprId, Region, Role};
 use crate::target::gpu::codegen::{
     Printer, Problem, Solution, Source, combiner, function, literal, value_type,
 };
-use crate::target::gpu::families::{POINT, cost, define_inputs};
+use crate::target::gpu::families::{POINT, cost, define_inputs, hopper};
 
 pub const SKELETON: &str = include_str!("../../../../../kernels/reduce.hip");
+const CLUSTER: &str = include_str!("../../../../../kernels/reduce_cluster.hip");
 
 pub fn build(solution: &mut Solution, region: &Region, shape: &Shape) {
     let rows = cost::extent(region, &shape.loops.rows);
     let blocks = rows.ceil_div(shape.rows_per_block());
+    if shape.ranks > 1 {
+        let call = "reduce_in_cluster<Body, Shape>(p)".into();
+        let mut entry = shape.entry("reduce_cluster_kernel", call, blocks * shape.ranks);
+        entry.cluster = Some([shape.ranks as u32, 1, 1]);
+        solution.kernels.push(generate(&solution.problem, region, shape).finish(entry));
+        return;
+    }
     if shape.slices == 1 {
         let entry = shape.entry("reduce_kernel", "reduce<Body, Shape>(p)".into(), blocks);
         solution.kernels.push(generate(&solution.problem, region, shape).finish(entry));
@@ -37,7 +45,9 @@ pub fn build(solution: &mut Solution, region: &Region, shape: &Shape) {
 }
 
 fn generate<'a>(problem: &'a Problem, region: &Region, shape: &Shape) -> Source<'a> {
-    let mut source = Source::new(problem, &[SKELETON]);
+    let files: &[_] =
+        if shape.ranks > 1 { &[hopper::HEADER, SKELETON, CLUSTER] } else { &[SKELETON] };
+    let mut source = Source::new(problem, files);
     define(&mut source, region, shape);
     source
 }
@@ -46,13 +56,16 @@ fn generate<'a>(problem: &'a Problem, region: &Region, shape: &Shape) -> Source<
 pub(super) fn define(source: &mut Source, region: &Region, shape: &Shape) {
     let columns = region.extent(Role::Reduced).constant().filter(|&columns| columns > 0);
     let is_exact = shape.slices == 1
-        && columns.is_some_and(|columns| columns % (shape.step() * shape.items) as i64 == 0);
+        && columns.is_some_and(|columns| {
+            columns % (shape.ranks * shape.step() * shape.items) as i64 == 0
+        });
     source.define_constants(
         "Shape",
         &[
             ("THREADS", &shape.threads),
             ("PARTS", &shape.parts),
             ("ITEMS", &shape.items),
+            ("RANKS", &shape.ranks),
             ("HOLDS", &shape.holds),
             ("IS_EXACT", &is_exact),
         ],

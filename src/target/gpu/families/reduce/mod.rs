@@ -10,6 +10,7 @@ use crate::Result;
 use crate::ir::Dim;
 use crate::plan::{Expr, Load, Region, Role};
 use crate::target::gpu::codegen::{Candidate, Entry, Lanes, Loops, Problem, Solution, Source};
+use crate::target::gpu::driver::Family;
 use crate::target::kernels::reduction::{
     Total, is_for_each_point, loop_order, passes, passes_before, sweeps, totals,
 };
@@ -23,6 +24,12 @@ const MOST_ITEMS: usize = 16;
 const ROOMY_THREADS: usize = 512;
 /// The static shared memory that a block may use to combine its parts.
 const EXCHANGE_BYTES: usize = 32 * 1024;
+/// And what is left for the totals of a cluster's blocks.
+const INBOX_BYTES: usize = 15 * 1024;
+/// A cluster is there to keep several blocks on each multiprocessor, so each holds fewer registers.
+const CLUSTER_REGISTERS: usize = 56;
+/// For each pass of a cluster.
+const MEETING_MICROSECONDS: f64 = 0.5;
 
 /// The knobs, which `kernels/reduce.hip` explains.
 #[derive(Clone)]
@@ -36,6 +43,7 @@ struct Shape {
     items: usize,
     holds: bool,
     slices: usize,
+    ranks: usize,
 }
 
 impl Shape {
@@ -53,12 +61,13 @@ impl Shape {
     }
 
     fn name(&self) -> String {
-        let Self { threads, parts, items, slices, .. } = self;
+        let Self { threads, parts, items, slices, ranks, .. } = self;
         let direction = if self.lanes_are_rows { "across" } else { "along" };
         let jam = self.jam.map(|jam| format!(" jam={}", jam.rows)).unwrap_or_default();
         let slices = if *slices > 1 { format!(" slices={slices}") } else { String::new() };
+        let ranks = if *ranks > 1 { format!(" ranks={ranks}") } else { String::new() };
         format!(
-            "reduce {direction} lanes={} threads={threads} parts={parts} items={items}{jam}{slices}",
+            "reduce {direction} lanes={} threads={threads} parts={parts} items={items}{jam}{slices}{ranks}",
             self.lanes.count
         )
     }
@@ -69,7 +78,9 @@ impl Shape {
             true => self.items > MOST_ITEMS,
             false => self.items > 1 && self.jam.is_none_or(|jam| jam.window.is_none()),
         };
-        let resident_blocks = is_long.then_some(1);
+        let is_shared = self.ranks > 1 && self.holds;
+        let resident_blocks =
+            if is_shared { Some((768 / self.threads) as u32) } else { is_long.then_some(1) };
         Entry { resident_blocks, ..Entry::new(name, call, blocks, self.threads) }
     }
 
@@ -128,6 +139,7 @@ pub fn define_for_block(source: &mut Source, region: &Region, threads: usize) {
         items,
         holds: true,
         slices: 1,
+        ranks: 1,
     };
     generate::define(source, region, &shape);
 }
@@ -175,6 +187,7 @@ fn layouts(problem: &Problem, region: &Region) -> Vec<Shape> {
                     items: 1,
                     holds: false,
                     slices: 1,
+                    ranks: 1,
                 });
             }
         }
@@ -281,15 +294,43 @@ impl<'a> Workload<'a> {
                 if slices >= 4 && threads == 256 {
                     all.push(Shape { slices, holds: false, ..shape.clone() });
                 }
+                if threads == 256 {
+                    let few_blocks = blocks < 4 * self.problem.device.multiprocessors;
+                    all.extend(self.clusters(&shape, items_in(CLUSTER_REGISTERS), few_blocks));
+                }
                 all.push(shape);
             }
         }
         all
     }
 
+    /// Shapes whose rows several blocks share: to hold them with up to `most_held` items, or because
+    /// there are `few_blocks`.
+    fn clusters(&self, alone: &Shape, most_held: usize, few_blocks: bool) -> Vec<Shape> {
+        let is_static = self.region.extent(Role::Reduced).constant().is_some();
+        let shared = |ranks: usize| {
+            let needed = (self.columns as usize).div_ceil(ranks * alone.step());
+            let holds = is_static && needed <= most_held;
+            let parcels = self.passes * ranks * alone.threads / alone.parts;
+            let is_useful = few_blocks || (holds && !alone.holds && self.sweeps > 1);
+            let items = if holds { needed } else { needed.min(alone.items).min(8) };
+            (needed > 1
+                && is_useful
+                && parcels * self.totals_bytes.next_multiple_of(16) <= INBOX_BYTES)
+                .then(|| Shape { ranks, holds, items, ..alone.clone() })
+        };
+        let has_clusters = self.problem.device.architecture.family() == Family::Hopper;
+        [2, 4, 8]
+            .into_iter()
+            .filter(|_| has_clusters && self.passes > 0)
+            .filter_map(shared)
+            .collect()
+    }
+
     fn estimate(&self, shape: &Shape) -> f64 {
         let sweeps = if shape.holds { 1.0 } else { self.sweeps as f64 };
-        let rounds = (self.columns / (shape.slices * shape.step() * shape.items) as f64).ceil();
+        let sharers = shape.slices * shape.ranks;
+        let rounds = (self.columns / (sharers * shape.step() * shape.items) as f64).ceil();
         let items = rounds * shape.items as f64;
         let through_shared =
             if shape.parts > 1 { shape.threads.min(shape.parts * 4) / 64 } else { 0 };
@@ -298,7 +339,7 @@ impl<'a> Workload<'a> {
             if shape.lanes_are_rows { shape.threads / shape.parts } else { shape.parts };
         let (requested, traffic) = self.bytes[neighbours.min(32).ilog2() as usize];
         let effort = Effort {
-            blocks: (self.rows / shape.rows_per_block() as f64).ceil() * shape.slices as f64,
+            blocks: (self.rows / shape.rows_per_block() as f64).ceil() * sharers as f64,
             threads: shape.threads,
             instructions: 30.0
                 + self.row_instructions
@@ -309,6 +350,11 @@ impl<'a> Workload<'a> {
             bytes: traffic * sweeps.sqrt(),
         };
         let more_launches = if shape.slices > 1 { self.passes as f64 } else { 0.0 };
-        effort.microseconds(self.problem) + 1.5 * more_launches
+        let meetings = if shape.ranks > 1 { self.passes as f64 } else { 0.0 };
+        // Such a block has a multiprocessor to itself, and the memory idles while it sums.
+        let is_alone = shape.holds && shape.items > MOST_ITEMS && shape.threads >= ROOMY_THREADS;
+        effort.microseconds(self.problem) * if is_alone { 1.2 } else { 1.0 }
+            + 1.5 * more_launches
+            + MEETING_MICROSECONDS * meetings
     }
 }
