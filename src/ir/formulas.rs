@@ -278,12 +278,27 @@ impl Builder {
 
     pub fn softmax(&self, x: impl IntoValue, axes: &[usize]) -> Result<Value> {
         let x = x.into_value()?;
-        let wide = self.cast(x, self.dtype(x).arithmetic())?;
+        let wide = self.widen(x)?;
         let exponentials = self.exp(self.sub(wide, self.reduce(ReduceKind::Max, wide, axes)))?;
         self.cast(
             self.div(exponentials, self.reduce(ReduceKind::Sum, exponentials, axes)),
             self.dtype(x),
         )
+    }
+
+    pub fn log_softmax(&self, x: Value, axes: &[usize]) -> Result<Value> {
+        let wide = self.widen(x)?;
+        let shifted = self.sub(wide, self.reduce(ReduceKind::Max, wide, axes))?;
+        self.cast(self.sub(shifted, self.log_sum_exp_of_shifted(shifted, axes)), self.dtype(x))
+    }
+
+    /// `log(sum(exp(x)))` where the greatest `x` is 0. Summing its 1 apart keeps tiny terms from vanishing.
+    pub fn log_sum_exp_of_shifted(&self, x: Value, axes: &[usize]) -> Result<Value> {
+        // As a float, unlike a comparison, this stays in the CPU's registers.
+        let is_greatest = self.max(self.add(self.floor(x), 1), 0)?;
+        let ones = self.reduce(ReduceKind::Sum, is_greatest, axes);
+        let rest = self.reduce(ReduceKind::Sum, self.sub(self.exp(x), is_greatest), axes);
+        self.log1p(self.add(self.sub(ones, 1), rest))
     }
 
     /// NumPy's `matmul`: vectors are promoted and batch axes broadcast.

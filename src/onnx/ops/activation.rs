@@ -21,7 +21,7 @@ pub const OPERATORS: Table = &[
     ),
     ("Hardmax", One(hardmax)),
     ("LeakyRelu", One(|b, node| leaky_relu(b, node.input(0)?, node.float("alpha", 0.01)))),
-    ("LogSoftmax", One(|b, node| log_softmax(b, node.input(0)?, &softmax_axes(b, node)?))),
+    ("LogSoftmax", One(|b, node| b.log_softmax(node.input(0)?, &softmax_axes(b, node)?))),
     ("Mish", One(|b, node| b.mul(node.input(0), b.tanh(softplus(b, node.input(0)?))))),
     ("PRelu", One(parametric_relu)),
     ("Relu", One(|b, node| b.max(node.input(0), 0))),
@@ -164,21 +164,6 @@ fn softmax_axes(b: &Builder, node: &Node) -> Result<Vec<usize>> {
     })
 }
 
-pub fn log_softmax(b: &Builder, input: Value, axes: &[usize]) -> Result<Value> {
-    let x = b.widen(input)?;
-    let shifted = b.sub(x, b.reduce(ReduceKind::Max, x, axes))?;
-    b.cast(b.sub(shifted, log_sum_exp_of_shifted(b, shifted, axes)), b.dtype(input))
-}
-
-/// `log(sum(exp(x)))` where the greatest `x` is 0. Summing its 1 apart keeps tiny terms from vanishing.
-fn log_sum_exp_of_shifted(b: &Builder, x: Value, axes: &[usize]) -> Result<Value> {
-    // As a float, unlike a comparison, this stays in the CPU's registers.
-    let is_greatest = b.max(b.add(b.floor(x), 1), 0)?;
-    let ones = b.reduce(ReduceKind::Sum, is_greatest, axes);
-    let rest = b.reduce(ReduceKind::Sum, b.sub(b.exp(x), is_greatest), axes);
-    b.log1p(b.add(b.sub(ones, 1), rest))
-}
-
 /// The logarithm. A log-softmax that is written in pieces gets the accuracy of the whole operator.
 pub fn log(b: &Builder, x: Value) -> Result<Value> {
     let operands = |value, op: Op| {
@@ -199,7 +184,7 @@ pub fn log(b: &Builder, x: Value) -> Result<Value> {
     };
     match in_pieces() {
         Some((shifted, axes)) => {
-            b.cast(log_sum_exp_of_shifted(b, b.widen(shifted)?, &axes), b.dtype(x))
+            b.cast(b.log_sum_exp_of_shifted(b.widen(shifted)?, &axes), b.dtype(x))
         }
         None => b.log(x),
     }

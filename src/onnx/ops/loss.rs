@@ -1,7 +1,6 @@
 //! Classification losses.
 
 use super::Lowering::{Many, One};
-use super::activation::log_softmax;
 use super::indexing::gather_along;
 use super::{Node, Table};
 use crate::Result;
@@ -13,7 +12,7 @@ pub const OPERATORS: Table = &[
 ];
 
 fn cross_entropy(b: &Builder, node: &Node) -> Result<Vec<Value>> {
-    let log_probabilities = log_softmax(b, node.input(0)?, &[1])?;
+    let log_probabilities = b.log_softmax(node.input(0)?, &[1])?;
     Ok(vec![negative_log_likelihood(b, node, log_probabilities)?, log_probabilities])
 }
 

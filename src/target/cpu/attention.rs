@@ -8,8 +8,9 @@ use super::finish::{Finish, Matrix};
 use super::gemm::{self, Operation, Panels, STRIP, gather};
 use super::memory::{Frame, Workspace};
 use super::nest::evaluate;
-use super::simd::{self, Isa, dispatch, math};
+use super::simd::{self, Isa, dispatch};
 use super::tile::Size;
+use super::tile::{map_row, sum_exponentials};
 use crate::plan::{self, BufferId, Strided};
 use crate::tensor::{bf16, f16};
 use crate::{DType, Result};
@@ -230,17 +231,22 @@ impl Attention {
         }
         let mut factors = [1.0; MOST_ROWS];
         for (row, &maximum) in maxima[..size.rows].iter().enumerate() {
-            let (mut sum, (groups, rest)) = (zero, weights(row).as_chunks_mut::<4>());
-            for group in groups {
-                let [a, b, c, d] = *group;
-                *group = math::exp(simd, [a - maximum, b - maximum, c - maximum, d - maximum]);
-                sum += (group[0] + group[1]) + (group[2] + group[3]);
-            }
-            for weight in rest {
-                [*weight] = math::exp(simd, [*weight - maximum]);
-                sum += *weight;
-            }
-            match sum.reduce_sum() {
+            let (start, count) = (scores.at(row, 0), vectors * lanes);
+            // SAFETY: the caller reserved the padded rows.
+            let sum = unsafe {
+                sum_exponentials(
+                    simd,
+                    start,
+                    count,
+                    maximum,
+                    #[inline(always)]
+                    |at, _, weight| {
+                        simd::store(simd, start.add(at), lanes, weight);
+                        weight
+                    },
+                )
+            };
+            match sum {
                 sum if vectors == 0 || (self.zero_empty_rows && sum.is_nan()) => {
                     weights(row).fill(zero)
                 }
@@ -254,11 +260,18 @@ impl Attention {
 #[inline(always)]
 unsafe fn scale_rows<S: Simd>(simd: S, matrix: Matrix, factors: &[f32], columns: usize) {
     for (row, &factor) in factors.iter().enumerate() {
-        for column in (0..columns).step_by(S::f32s::LEN) {
-            let (at, count) = (matrix.at(row, column), columns - column);
-            // SAFETY: the caller vouches for the rows.
-            unsafe { simd::store(simd, at, count, simd::load(simd, at, count) * factor) };
-        }
+        let start = matrix.at(row, 0);
+        // SAFETY: the caller vouches for the rows.
+        unsafe {
+            map_row(
+                simd,
+                start,
+                start,
+                columns,
+                #[inline(always)]
+                |x| x * factor,
+            )
+        };
     }
 }
 

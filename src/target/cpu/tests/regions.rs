@@ -128,6 +128,45 @@ fn softmax_in_one_sweep_or_in_several() {
 }
 
 #[test]
+fn softmax_of_whole_rows_and_its_near_misses() {
+    use ReduceKind::*;
+    type Formula = fn(&Builder, Value, Value) -> Result<Value>;
+    fn powers(b: &Builder, x: Value, of: Value) -> Result<Value> {
+        b.exp(b.sub(x, b.reduce(Max, of, &[1])))
+    }
+    let formulas: [Formula; 7] = [
+        |b, x, _| b.softmax(x, &[1]),
+        |b, x, _| b.log_softmax(x, &[1]),
+        |b, x, y| b.mul(b.softmax(b.add(x, y), &[1]), y),
+        |b, x, _| b.add(b.log_softmax(x, &[1]), b.add(b.softmax(x, &[1]), powers(b, x, x))),
+        |b, x, y| b.div(powers(b, x, x), b.reduce(Sum, powers(b, y, y), &[1])),
+        |b, x, _| b.div(powers(b, x, x), b.reduce(Max, powers(b, x, x), &[1])),
+        |b, x, y| b.sub(y, b.log_sum_exp_of_shifted(b.sub(x, b.reduce(Max, x, &[1]))?, &[1])),
+    ];
+    for formula in formulas {
+        check_with(CLOSE, &[96, 97, 128, 201, 3000], add_extremes, |b, n| {
+            let [x, y] = [0, 1].map(|_| input(b, F32, [5.into(), n.clone()]));
+            formula(b, x, y)
+        });
+    }
+    // One score stands far above the others, some of which are masked.
+    let peaked = |inputs: &mut [Tensor]| {
+        let scores: &mut [f32] = bytemuck::cast_slice_mut(inputs[0].bytes_mut());
+        (scores[3], scores[4], scores[100]) = (25.0, f32::NEG_INFINITY, f32::NEG_INFINITY);
+    };
+    let relative = Tolerance { rtol: 1e-5, atol: 0.0 };
+    for formula in &formulas[..2] {
+        check_with(relative, &[101], peaked, |b, n| {
+            let x = input(b, F32, [1.into(), n]);
+            formula(b, x, x)
+        });
+    }
+    check(CLOSE, &[128], |b, n| {
+        b.softmax(b.broadcast(input(b, F32, [4, 1]), &[4.into(), n])?, &[1])
+    });
+}
+
+#[test]
 fn lookups_are_checked() {
     let build =
         |b: &Builder, axis| b.gather(weight(b, F32, &[128, 128]), axis, &[input(b, I32, [9])]);

@@ -3,9 +3,11 @@
 use rustc_hash::FxHashMap;
 
 use super::access::{Gather, Place};
+use super::chain::Chain;
 use super::fold::Fold;
 use super::lookup::Lookup;
 use super::ops::Map;
+use super::softmax::{SHORTEST_ROW, Softmax};
 use super::{Action, BLOCK, Instruction, Pass, Program, Tiling, ValueId, Varies};
 use crate::ir::{ReduceKind, ScalarOp};
 use crate::plan::{Access, Expr, ExprId, Load, Region, Role, Store, Typed};
@@ -130,7 +132,10 @@ impl Action {
                 .flat_map(|(_, operands)| *operands)
                 .chain([chain.first])
                 .collect(),
-            Self::Activation(_, operand) | Self::Fold(_, operand) | Self::Store(_, operand) => {
+            Self::Activation(_, operand)
+            | Self::Fold(_, operand)
+            | Self::Softmax(_, operand)
+            | Self::Store(_, operand) => {
                 vec![*operand]
             }
         }
@@ -154,7 +159,11 @@ impl Emitter<'_> {
         let is_reduction = |id: ExprId| matches!(body[id].expr, Expr::Reduce(..));
         let given = |id: ExprId| Some(id) == self.product || (is_empty && is_reduction(id));
         let operands: Vec<_> = (0..body.len())
-            .map(|id| if given(id) { Vec::new() } else { body[id].expr.operands() })
+            .map(|id| match self.softmax(id) {
+                _ if given(id) => Vec::new(),
+                Some((_, x)) => vec![x],
+                None => body[id].expr.operands(),
+            })
             .collect();
         let folds: Vec<_> = (0..body.len()).map(|id| is_reduction(id) && !given(id)).collect();
         // How many sweeps come before each value is known.
@@ -195,6 +204,16 @@ impl Emitter<'_> {
         Ok(())
     }
 
+    /// The softmax that an expression is, with its operand, if each row of a tile is a whole one.
+    fn softmax(&self, id: ExprId) -> Option<(Softmax, ExprId)> {
+        let Program { nest, tiling, .. } = &self.program;
+        let holds_rows = nest.loops[tiling.lane_loop].role == Role::Reduced
+            && tiling.size.lanes == nest.extent(Role::Reduced)
+            && tiling.size.lanes >= SHORTEST_ROW;
+        let is_swept = |x: ExprId| self.region.varies_along(self.region.loops_of(Role::Reduced))[x];
+        holds_rows.then(|| Softmax::of(self.region, id))?.filter(|&(_, x)| is_swept(x))
+    }
+
     fn emit_pass(
         &mut self,
         exprs: impl Iterator<Item = ExprId>,
@@ -224,6 +243,19 @@ impl Emitter<'_> {
         if Some(id) == self.product {
             let varies = Varies { by_row: true, by_lane: true };
             return Ok(wide(self.push(Action::Product, varies, dtype.arithmetic().size())));
+        }
+        if let Some((softmax, x)) = self.softmax(id) {
+            let mut x = self.wide(x);
+            let varies = Varies { by_lane: true, ..self.varies_with(&[x]) };
+            // A symbolic stride may have come to zero.
+            if varies != self.varies_with(&[x]) {
+                x = self.push(
+                    Action::Chain(Chain { first: x, ..Chain::COPY }),
+                    varies,
+                    dtype.size(),
+                );
+            }
+            return Ok(wide(self.push(Action::Softmax(softmax, x), varies, dtype.size())));
         }
         Ok(match expr {
             Expr::Constant(value) => wide(self.constant(value.cast(dtype.arithmetic()))),
@@ -295,7 +327,7 @@ impl Emitter<'_> {
         let place = self.place(&store.access, self.region.body[store.value].dtype)?;
         let (value, varies) = (self.stored(store.value), self.varies(&place.index));
         let source = &mut self.program.instructions[value];
-        if matches!(source.action, Action::Map(..) | Action::Load(_))
+        if matches!(source.action, Action::Map(..) | Action::Load(_) | Action::Softmax(..))
             && value >= self.pass_start
             && source.varies == varies
         {

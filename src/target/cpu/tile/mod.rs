@@ -14,6 +14,7 @@ mod link;
 mod lookup;
 mod ops;
 mod rounding;
+mod softmax;
 
 use std::ops::Range;
 
@@ -24,6 +25,8 @@ pub use emit::lookups_in;
 use fold::Fold;
 use ops::Map;
 use rounding::Rounding;
+use softmax::Softmax;
+pub use softmax::{map_row, sum_exponentials};
 
 use super::memory::{Frame, Scratch};
 use super::nest::{Index, Nest};
@@ -132,6 +135,8 @@ enum Action {
     /// The chain serves where the rounding declines.
     Rounding(Box<Rounding>, Chain),
     Fold(Fold, ValueId),
+    /// Of each row, which the tile holds whole.
+    Softmax(Softmax, ValueId),
     Store(Place, ValueId),
 }
 
@@ -263,6 +268,7 @@ impl Program {
                     );
                 }
                 Action::Fold(fold, operand) => fold.apply(tile, &views[*operand], out),
+                Action::Softmax(softmax, x) => softmax.apply(tile.frame.isa, &views[*x], out, size),
                 Action::Store(place, stored) => place.store(tile, &views[*stored]),
                 _ => {}
             }
