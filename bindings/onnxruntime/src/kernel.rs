@@ -96,7 +96,9 @@ impl Part {
         // SAFETY: the node has an output for each result, which nothing else uses during the call.
         let place = |position, dtype, shape: &[usize]| unsafe {
             let start = output(context, position, dtype, shape)?;
-            Ok(Tensor::over(dtype, shape, start, Box::new(())).filter(is_apart))
+            Ok(Tensor::over(dtype, shape, start, Box::new(()))
+                .filter(is_apart)
+                .map(Tensor::in_huge_pages))
         };
         let results = within(self.timeout, || self.session.run_placing(&arguments, &place))?;
         let mut misplaced = Vec::new();

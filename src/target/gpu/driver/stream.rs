@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_uint};
 use std::mem::ManuallyDrop;
 use std::ptr;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::api::{Handle, SUCCESS};
 use super::{Architecture, Arguments, Device, DeviceAddress, Function, Launch, Vendor};
@@ -315,6 +315,16 @@ impl Event {
         self.device.poll(&|c| unsafe { (c.event_query)(self.handle) }, || Ok(()))?;
         // SAFETY: the event is alive.
         self.device.call("running queued work", |c| unsafe { (c.event_synchronize)(self.handle) })
+    }
+
+    /// Waits for that work, but not much past `limit`.
+    pub fn wait_until(&self, limit: Instant) -> Result<()> {
+        let is_late = || Instant::now() >= limit;
+        // SAFETY: the event is alive.
+        self.device.poll(
+            &|c| if is_late() { SUCCESS } else { unsafe { (c.event_query)(self.handle) } },
+            || Ok(()),
+        )
     }
 
     /// Waits for this event and gives the device's time since `start`. Both must be timed events.

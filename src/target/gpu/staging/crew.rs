@@ -3,15 +3,18 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
 
 use crate::Result;
 
-const PIECE_BYTES: usize = 128 << 10;
+const PIECE_BYTES: usize = 32 << 10;
 /// Waking a core costs about as much as copying this much.
 pub const HELPER_BYTES: usize = 256 << 10;
 /// More fill the memory's bandwidth no better.
 const MOST_HELPERS: usize = 8;
+/// How long all helpers take to wake. One that has waited twice as long for the source sleeps again.
+pub const WAKING: Duration = Duration::from_micros(150);
 
 struct Piece<'a> {
     /// Only the thread that has claimed the piece locks it.
@@ -25,6 +28,7 @@ pub struct Crew<'a> {
     claimed: AtomicUsize,
     /// How much of the source may be read.
     readable: AtomicUsize,
+    has_begun: OnceLock<()>,
 }
 
 impl<'a> Crew<'a> {
@@ -38,7 +42,12 @@ impl<'a> Crew<'a> {
         let pieces = to.chunks_mut(PIECE_BYTES).zip(from.chunks(PIECE_BYTES));
         let pieces =
             pieces.map(|(to, from)| Piece { to: to.into(), from, is_copied: false.into() });
-        let crew = Self { pieces: pieces.collect(), claimed: 0.into(), readable: 0.into() };
+        let crew = Self {
+            pieces: pieces.collect(),
+            claimed: 0.into(),
+            readable: 0.into(),
+            has_begun: OnceLock::new(),
+        };
         let helpers = MOST_HELPERS.min(rayon::current_num_threads() - 1);
         rayon::in_place_scope(|scope| {
             crew.recruit(scope, helpers.min(from.len() / HELPER_BYTES));
@@ -54,6 +63,11 @@ impl<'a> Crew<'a> {
         for share in [helpers.div_ceil(2), helpers / 2].into_iter().filter(|&share| share > 0) {
             scope.spawn(move |scope| {
                 self.recruit(scope, share - 1);
+                let woken = Instant::now();
+                while self.has_begun.get().is_none() && woken.elapsed() < 2 * WAKING {
+                    std::thread::yield_now();
+                }
+                self.has_begun.wait();
                 while self.copy_piece() {}
             });
         }
@@ -62,6 +76,7 @@ impl<'a> Crew<'a> {
     /// Says that the source is ready up to here.
     pub fn read(&self, end: usize) {
         self.readable.store(end, Release);
+        self.has_begun.get_or_init(|| ());
     }
 
     /// Copies pieces until these bytes are done, or waits if others have them in hand.
@@ -120,8 +135,9 @@ mod tests {
     #[test]
     fn any_length_and_alignment_is_copied_even_if_the_lead_fails() {
         let mut rng = fastrand::Rng::with_seed(1);
-        let source: Vec<_> = (0..9 * PIECE_BYTES).map(|_| rng.u8(..)).collect();
-        for (start, length) in [(0, 0), (3, 5), (1, 40), (7, PIECE_BYTES), (9, 8 * PIECE_BYTES + 3)]
+        let source: Vec<_> = (0..5 * HELPER_BYTES).map(|_| rng.u8(..)).collect();
+        for (start, length) in
+            [(0, 0), (3, 5), (1, 40), (7, PIECE_BYTES), (9, 4 * HELPER_BYTES + 3)]
         {
             let (from, mut to) = (&source[2..][..length], vec![0; start + length]);
             let outcome = Crew::copy(&mut to[start..], from, |crew| {

@@ -4,8 +4,9 @@ mod crew;
 
 use std::ops::Range;
 use std::slice;
+use std::time::{Duration, Instant};
 
-use self::crew::{Crew, HELPER_BYTES, copy_past_caches};
+use self::crew::{Crew, HELPER_BYTES, WAKING, copy_past_caches};
 use super::driver::{DeviceAddress, Event, PinnedBuffer, Stream};
 use crate::Result;
 
@@ -19,6 +20,8 @@ pub struct Staging {
     /// Queued copies may still use the bytes before this.
     used: usize,
     arrivals: Vec<Event>,
+    /// From queuing the last large download until its first bytes came.
+    last_wait: Duration,
 }
 
 impl Staging {
@@ -72,12 +75,16 @@ impl Staging {
                 };
                 stream.record(arrival)?;
             }
-            // Helpers do not sleep, so they start only when the run before the copy is over.
-            self.arrivals[0].synchronize()?;
             if batch.len() < HELPER_BYTES {
+                self.arrivals[0].synchronize()?;
                 batch.copy_from_slice(staged);
             } else {
+                // Helpers wake while the run before the copy ends, if it takes as long as the last.
+                let began = Instant::now();
+                self.arrivals[0].wait_until(began + self.last_wait.saturating_sub(WAKING))?;
                 Crew::copy(batch, staged, |crew| {
+                    self.arrivals[0].synchronize()?;
+                    self.last_wait = began.elapsed();
                     transfers.iter().zip(&self.arrivals).try_for_each(|(range, arrival)| {
                         arrival.synchronize().map(|()| crew.read(range.end))
                     })
