@@ -19,10 +19,11 @@ template <class Body, class Shape> struct ClusterPeers {
   }
 
   DEVICE ClusterPeers() {
-    if (threadIdx.x < Body::PASSES) {
-      Inbox& own = inbox(threadIdx.x);
-      barrier_init(shared_address(&own.filled), 1);
-      barrier_expect(shared_address(&own.filled), sizeof(own.parcels));
+    if (threadIdx.x == 0) {
+      UNROLL for (int pass = 0; pass < Body::PASSES; ++pass) {
+        barrier_init(shared_address(&inbox(pass).filled), 1);
+        barrier_expect(shared_address(&inbox(pass).filled), sizeof(Inbox::parcels));
+      }
       barrier_publish();
     }
     __syncthreads();

@@ -127,6 +127,7 @@ impl Sample {
             .map(|dtype| Self::new("gemm", dtype, |s| s.gemm([150, 208, 136])));
         let others = [
             Self::new("batched product", F16, |s| s.batched_product([45, 37, 70])),
+            Self::new("batched product", F32, |s| s.batched_product([48, 900, 72])),
             Self::new("convolution", F16, |s| s.convolution([64, 40], 1)),
             Self::new("convolution", F32, |s| s.convolution([3, 32], 1)),
             Self::new("packed dot", F16, |s| s.packed_dot([3, 1152, 37], 64, true)),

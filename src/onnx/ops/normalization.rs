@@ -249,5 +249,10 @@ fn local_response_norm(b: &Builder, node: &Node) -> Result<Value> {
     let window = Op::Window { kind: ReduceKind::Sum, window: vec![size], sliding: vec![sliding] };
     let sum = b.move_axis(b.instruction(window, &[b.move_axis(b.mul(x, x), 1, last)?]), last, 1);
     let base = b.add(b.mul(sum, node.float("alpha", 1e-4) / size as f64), node.float("bias", 1.0));
-    b.cast(b.div(x, b.pow(base, node.float("beta", 0.75))), b.dtype(input))
+    let power = match node.float("beta", 0.75) {
+        // The usual one, for which two roots are several times quicker.
+        0.75 => b.sqrt(base).and_then(|root| b.mul(root, b.sqrt(root))),
+        beta => b.pow(base, beta),
+    };
+    b.cast(b.div(x, power), b.dtype(input))
 }

@@ -5,6 +5,7 @@
 
 use std::collections::BTreeSet;
 
+use super::is_hopper_type;
 use super::slices::cut;
 use crate::Result;
 use crate::plan::{Region, Role, Work};
@@ -14,7 +15,6 @@ use crate::target::tuning::engine_of;
 /// The side of the results that one block takes, at the least.
 const TILE: f64 = 64.0;
 const MOST_SLICES: usize = 512;
-const LEAST_DEPTH: usize = 256;
 /// Slices start where wide loads can.
 const ALIGNMENT: usize = 8;
 const SUMMING_MICROSECONDS: f64 = 1.8;
@@ -42,20 +42,27 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Result<Vec<Candi
         return Ok(Vec::new());
     };
     let (depth, outer) = (depth as usize, outer as usize);
-    let acc = accumulator(problem.buffers[operands.left.access.buffer].dtype);
+    let dtype = problem.buffers[operands.left.access.buffer].dtype;
+    let acc = accumulator(dtype);
+    // Hopper's kernel shares shorter sums within a cluster. The others hide their loads with several
+    // blocks to a multiprocessor, but each bucket of symbolic sizes would pack the weights anew.
+    let is_eager =
+        !is_hopper_type(problem.device, dtype) && region.tiles([1, 1]).constant().is_some();
+    let [least_depth, least_slice, resident] =
+        if is_eager { [512, 128, 4] } else { [4096, 256, 1] };
     let likely = |role| problem.likely(&region.extent(role)).max(1.0);
     let tiles = likely(Role::Batch)
         * (likely(Role::Row) / TILE).ceil()
         * (likely(Role::Column) / TILE).ceil();
-    let room = problem.device.multiprocessors.min(MOST_SLICES) / tiles as usize;
-    // Shorter sums are better shared within a cluster, or not at all.
+    let room = (resident * problem.device.multiprocessors / tiles as usize).min(MOST_SLICES);
     let is_useful = |&slices: &usize| {
         outer.is_multiple_of(slices)
-            && depth / slices >= LEAST_DEPTH
+            && depth / slices >= least_slice
             && (depth / slices).is_multiple_of(ALIGNMENT)
     };
-    let is_deep = depth >= 16 * LEAST_DEPTH && room >= 4;
-    let counts = (room / 4 + 1..=room).rev().filter(|_| is_deep).filter(is_useful).take(2);
+    let is_deep = |slices: usize| depth / slices >= least_depth && room / slices >= 4;
+    let counts =
+        (2..=room).rev().filter(|&slices| is_deep(1) && !is_deep(slices)).filter(is_useful).take(2);
     let candidate = |slices: usize| {
         let mut trial = Solution::empty(problem);
         let work = Work::Region(cut(&mut trial, region, position, slices, acc).0);

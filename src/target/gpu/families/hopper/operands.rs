@@ -16,6 +16,8 @@ const PACK: &str = include_str!("../../../../../kernels/hopper_contraction/pack.
 /// From 768 terms on, summing in f32 errs as much as the quicker split does.
 const LONGEST_FINE_SUM: usize = 767;
 const MOST_THIN_ROWS: usize = 128;
+/// The sums of so few results are shared among blocks, and thus short.
+const FEW_RESULTS: usize = 1 << 18;
 /// So few rows would load as panels of mostly zeros, which over this depth costs more than a pack.
 const MOST_REPACKED_ROWS: usize = 32;
 const LEAST_REPACKED_DEPTH: i64 = 2048;
@@ -38,10 +40,11 @@ pub struct Operand<'a> {
 
 /// Whether bf16 corrections would be a sum's main error, or nearly so where finer ones cost little.
 pub fn deserves_fine_split(problem: &Problem, region: &Region, right: &Load) -> bool {
-    let is_thin = !problem.buffers[right.access.buffer].is_constant
-        && region.extent(Role::Row).at_most(&MOST_THIN_ROWS.into());
+    let is_weight = problem.buffers[right.access.buffer].is_constant;
+    let is_thin = !is_weight && region.extent(Role::Row).at_most(&MOST_THIN_ROWS.into());
     let longest = if is_thin { 2 * LONGEST_FINE_SUM } else { LONGEST_FINE_SUM };
     region.extent(Role::Reduced).at_most(&longest.into())
+        || (!is_weight && region.tiles([1, 1]).at_most(&FEW_RESULTS.into()))
 }
 
 /// `[batch][line][depth]` with contiguous depth, as the copy engine takes it.

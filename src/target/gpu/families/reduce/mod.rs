@@ -27,7 +27,7 @@ const EXCHANGE_BYTES: usize = 32 * 1024;
 /// And what is left for the totals of a cluster's blocks.
 const INBOX_BYTES: usize = 15 * 1024;
 /// A cluster is there to keep several blocks on each multiprocessor, so each holds fewer registers.
-const CLUSTER_REGISTERS: usize = 56;
+const CLUSTER_REGISTERS: usize = 38;
 /// For each pass of a cluster.
 const MEETING_MICROSECONDS: f64 = 0.5;
 
@@ -80,7 +80,7 @@ impl Shape {
         };
         let is_shared = self.ranks > 1 && self.holds;
         let resident_blocks =
-            if is_shared { Some((768 / self.threads) as u32) } else { is_long.then_some(1) };
+            if is_shared { Some((1024 / self.threads) as u32) } else { is_long.then_some(1) };
         Entry { resident_blocks, ..Entry::new(name, call, blocks, self.threads) }
     }
 
@@ -294,7 +294,7 @@ impl<'a> Workload<'a> {
                 if slices >= 4 && threads == 256 {
                     all.push(Shape { slices, holds: false, ..shape.clone() });
                 }
-                if threads == 256 {
+                if (256..=ROOMY_THREADS).contains(&threads) {
                     let few_blocks = blocks < 4 * self.problem.device.multiprocessors;
                     all.extend(self.clusters(&shape, items_in(CLUSTER_REGISTERS), few_blocks));
                 }
