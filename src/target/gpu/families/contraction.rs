@@ -65,7 +65,8 @@ pub fn candidates<'a>(problem: &Problem, region: &'a Region) -> Result<Vec<Candi
         let slabs = (depth / tile.depth as f64).ceil();
         let sums = thread_rows * thread_columns;
         let staged = (rows + columns) * tile.depth / tile.threads();
-        let per_slab = tile.depth * (sums + thread_rows + thread_columns) + 5 * staged;
+        let words = acc.size().div_ceil(4);
+        let per_slab = tile.depth * (sums + thread_rows + thread_columns) * words + 5 * staged;
         let finishing = cost::instructions(problem, region, Lanes::ONE, |_| true) / 2.0;
         let effort = Effort {
             blocks: problem.likely(&region.tiles(tile.block)),

@@ -80,7 +80,7 @@ impl Shape {
         };
         let is_shared = self.ranks > 1 && self.holds;
         let resident_blocks =
-            if is_shared { Some((1024 / self.threads) as u32) } else { is_long.then_some(1) };
+            if is_shared { Some((768 / self.threads) as u32) } else { is_long.then_some(1) };
         Entry { resident_blocks, ..Entry::new(name, call, blocks, self.threads) }
     }
 
@@ -294,7 +294,7 @@ impl<'a> Workload<'a> {
                 if slices >= 4 && threads == 256 {
                     all.push(Shape { slices, holds: false, ..shape.clone() });
                 }
-                if (256..=ROOMY_THREADS).contains(&threads) {
+                if threads == 256 {
                     let few_blocks = blocks < 4 * self.problem.device.multiprocessors;
                     all.extend(self.clusters(&shape, items_in(CLUSTER_REGISTERS), few_blocks));
                 }
