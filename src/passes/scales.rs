@@ -29,8 +29,7 @@ fn fold(rewrite: &Rewrite, node: NodeId) -> Outcome<Patch> {
     require(scale.iter().any(|&factor| factor != 1.0), "no scale by channel is the only reader")?;
     let is_finite = |x: &f64| Scalar::from_f64(dtype, *x).to_f64().is_finite();
     require(shift.iter().all(is_finite), "the bias overflows")?;
-    let mut weights = layer.weights()?;
-    let greatest = scale_in_place(&mut weights, layer.weight_axis, &scale);
+    let (weights, greatest) = scaled(&layer.weights()?, layer.weight_axis, &scale)?;
     require(is_finite(&greatest), "the scaled weights overflow")?;
     // Below this, so many weights are subnormal that their rounding shows in the result.
     let least = if dtype == DType::F16 { 1e-3 } else { 1e-30 };
@@ -86,12 +85,13 @@ fn extend(rewrite: &Rewrite, layer: &Layer, mut affine: Affine) -> Option<Affine
     Some(affine)
 }
 
-/// Multiplies each channel by its factor, and gives the greatest magnitude before rounding.
-fn scale_in_place(weights: &mut Tensor, axis: usize, factors: &[f64]) -> f64 {
+/// Multiplies each channel by its factor, and also gives the greatest magnitude before rounding.
+fn scaled(weights: &Tensor, axis: usize, factors: &[f64]) -> Result<(Tensor, f64)> {
     let (dtype, inner) = (weights.dtype(), weights.shape()[axis + 1..].iter().product::<usize>());
     // Channels are the first axis or the last, so a row has one factor or all of them.
     let length = if inner == 1 { factors.len() } else { inner };
-    let scale_row = |(position, row): (usize, &mut [u8])| {
+    let scale_row = |(position, (row, original)): (usize, (&mut [u8], &[u8]))| {
+        row.copy_from_slice(original);
         // Several maxima let the loop use vectors.
         let mut maxima = [0.0_f64; 8];
         with_element!(dtype, T => {
@@ -115,8 +115,10 @@ fn scale_in_place(weights: &mut Tensor, axis: usize, factors: &[f64]) -> f64 {
         });
         maxima.into_iter().fold(0.0, f64::max)
     };
-    let rows = weights.bytes_mut().par_chunks_mut(length * dtype.size());
-    rows.enumerate().map(scale_row).reduce(|| 0.0, f64::max)
+    let (mut result, bytes) = (Tensor::for_weights(dtype, weights.shape())?, length * dtype.size());
+    let rows = result.bytes_mut().par_chunks_mut(bytes).zip(weights.bytes().par_chunks(bytes));
+    let greatest = rows.enumerate().map(scale_row).reduce(|| 0.0, f64::max);
+    Ok((result, greatest))
 }
 
 #[cfg(test)]
