@@ -6,6 +6,9 @@ use super::{BufferId, Home, Plan};
 use crate::ir::Sizes;
 use crate::{Error, ErrorKind, Result};
 
+/// From so many bytes on, a second try at the layout is worth its time.
+const LARGE: usize = 16 << 20;
+
 #[derive(Clone, Debug, Default)]
 pub struct Arena {
     /// The byte offset of each buffer; zero for those that live elsewhere or are never used.
@@ -47,12 +50,23 @@ impl Arena {
             .try_fold(0_usize, |sum, &length| sum.checked_add(length))
             .ok_or_else(too_large)?;
 
+        let forward = Self::in_order(&lengths, touched.iter());
+        // Where buffers grow from step to step, as in a decoder, the gaps that they leave are too small.
+        let backward =
+            (forward.bytes >= LARGE).then(|| Self::in_order(&lengths, touched.iter().rev()));
+        Ok(backward.filter(|it| it.bytes < forward.bytes).unwrap_or(forward))
+    }
+
+    fn in_order<'a>(
+        lengths: &[usize],
+        touched: impl Iterator<Item = &'a Vec<BufferId>> + Clone,
+    ) -> Self {
         let mut last_use = vec![0; lengths.len()];
-        for (position, buffers) in touched.iter().enumerate() {
+        for (position, buffers) in touched.clone().enumerate() {
             buffers.iter().for_each(|&buffer| last_use[buffer] = position);
         }
         let (mut space, mut offsets) = (FreeSpace::default(), vec![None; lengths.len()]);
-        for (position, buffers) in touched.iter().enumerate() {
+        for (position, buffers) in touched.enumerate() {
             let buffers: BTreeSet<_> =
                 buffers.iter().copied().filter(|&buffer| lengths[buffer] > 0).collect();
             let mut placed = Vec::new();
@@ -68,10 +82,10 @@ impl Arena {
                 space.give_back(offset, lengths[buffer]);
             }
         }
-        Ok(Self {
+        Self {
             offsets: offsets.into_iter().map(Option::unwrap_or_default).collect(),
             bytes: space.end,
-        })
+        }
     }
 }
 
@@ -122,10 +136,17 @@ mod tests {
     use super::*;
 
     #[test]
+    fn growing_buffers_leave_no_gaps() {
+        let touched = [vec![0, 1], vec![1, 2], vec![2, 3]];
+        let arena = Arena::from_uses(&[LARGE, LARGE, 2 * LARGE, 4 * LARGE], &touched, 16).unwrap();
+        assert_eq!(arena.bytes, 6 * LARGE);
+    }
+
+    #[test]
     fn buffers_alive_together_never_overlap() {
         let mut rng = fastrand::Rng::with_seed(2);
         for _ in 0..200 {
-            let lengths: Vec<_> = (0..12).map(|_| rng.usize(1..300)).collect();
+            let lengths: Vec<_> = (0..12).map(|_| rng.usize(1..LARGE / 4)).collect();
             let touched: Vec<Vec<_>> =
                 (0..10).map(|_| (0..3).map(|_| rng.usize(0..12)).collect()).collect();
             let arena = Arena::from_uses(&lengths, &touched, 16).unwrap();

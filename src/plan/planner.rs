@@ -90,6 +90,10 @@ pub struct State {
     readers: usize,
     /// Whether a reader sees it through a broadcast, and so would compute elements again.
     stretched: bool,
+    /// How many products and convolutions come after its last reader.
+    products_after_use: Option<usize>,
+    /// Whether one of them comes between it and that reader.
+    outlives_product: bool,
     cost: Cost,
 }
 
@@ -99,6 +103,8 @@ struct Cost {
     instructions: usize,
     operations: usize,
     loads: usize,
+    /// The loads that are not broadcast.
+    whole_loads: usize,
     slow: bool,
 }
 
@@ -138,7 +144,14 @@ impl<'a> Planner<'a> {
             states,
         };
         module.outputs().iter().for_each(|&output| planner.state_mut(output).readers += 1);
+        let mut products = 0;
         for (node, instruction) in module.instructions().rev() {
+            let used = planner.states[node.index()].first().and_then(|own| own.products_after_use);
+            let used = used.unwrap_or(products);
+            for own in &mut planner.states[node.index()] {
+                own.outlives_product = used < products;
+            }
+            products += usize::from(matches!(instruction.op, Op::Dot | Op::Convolution { .. }));
             let (readers, stretched) = match planner.states[node.index()].first() {
                 Some(own) if instruction.op.is_view() => {
                     (own.readers, own.stretched || matches!(instruction.op, Op::Broadcast(_)))
@@ -150,6 +163,7 @@ impl<'a> Planner<'a> {
                 let state = planner.state_mut(input);
                 state.readers = state.readers.saturating_add(readers);
                 state.stretched |= stretched;
+                state.products_after_use.get_or_insert(products);
             }
         }
         planner
@@ -222,6 +236,13 @@ impl<'a> Planner<'a> {
                 match op.is_view() || matches!(op, Op::Concat { .. }) {
                     true if cost.instructions > PENDING_LIMIT => drop(self.keep(value)),
                     false if !self.stays_pending(value) => self.place(value),
+                    false if self.hoards(value) => {
+                        self.place(value);
+                        // Its reader then joins the later product, and not this one.
+                        for id in self.source_groups(value) {
+                            self.groups[id].has_readers = true;
+                        }
+                    }
                     _ => {}
                 }
             }
@@ -236,16 +257,19 @@ impl<'a> Planner<'a> {
             Op::Gather { .. } | Op::Pad { .. } | Op::Concat { .. } => (1, 1, false),
             _ => (0, 0, false),
         };
+        let is_whole = usize::from(!matches!(instruction.op, Op::Broadcast(_)));
         instruction.inputs.iter().fold(
-            Cost { instructions: 1, operations, loads, slow },
+            Cost { instructions: 1, operations, loads, whole_loads: 0, slow },
             |sum, &input| {
                 let is_number = self.module.literal(input).is_some_and(|tensor| tensor.len() == 1);
-                let read = Cost { loads: usize::from(!is_number), ..Cost::default() };
+                let loads = usize::from(!is_number);
+                let read = Cost { loads, whole_loads: loads, ..Cost::default() };
                 let more = if self.is_pending(input) { self.state(input).cost } else { read };
                 Cost {
                     instructions: sum.instructions + more.instructions,
                     operations: sum.operations + more.operations,
                     loads: sum.loads + more.loads,
+                    whole_loads: sum.whole_loads + is_whole * more.whole_loads,
                     slow: sum.slow || more.slow,
                 }
             },
@@ -282,6 +306,25 @@ impl<'a> Planner<'a> {
             && (trivial || self.widens(value) || (readers == 1 && (light || !stretched)))
     }
 
+    /// Whether an epilogue could combine terms that would otherwise all wait in memory for a later
+    /// product, as in a sum of branches.
+    fn hoards(&self, value: Value) -> bool {
+        let State { outlives_product, cost, .. } = *self.state(value);
+        outlives_product && cost.whole_loads > 1 && self.follows_free_epilogue(value)
+    }
+
+    fn follows_free_epilogue(&self, value: Value) -> bool {
+        match self.state(value).member {
+            Some((id, _)) => self.has_free_epilogue(id),
+            None if matches!(self.module[value.node].op, Op::Broadcast(_)) => false,
+            None => self.aligned_inputs(value).iter().any(|&it| self.follows_free_epilogue(it)),
+        }
+    }
+
+    fn has_free_epilogue(&self, id: GroupId) -> bool {
+        self.groups[id].region.contraction.is_some() && !self.groups[id].has_readers
+    }
+
     /// Makes a pending value a member of some group.
     pub fn place(&mut self, value: Value) {
         let instruction = &self.module[value.node];
@@ -290,12 +333,7 @@ impl<'a> Planner<'a> {
         let mut candidates = self.source_groups(spanned);
         // An epilogue is free, so a contraction that nothing waits for yet comes before the latest group.
         candidates.sort_by_key(|&id| {
-            let group = &self.groups[id];
-            std::cmp::Reverse((
-                group.region.contraction.is_some() && !group.has_readers,
-                group.level,
-                id,
-            ))
+            std::cmp::Reverse((self.has_free_epilogue(id), self.groups[id].level, id))
         });
         candidates.dedup();
         candidates.retain(|&id| self.groups[id].region.body.len() <= GROUP_LIMIT);

@@ -34,6 +34,30 @@ fn each_layer_of_a_dense_block_is_stored_once() {
 }
 
 #[test]
+fn a_sum_of_branches_grows_in_their_epilogues() {
+    let plan = planned(&[2, 8, 5, 5], |b, x| {
+        let x = convolution(b, x, 8)?;
+        let branch = |at: i32| b.add(convolution(b, b.mul(x, at)?, 8)?, x);
+        (3..8).try_fold(branch(2)?, |sum, at| b.add(sum, branch(at)?))
+    });
+    assert!(
+        plan.steps.iter().all(|step| step.reads().len() <= 4),
+        "input, weights, `x` and the sum"
+    );
+    assert_eq!(plan.steps.len(), 8, "the convolutions, and one that turns the input");
+}
+
+#[test]
+fn a_gated_branch_waits_for_the_sum() {
+    let plan = planned(&[2, 8, 5, 5], |b, x| {
+        let gate = convolution(b, b.reduce(ReduceKind::Sum, x, &[2, 3])?, 8)?;
+        let gated = b.add(b.mul(x, gate), x)?;
+        b.add(gated, convolution(b, x, 8))
+    });
+    assert!(plan.steps.iter().all(|step| step.name() != "pointwise" || step.reads().len() == 1));
+}
+
+#[test]
 fn a_channel_shuffle_is_one_copy() {
     let plan = planned(&[2, 3, 5, 5], |b, x| {
         let both = b.concat(&[convolution(b, x, 6)?, convolution(b, b.abs(x)?, 6)?], 1)?;
