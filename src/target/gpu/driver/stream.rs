@@ -319,10 +319,12 @@ impl Event {
 
     /// Waits for that work, but not much past `limit`.
     pub fn wait_until(&self, limit: Instant) -> Result<()> {
-        let is_late = || Instant::now() >= limit;
-        // SAFETY: the event is alive.
         self.device.poll(
-            &|c| if is_late() { SUCCESS } else { unsafe { (c.event_query)(self.handle) } },
+            &|c| match Instant::now() < limit {
+                // SAFETY: the event is alive.
+                true => unsafe { (c.event_query)(self.handle) },
+                false => SUCCESS,
+            },
             || Ok(()),
         )
     }

@@ -21,14 +21,23 @@ pub(super) use packed::has_kernel as has_packed_kernel;
 pub(super) use stream::{is_streamed, takes_norm, takes_second};
 
 use super::codegen::{Candidate, Machine, Printer, Problem, Solution, function};
-use super::driver::DeviceFacts;
+use super::driver::{DeviceFacts, Family};
 use crate::ir::Op;
 use crate::plan::{ExprId, Region, Work};
 use crate::target::kernels::reduction::has_reduced_loops;
 use crate::target::kernels::{cost, slices};
-use crate::{Error, Result};
+use crate::{DType, Error, Result};
 
-pub use hopper::{channel_multiple, hopper_depth, is_hopper_type};
+pub use hopper::{channel_multiple, hopper_depth};
+
+/// The instructions that all of Hopper's kernels use.
+const HOPPER: &str = include_str!("../../../../kernels/hopper.hip");
+
+/// Whether `wgmma` multiplies this type.
+pub fn is_hopper_type(device: &DeviceFacts, dtype: DType) -> bool {
+    device.architecture.family() == Family::Hopper
+        && matches!(dtype, DType::F16 | DType::BF16 | DType::F32 | DType::I8 | DType::F8)
+}
 
 /// Every legal candidate, the likeliest to be fastest first.
 pub fn candidates<'a>(problem: &'a Problem) -> Result<Vec<Candidate<'a>>> {

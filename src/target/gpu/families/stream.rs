@@ -1,8 +1,8 @@
 //! A few rows times a matrix of weights, on Hopper: `kernels/stream.hip`.
 
 use super::contraction::{Fetch, define_operand};
-use super::hopper::{HEADER, is_hopper_type};
 use super::reduce;
+use super::{HOPPER, is_hopper_type};
 use crate::ir::Dim;
 use crate::plan::{
     Access, Affine, BufferId, Contraction, Expr, Guard, Home, Load, Loop, Plan, Region, Role,
@@ -222,9 +222,9 @@ fn build(
     let packed = products.iter().map(|product| pack(solution, product, cut));
     let packed: Vec<_> = packed.collect::<Result<_>>()?;
     let files: &[_] = if norm.is_some() {
-        &[HEADER, SKELETON, reduce::SKELETON, NORMING]
+        &[HOPPER, SKELETON, reduce::SKELETON, NORMING]
     } else {
-        &[HEADER, SKELETON]
+        &[HOPPER, SKELETON]
     };
     let mut source = Source::new(&solution.problem, files);
     let element = stored_type(solution.problem.buffers[packed[0]].dtype);

@@ -6,7 +6,8 @@ use crate::ir::Dim;
 use crate::plan::{Attention, Strided};
 use crate::target::gpu::codegen::{Candidate, Entry, Problem, Solution, Source};
 use crate::target::gpu::driver::{Family, Swizzle, TensorMapLayout};
-use crate::target::gpu::families::hopper::{HEADER, SPREADING_BYTES};
+use crate::target::gpu::families::HOPPER;
+use crate::target::gpu::families::hopper::SPREADING_BYTES;
 use crate::{DType, Result};
 
 const SKELETON: &str = include_str!("../../../../../kernels/attention_hopper.hip");
@@ -54,7 +55,7 @@ fn build(
 ) -> Result<()> {
     let (tile, bytes) = (schedule.tile(), schedule.shared_bytes(work));
     let bias = Bias::prepare(solution, attention, schedule.summarises(work).then_some(tile.rows))?;
-    let mut source = Source::new(&solution.problem, &[HEADER, COMMON, SKELETON, SPLIT]);
+    let mut source = Source::new(&solution.problem, &[HOPPER, COMMON, SKELETON, SPLIT]);
     let problem = describe(
         &mut source,
         attention,

@@ -5,7 +5,8 @@ use crate::DType;
 use crate::plan::Attention;
 use crate::target::gpu::codegen::{Candidate, Entry, Problem};
 use crate::target::gpu::driver::Family;
-use crate::target::gpu::families::hopper::{HEADER, SPREADING_BYTES};
+use crate::target::gpu::families::HOPPER;
+use crate::target::gpu::families::hopper::SPREADING_BYTES;
 
 const SKELETON: &str = include_str!("../../../../../kernels/attention_thin.hip");
 const ROWS: usize = 16;
@@ -90,7 +91,7 @@ pub fn candidates<'a>(
             };
             // Waiting for a summary would take longer than reading the mask.
             let work = Workload { has_mask: false, ..work };
-            add_block_kernel(solution, attention, &work, tile, &[HEADER, COMMON, SKELETON], entry)
+            add_block_kernel(solution, attention, &work, tile, &[HOPPER, COMMON, SKELETON], entry)
         })
     };
     deals.into_iter().filter(|deal| is_supported && deal.fits(&work)).map(candidate).collect()

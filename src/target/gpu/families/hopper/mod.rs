@@ -14,18 +14,17 @@ use tiling::{InputRegisters, ROW_BYTES, SPLITTER_REGISTERS, Tiling, Workload};
 
 use super::contraction::define_epilogue;
 use super::contraction::is_truncated;
-use super::cost;
+use super::{HOPPER, cost, is_hopper_type};
 use crate::ir::Dim;
 use crate::plan::{Expr, Region, Role};
 use crate::target::gpu::codegen::{
     Candidate, Entry, Lanes, Problem, Solution, Source, accumulator, epilogue_lanes, function,
     stored_type,
 };
-use crate::target::gpu::driver::{DeviceFacts, Family};
+use crate::target::gpu::driver::DeviceFacts;
 use crate::target::kernels::Forecast;
 use crate::{DType, Result};
 
-pub(super) const HEADER: &str = include_str!("../../../../../kernels/hopper.hip");
 const BYTE_PRODUCTS: &str = include_str!("../../../../../kernels/hopper_bytes.hip");
 const FILES: [&str; 8] = [
     include_str!("../../../../../kernels/hopper_contraction/layout.hip"),
@@ -42,11 +41,6 @@ const LEAST_RUN: usize = 2;
 /// Ends the name of a kernel that splits its right operand itself.
 const SPLITTING: &str = " splitting";
 const WORKSPACE_BYTES: f64 = (64 << 20) as f64;
-
-pub fn is_hopper_type(device: &DeviceFacts, dtype: DType) -> bool {
-    device.architecture.family() == Family::Hopper
-        && matches!(dtype, DType::F16 | DType::BF16 | DType::F32 | DType::I8 | DType::F8)
-}
 
 /// A contraction's depth, if it is one that the kernel takes.
 pub fn hopper_depth(region: &Region) -> Option<i64> {
@@ -217,7 +211,7 @@ fn build(
     let problem = &solution.problem;
     let is_tf32 = is_truncated(problem, left.load);
     let headers: &[_] =
-        if left.dtype.size() == 1 || is_tf32 { &[HEADER, BYTE_PRODUCTS] } else { &[HEADER] };
+        if left.dtype.size() == 1 || is_tf32 { &[HOPPER, BYTE_PRODUCTS] } else { &[HOPPER] };
     let mut source = Source::new(problem, &[headers, &FILES].concat());
     let right_is_constant = problem.buffers[right_matrices.buffer].is_constant;
     let depth = ROW_BYTES / left.dtype.size();

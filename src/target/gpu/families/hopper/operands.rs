@@ -1,7 +1,7 @@
 //! How each operand reaches shared memory: by the copy engine, gathered, or packed first.
 
 use super::routes::Route;
-use super::{HEADER, LEAST_RUN, ROW_BYTES};
+use super::{HOPPER, LEAST_RUN, ROW_BYTES};
 use crate::ir::Dim;
 use crate::plan::{BufferId, Load, Region, Role};
 use crate::target::gpu::codegen::{
@@ -213,7 +213,7 @@ impl Operand<'_> {
             };
             let lines_are_closer =
                 step(self.lines).is_some_and(|line| Some(line) < step(Role::Reduced));
-            let mut source = Source::new(problem, &[HEADER, PACK]);
+            let mut source = Source::new(problem, &[HOPPER, PACK]);
             let element = stored_type(self.dtype);
             let mut printer = self.printer(&mut source);
             let fetched = printer.lanes_of(self.load);
@@ -285,7 +285,7 @@ impl Operand<'_> {
         let ([depth, lines, batches], plane) = (whole.sizes.clone(), &whole.strides[1]);
         let elements = plane * &batches;
         let buffer = solution.scratch(self.dtype, &elements * 2);
-        let mut source = Source::new(&solution.problem, &[HEADER, PACK]);
+        let mut source = Source::new(&solution.problem, &[HOPPER, PACK]);
         let members =
             function("const f32*", "source", "", &format!("return {};", source.read(whole.buffer)))
                 + &function(

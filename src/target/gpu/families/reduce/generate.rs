@@ -9,7 +9,7 @@ use crate::plan::{Expr, ExprId, Region, Role};
 use crate::target::gpu::codegen::{
     Printer, Problem, Solution, Source, combiner, function, literal, value_type,
 };
-use crate::target::gpu::families::{POINT, cost, define_inputs, hopper};
+use crate::target::gpu::families::{HOPPER, POINT, cost, define_inputs};
 
 pub const SKELETON: &str = include_str!("../../../../../kernels/reduce.hip");
 const CLUSTER: &str = include_str!("../../../../../kernels/reduce_cluster.hip");
@@ -45,8 +45,7 @@ pub fn build(solution: &mut Solution, region: &Region, shape: &Shape) {
 }
 
 fn generate<'a>(problem: &'a Problem, region: &Region, shape: &Shape) -> Source<'a> {
-    let files: &[_] =
-        if shape.ranks > 1 { &[hopper::HEADER, SKELETON, CLUSTER] } else { &[SKELETON] };
+    let files: &[_] = if shape.ranks > 1 { &[HOPPER, SKELETON, CLUSTER] } else { &[SKELETON] };
     let mut source = Source::new(problem, files);
     define(&mut source, region, shape);
     source
