@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 
 use crate::Result;
 
-const PIECE_BYTES: usize = 32 << 10;
+/// What a core copies at once, unless the last pieces would then be much of the wait.
+pub const PIECE_BYTES: usize = 128 << 10;
 /// Waking a core costs about as much as copying this much.
 pub const HELPER_BYTES: usize = 256 << 10;
 /// More fill the memory's bandwidth no better.
@@ -25,6 +26,7 @@ struct Piece<'a> {
 
 pub struct Crew<'a> {
     pieces: Vec<Piece<'a>>,
+    piece_bytes: usize,
     claimed: AtomicUsize,
     /// How much of the source may be read.
     readable: AtomicUsize,
@@ -37,13 +39,15 @@ impl<'a> Crew<'a> {
     pub fn copy(
         to: &'a mut [u8],
         from: &'a [u8],
+        piece_bytes: usize,
         lead: impl FnOnce(&Self) -> Result<()>,
     ) -> Result<()> {
-        let pieces = to.chunks_mut(PIECE_BYTES).zip(from.chunks(PIECE_BYTES));
+        let pieces = to.chunks_mut(piece_bytes).zip(from.chunks(piece_bytes));
         let pieces =
             pieces.map(|(to, from)| Piece { to: to.into(), from, is_copied: false.into() });
         let crew = Self {
             pieces: pieces.collect(),
+            piece_bytes,
             claimed: 0.into(),
             readable: 0.into(),
             has_begun: OnceLock::new(),
@@ -81,7 +85,9 @@ impl<'a> Crew<'a> {
 
     /// Copies pieces until these bytes are done, or waits if others have them in hand.
     pub fn help_until(&self, bytes: Range<usize>) {
-        for piece in &self.pieces[bytes.start / PIECE_BYTES..bytes.end.div_ceil(PIECE_BYTES)] {
+        for piece in
+            &self.pieces[bytes.start / self.piece_bytes..bytes.end.div_ceil(self.piece_bytes)]
+        {
             while !piece.is_copied.load(Acquire) {
                 if !self.copy_piece() {
                     std::thread::yield_now();
@@ -94,7 +100,7 @@ impl<'a> Crew<'a> {
     fn copy_piece(&self) -> bool {
         let number = self.claimed.fetch_add(1, Relaxed);
         let Some(Piece { to, from, is_copied }) = self.pieces.get(number) else { return false };
-        while self.readable.load(Acquire) < number * PIECE_BYTES + from.len() {
+        while self.readable.load(Acquire) < number * self.piece_bytes + from.len() {
             std::thread::yield_now();
         }
         copy_past_caches(&mut to.lock().unwrap_or_else(PoisonError::into_inner), from);
@@ -140,7 +146,7 @@ mod tests {
             [(0, 0), (3, 5), (1, 40), (7, PIECE_BYTES), (9, 4 * HELPER_BYTES + 3)]
         {
             let (from, mut to) = (&source[2..][..length], vec![0; start + length]);
-            let outcome = Crew::copy(&mut to[start..], from, |crew| {
+            let outcome = Crew::copy(&mut to[start..], from, PIECE_BYTES, |crew| {
                 crew.read(length);
                 crew.help_until(0..length / 2);
                 Err(Error::internal("the bus failed"))

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::slice;
 use std::time::{Duration, Instant};
 
-use self::crew::{Crew, HELPER_BYTES, WAKING, copy_past_caches};
+use self::crew::{Crew, HELPER_BYTES, PIECE_BYTES, WAKING, copy_past_caches};
 use super::driver::{DeviceAddress, Event, PinnedBuffer, Stream};
 use crate::Result;
 
@@ -43,7 +43,7 @@ impl Staging {
             let start = staged.as_mut_ptr();
             // SAFETY: the same bytes, so that the crew's borrow and `start` have one origin.
             let staged = unsafe { slice::from_raw_parts_mut(start, batch.len()) };
-            Crew::copy(staged, batch, |crew| {
+            Crew::copy(staged, batch, PIECE_BYTES, |crew| {
                 crew.read(batch.len());
                 transfers(batch.len()).into_iter().try_for_each(|range| {
                     crew.help_until(range.clone());
@@ -82,7 +82,9 @@ impl Staging {
                 // Helpers wake while the run before the copy ends, if it takes as long as the last.
                 let began = Instant::now();
                 self.arrivals[0].wait_until(began + self.last_wait.saturating_sub(WAKING))?;
-                Crew::copy(batch, staged, |crew| {
+                let piece =
+                    (batch.len() / 128).clamp(PIECE_BYTES / 4, PIECE_BYTES).next_power_of_two();
+                Crew::copy(batch, staged, piece, |crew| {
                     self.arrivals[0].synchronize()?;
                     self.last_wait = began.elapsed();
                     transfers.iter().zip(&self.arrivals).try_for_each(|(range, arrival)| {
