@@ -114,7 +114,7 @@ def summarise(title: str, ratios: Sequence[float]) -> None:
 
 
 def beside_cublas(binary: str, cases: Sequence[Case], dtype: str, tuning: str) -> bool:
-    print("| MxNxK | Form | cuBLAS, us | hipwright, us | Speed | Error | Solution |")
+    print("| MxNxK | Form | cuBLAS, us | hipwright, us | Speed-up | Error | Solution |")
     print("|---|---|---|---|---|---|---|")
     speeds, is_accurate = {}, True
     for case, own in ours(binary, cases, dtype, tuning):

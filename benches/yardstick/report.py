@@ -20,7 +20,7 @@ def speed(row: Row) -> float:
 
 def print_table(rows: list[Row]) -> None:
     print(
-        "| Group | Workload | hipwright, ms | `torch.compile`, ms | Eager, ms | Speed | Error "
+        "| Group | Workload | hipwright, ms | `torch.compile`, ms | Eager, ms | Speed-up | Error "
         "| Cold start, s | `torch.compile`, s |\n" + "|---" * 9 + "|"
     )
     for row in rows:
