@@ -90,9 +90,9 @@ pub struct State {
     readers: usize,
     /// Whether a reader sees it through a broadcast, and so would compute elements again.
     stretched: bool,
-    /// How many products and convolutions come after its last reader.
+    /// How many products and convolutions there are from its last reader on.
     products_after_use: Option<usize>,
-    /// Whether one of them comes between it and that reader.
+    /// Whether another comes between it and that reader.
     outlives_product: bool,
     cost: Cost,
 }

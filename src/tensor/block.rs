@@ -57,7 +57,7 @@ impl Block {
         let spare = alignment / 8 - 1;
         let mut words: Vec<u64> = bytemuck::try_zeroed_vec(bytes.div_ceil(8) + spare).ok()?;
         #[cfg(target_os = "linux")]
-        prefer_huge_pages(&words);
+        prefer_huge_pages(bytemuck::cast_slice(&words));
         let skipped = words.as_ptr().align_offset(alignment).min(spare);
         words.truncate(skipped + bytes.div_ceil(8));
         Some(Self::new(Memory::Heap { words, skipped }))
@@ -111,14 +111,13 @@ impl Block {
 
 /// Page faults are most of the time that it takes to fill or free a large tensor.
 #[cfg(target_os = "linux")]
-fn prefer_huge_pages(words: &[u64]) {
+pub(super) fn prefer_huge_pages(bytes: &[u8]) {
     const HUGE_PAGE: usize = 2 << 20;
-    let bytes: &[u8] = bytemuck::cast_slice(words);
     let inner = bytes.get(bytes.as_ptr().align_offset(HUGE_PAGE)..).unwrap_or_default();
     if inner.len() >= HUGE_PAGE {
         let (start, length) =
             (inner.as_ptr().cast_mut().cast(), inner.len() / HUGE_PAGE * HUGE_PAGE);
-        // SAFETY: the pages are this block's, and the advice changes no contents.
+        // SAFETY: the pages are mapped, and the advice changes no contents.
         unsafe { libc::madvise(start, length, libc::MADV_HUGEPAGE) };
     }
 }

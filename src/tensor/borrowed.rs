@@ -66,6 +66,13 @@ impl Tensor {
         Self::from_bytes(dtype, shape, bytes).map(Self::with_plain_booleans)
     }
 
+    /// Asks for huge pages under a large tensor that is about to be written.
+    pub fn in_huge_pages(self) -> Self {
+        #[cfg(target_os = "linux")]
+        super::block::prefer_huge_pages(self.bytes());
+        self
+    }
+
     /// The tensor in memory of its own.
     pub fn into_owned(mut self) -> Self {
         if self.block.is_borrowed() {

@@ -160,29 +160,6 @@ impl Drop for Pages {
     }
 }
 
-impl super::Tensor {
-    /// Asks for huge pages for a large tensor that is about to be written in someone else's memory.
-    pub fn in_huge_pages(self) -> Self {
-        #[cfg(target_os = "linux")]
-        {
-            let bytes = self.bytes();
-            let skipped = bytes.as_ptr().align_offset(HUGE_PAGE).min(bytes.len());
-            let whole = bytes[skipped..].as_chunks::<HUGE_PAGE>().0.as_flattened();
-            if !whole.is_empty() {
-                // SAFETY: the advice changes no byte, and a refusal does not matter.
-                unsafe {
-                    libc::madvise(
-                        whole.as_ptr().cast_mut().cast(),
-                        whole.len(),
-                        libc::MADV_HUGEPAGE,
-                    )
-                };
-            }
-        }
-        self
-    }
-}
-
 /// The time for which this thread has run, which other programs do not lengthen.
 #[cfg(target_os = "linux")]
 fn thread_nanoseconds() -> i64 {
